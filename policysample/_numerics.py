@@ -1,0 +1,80 @@
+"""Arithmetic that XLA turns into one vectorised loop."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from policysample._types import Array
+
+_Term = TypeVar("_Term")
+
+# Up to this many classes, work is unrolled over them and so is elementwise over the batch.
+FEW_CLASSES = 32
+
+# exp() of this is zero in every dtype, and a product with it is still finite.
+LOG_ZERO = -1000.0
+
+_LN2_HIGH, _LN2_LOW = 355 / 512, np.log(2).item() - 355 / 512
+# Minimax on |r| <= ln(2) / 2 with exp(0) exact: relative error 3e-9 before rounding.
+_EXP_SERIES = (1.0, 1.0, 0.499999934, 0.166665205, 0.0416683899, 0.00836873726, 0.00138145659)
+
+
+def widen(x: Array) -> Array:
+    """`x` in the dtype it is computed in: float64 stays, all else becomes float32."""
+    return x.astype(jnp.float64 if x.dtype == jnp.float64 else jnp.float32)
+
+
+def widen_together(*arrays: Array) -> list[Array]:
+    """The arrays in one computing dtype. Python numbers follow the others."""
+    wide = any(x.dtype == jnp.float64 and not jax.typeof(x).weak_type for x in arrays)
+    return [x.astype(jnp.float64 if wide else jnp.float32) for x in arrays]
+
+
+def pairwise(combine: Callable[[_Term, _Term], _Term], terms: Sequence[_Term]) -> _Term:
+    """Reduce as a balanced tree, whose rounding error grows with log(n) and not with n."""
+    if len(terms) == 1:
+        return terms[0]
+    half = len(terms) // 2
+    return combine(pairwise(combine, terms[:half]), pairwise(combine, terms[half:]))
+
+
+def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
+    """Horner's rule, with the constant term first."""
+    total = coefficients[-1] * x
+    for coefficient in reversed(coefficients[1:-1]):
+        total = (total + coefficient) * x
+    return total + coefficients[0]
+
+
+def at_least(x: Array, floor: float | Array) -> Array:
+    """`max(x, floor)` in which NaN gives `floor`, with no gradient to `x` at or below it."""
+    return jnp.where(x > floor, x, floor)
+
+
+def non_negative(x: Array) -> Array:
+    """Lift a rounding error below zero to zero, and leave every derivative as it is."""
+    return x - lax.stop_gradient(jnp.minimum(x, 0))
+
+
+@jax.custom_jvp
+def exp_non_positive(x: Array) -> Array:
+    """`exp(x)` for `x <= 0`. In float32 it is exact at 0, and zero below -88 and at NaN.
+
+    On CPU, `jnp.exp` costs twice as much, and XLA will not repeat it in a second loop:
+    it writes the result to memory.
+    """
+    if x.dtype != jnp.float32:
+        return jnp.exp(at_least(x, LOG_ZERO))
+    x = at_least(x, -88.0)
+    exponent = lax.round(x * (1 / np.log(2)).item(), lax.RoundingMethod.TO_NEAREST_EVEN)
+    remainder = x - exponent * _LN2_HIGH - exponent * _LN2_LOW
+    # Adding 2**23 leaves the biased exponent in the low bits, with no float-to-int conversion.
+    biased = lax.bitcast_convert_type(exponent + (2.0**23 + 127), jnp.int32)
+    return polynomial(remainder, _EXP_SERIES) * lax.bitcast_convert_type(biased << 23, jnp.float32)
+
+
+exp_non_positive.defjvps(lambda tangent, out, _: tangent * out)

@@ -1,0 +1,124 @@
+"""The diagonal Gaussian that the `normal` and `tanh_normal` heads are built on."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from policysample._arguments import as_count, as_float, check_ends_with, common_shape
+from policysample._numerics import non_negative, widen, widen_together
+from policysample._types import Array, ArrayLike, Shape
+from policysample.heads._request import Request, as_output
+from policysample.random._elements import normal32
+
+HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+# `from_output` keeps log_std within the range that SAC implementations commonly clip it to.
+_LOG_STD_RANGE = (-20.0, 2.0)
+
+
+class Gaussian(NamedTuple):
+    """Validated parameters, as the caller gave them: not yet broadcast or widened."""
+
+    mean: Array
+    log_std: Array
+
+    @property
+    def shape(self) -> Shape:
+        """`batch + (D,)`."""
+        return jnp.broadcast_shapes(self.mean.shape, self.log_std.shape)
+
+    @property
+    def action_dtype(self) -> Any:
+        """The dtype of samples."""
+        return jnp.result_type(self.mean, self.log_std)
+
+    def computed(self, samples: Shape = ()) -> "Gaussian":
+        """Both fields in the computing dtype, at shape `samples + batch + (D,)`."""
+        return Gaussian(*(jnp.broadcast_to(x, samples + self.shape) for x in widen_together(*self)))
+
+
+def as_gaussian(function: str, name: str, params: Any, kind: type) -> Gaussian:
+    """The mean and log_std of `params`, which must be an instance of `kind`."""
+    if not isinstance(params, kind):
+        raise TypeError(
+            f"{function}: {name} must be a ps.{function.partition('.')[0]}.Params, got "
+            f"{type(params).__module__}.{type(params).__name__}"
+        )
+    mean, log_std = (
+        as_float(function, field, getattr(params, field)) for field in Gaussian._fields
+    )
+    if mean.ndim == 0:
+        raise ValueError(f"{function}: mean must have shape [..., D], got a scalar")
+    if log_std.ndim > 0:
+        common_shape(function, mean=mean.shape, log_std=log_std.shape)
+    return Gaussian(mean, log_std)
+
+
+def as_action(function: str, name: str, action: ArrayLike, gaussian: Gaussian) -> Array:
+    """Actions of shape `samples + batch + (D,)`."""
+    action = as_float(function, name, action)
+    check_ends_with(function, name, action, gaussian.shape)
+    return action
+
+
+def draw(request: Request, gaussian: Gaussian) -> tuple[Array, Array]:
+    """Reparameterised samples in the computing dtype, and the noise behind them."""
+    *batch, dimensions = gaussian.shape
+    elements = request.elements(tuple(batch), (*request.shape, dimensions))
+    sample_axes = range(len(request.shape))
+    position = jnp.moveaxis(elements.position, [len(batch) + i for i in sample_axes], sample_axes)
+    mean, log_std = gaussian.computed(request.shape)
+    noise = normal32(elements._replace(position=position)).astype(mean.dtype)
+    return mean + jnp.exp(log_std) * noise, noise
+
+
+def log_density(gaussian: Gaussian, x: Array) -> Array:
+    """The log-density of each entry of `x`."""
+    mean, log_std, x = widen_together(*gaussian, x)
+    noise = standardise(x - jnp.broadcast_to(mean, x.shape), jnp.broadcast_to(log_std, x.shape))
+    return log_density_of_noise(gaussian, noise)
+
+
+def log_density_of_noise(gaussian: Gaussian, noise: Array) -> Array:
+    """The log-density of each entry of `mean + std * noise`."""
+    log_std = jnp.broadcast_to(gaussian.log_std.astype(noise.dtype), noise.shape)
+    return -0.5 * noise * noise - log_std - HALF_LOG_TWO_PI
+
+
+def standardise(distance: Array, log_std: Array) -> Array:
+    """`distance / std`, in two halves so that a distance of 0 gives 0 when std underflows."""
+    largest = math.log(jnp.finfo(log_std.dtype).max) - 1
+    half = jnp.exp(jnp.minimum(-0.5 * log_std, largest))
+    return distance * half * half
+
+
+def entropy(gaussian: Gaussian) -> Array:
+    """The entropy of each dimension."""
+    return gaussian.computed().log_std + (0.5 + HALF_LOG_TWO_PI)
+
+
+@jax.jit
+def kl(p: Gaussian, q: Gaussian) -> Array:
+    """KL(p || q), summed over the dimensions."""
+    shape = jnp.broadcast_shapes(p.shape, q.shape)
+    fields = (jnp.broadcast_to(x, shape) for x in widen_together(*p, *q))
+    p_mean, p_log_std, q_mean, q_log_std = fields
+    distance = standardise(p_mean - q_mean, q_log_std)
+    log_ratio = 2 * (p_log_std - q_log_std)
+    return non_negative(0.5 * (jnp.expm1(log_ratio) - log_ratio + distance * distance).sum(-1))
+
+
+def output_size(function: str, size: int) -> int:
+    """A mean and a log_std for each dimension."""
+    return 2 * as_count(function, "size", size, least=1)
+
+
+def from_output(function: str, flat: ArrayLike, size: int) -> Gaussian:
+    """The first half as the mean, and the second, softly limited, as log_std."""
+    flat = as_output(function, flat, output_size(function, size))
+    raw = widen(flat[..., size:])
+    # Unlike a clip, this keeps a gradient past the limits, and is the identity near zero.
+    limit = jnp.where(raw < 0, -_LOG_STD_RANGE[0], _LOG_STD_RANGE[1])
+    return Gaussian(flat[..., :size], (limit * jnp.tanh(raw / limit)).astype(flat.dtype))

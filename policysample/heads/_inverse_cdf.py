@@ -1,0 +1,106 @@
+"""Find the class whose interval of the CDF holds a uniform, by walking down a tree of sums.
+
+A tree needs no running sum, which is slow on CPU and loses small weights behind a large one.
+The walk never enters a branch of zero mass, so no rounding can land it on a masked class.
+
+Few classes make one tree, unrolled so that all work is elementwise over the batch. More classes
+are summed in groups, level on level, and a draw then reads one group of each level. The levels
+are built once a row, so many draws a row cost a logarithm each.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from policysample._numerics import FEW_CLASSES, at_least, exp_non_positive, pairwise, widen
+from policysample._types import Array
+
+# Classes in a group. LLVM vectorises strided loads well up to a stride of 8.
+_GROUP = 8
+# Slices of a long row that are compared elementwise before it is reduced to its maximum.
+_FOLDS = 16
+
+_Weigh = Callable[[Array], Array]
+
+
+class _Node(NamedTuple):
+    mass: Array
+    leaves: int = 1
+    children: tuple["_Node", "_Node"] | None = None
+
+
+def invert(logits: Array, uniforms: Array) -> Array:
+    """The classes `[..., S]` at uniforms `[..., S]`; -1 in a row with no class to draw."""
+    top = _largest(logits)
+    unrolled = FEW_CLASSES if logits.shape[-1] <= FEW_CLASSES else _GROUP
+    index, _ = _search(logits, lambda part: _weight(part, top), uniforms, unrolled)
+    return jnp.where(top > -jnp.inf, index, -1)
+
+
+def _largest(logits: Array) -> Array:
+    """Each row's largest logit, NaN left out, as `[..., 1]`."""
+    classes = logits.shape[-1]
+    width = 1 if classes <= FEW_CLASSES else -(-classes // _FOLDS)
+    largest = jnp.array(-jnp.inf, widen(logits).dtype)
+    for start in range(0, classes, width):
+        start = min(start, classes - width)  # The last slice may overlap, which a maximum allows.
+        largest = at_least(widen(lax.slice_in_dim(logits, start, start + width, axis=-1)), largest)
+    return largest.max(-1, keepdims=True)
+
+
+@jax.jit
+def _weight(logits: Array, top: Array) -> Array:
+    """`exp(logits - top)`. NaN weighs 0, and where `top` is +inf so does all that is finite."""
+    logits = widen(logits)
+    return exp_non_positive(jnp.where(logits == top, 0, logits - top).astype(jnp.float32))
+
+
+def _search(values: Array, weigh: _Weigh, uniforms: Array, unrolled: int) -> tuple[Array, Array]:
+    """The index that each uniform falls on, and how much of that entry's weight lies below it."""
+    size = values.shape[-1]
+    if size <= unrolled:
+        root = _tree([weigh(lax.slice_in_dim(values, k, k + 1, axis=-1)) for k in range(size)])
+        return _descend(root, uniforms * root.mass)
+    masses = _group_masses(values, weigh)
+    group, remainder = lax.optimization_barrier(_search(masses, lambda x: x, uniforms, unrolled))
+    first = group * _GROUP
+    members = [_member(values, first + i) for i in range(_GROUP)]
+    weights = [jnp.where(first + i < size, weigh(x), 0) for i, x in enumerate(members)]
+    member, remainder = _descend(_tree(weights), remainder)
+    return first + member, remainder
+
+
+def _member(values: Array, index: Array) -> Array:
+    return jnp.take_along_axis(values, index, -1, mode="clip")
+
+
+def _group_masses(values: Array, weigh: _Weigh) -> Array:
+    size = values.shape[-1]
+    whole = size - size % _GROUP
+    parts = [[lax.slice_in_dim(values, i, whole, _GROUP, axis=-1) for i in range(_GROUP)]]
+    if whole < size:
+        parts.append([lax.slice_in_dim(values, i, i + 1, axis=-1) for i in range(whole, size)])
+    masses = [pairwise(lax.add, [weigh(member) for member in part]) for part in parts]
+    return jnp.concatenate(lax.optimization_barrier(masses), -1)
+
+
+def _tree(weights: Sequence[Array]) -> _Node:
+    def join(left: _Node, right: _Node) -> _Node:
+        return _Node(left.mass + right.mass, left.leaves + right.leaves, (left, right))
+
+    return pairwise(join, [_Node(weight) for weight in weights])
+
+
+def _descend(node: _Node, target: Array, first: int = 0) -> tuple[Array, Array]:
+    if node.children is None:
+        return lax.full_like(target, first, jnp.int32), target
+    left, right = node.children
+    go_right = (target >= left.mass) & (right.mass > 0)
+    left_index, left_rest = _descend(left, target, first)
+    right_index, right_rest = _descend(right, target - left.mass, first + left.leaves)
+    return lax.select(go_right, right_index, left_index), lax.select(
+        go_right, right_rest, left_rest
+    )

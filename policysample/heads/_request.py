@@ -1,0 +1,51 @@
+"""The arguments that all heads take alike: what to draw, and a network's flat output."""
+
+import dataclasses
+
+import jax
+
+from policysample._arguments import as_float, as_shape
+from policysample._types import Array, ArrayLike, Shape, ShapeLike
+from policysample.random import Key, Stream, _elements
+from policysample.random._keys import stream_of
+from policysample.random._philox import words_of
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A sampler's key, `offset` (two words, or None for zero) and `shape`, all validated."""
+
+    stream: Stream
+    offset: Array | None
+    shape: Shape = dataclasses.field(metadata={"static": True})
+
+    def elements(self, batch: Shape, row: Shape) -> _elements.Elements:
+        """The stream's elements for `batch` rows, each of shape `row`."""
+        return _elements.in_rows(self.stream, batch, row, self.offset)
+
+
+def as_request(
+    function: str, key: Key, shape: ShapeLike, offset: int | Array, one_draw: Shape
+) -> Request:
+    """Validate a request for `shape` draws, each of shape `one_draw`."""
+    shape = as_shape(function, "shape", shape)
+    _elements.check_size(function, shape + one_draw)
+    stream = stream_of(function, key)
+    if isinstance(offset, int) and offset == 0:
+        return Request(stream, None, shape)
+    words = words_of(function, "offset", offset, 2)
+    if not isinstance(offset, jax.Array) and offset < 0:
+        raise ValueError(f"{function}: offset must be at least 0, got {offset}")
+    return Request(stream, words, shape)
+
+
+def as_output(function: str, flat: ArrayLike, width: int) -> Array:
+    """A network's output, given that its last axis has `width` entries."""
+    flat = as_float(function, "flat", flat)
+    if flat.shape[-1:] != (width,):
+        raise ValueError(
+            f"{function}: flat must have a last axis of output_size(size) = {width}, "
+            f"got shape {flat.shape}"
+        )
+    return flat

@@ -1,0 +1,165 @@
+"""A Gaussian over `D` real numbers, with a diagonal covariance."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from policysample._arguments import common_shape
+from policysample._types import Array, ArrayLike, ShapeLike
+from policysample.heads import _gaussian
+from policysample.heads._gaussian import Gaussian, as_action, as_gaussian
+from policysample.heads._request import Request, as_request
+from policysample.random import Key
+
+__all__ = [
+    "Params",
+    "entropy",
+    "from_output",
+    "kl",
+    "log_prob",
+    "mode",
+    "output_size",
+    "sample",
+    "sample_and_log_prob",
+]
+
+
+class Params(NamedTuple):
+    """A mean `[..., D]`, and a `log_std` for each state `[..., D]`, shared `[D]`, or scalar.
+
+    Example:
+        >>> ps.normal.entropy(ps.normal.Params(jnp.zeros((5, 2)), jnp.zeros(2))).shape
+        (5,)
+    """
+
+    mean: ArrayLike
+    log_std: ArrayLike
+
+
+def sample(key: Key, params: Params, *, shape: ShapeLike = (), offset: int | Array = 0) -> Array:
+    """Draw `mean + exp(log_std) * noise`, of shape `shape + batch + (D,)`; differentiable.
+
+    The noise is element `(row * samples + sample) * D + d` of float32
+    `ps.random.normal(key, ...)`, whatever the parameters' dtype, so an entry consumes one word.
+    `row` runs over the flattened batch and starts at `offset`.
+
+    Example:
+        >>> ps.normal.sample(jax.random.key(0), ps.normal.Params([0, 1], 0.0), shape=3).shape
+        (3, 2)
+    """
+    gaussian = as_gaussian("normal.sample", "params", params, Params)
+    return _sample(as_request("normal.sample", key, shape, offset, gaussian.shape), gaussian)
+
+
+def sample_and_log_prob(
+    key: Key, params: Params, *, shape: ShapeLike = (), offset: int | Array = 0
+) -> tuple[Array, Array]:
+    """The same actions as `sample`, and their log-densities. 16-bit actions score as rounded.
+
+    Example:
+        >>> params = ps.normal.Params([0.0], [0.0])
+        >>> action, log_prob = ps.normal.sample_and_log_prob(jax.random.key(0), params)
+        >>> bool(jnp.isclose(log_prob, ps.normal.log_prob(params, action)))
+        True
+    """
+    function = "normal.sample_and_log_prob"
+    gaussian = as_gaussian(function, "params", params, Params)
+    return _sample_and_log_prob(as_request(function, key, shape, offset, gaussian.shape), gaussian)
+
+
+def log_prob(params: Params, action: ArrayLike) -> Array:
+    """The log-density of each action `[..., D]`, which may carry leading sample axes.
+
+    Example:
+        >>> print(f"{ps.normal.log_prob(ps.normal.Params([1.0], [-110.0]), [1.0]):.3f}")
+        109.081
+    """
+    gaussian = as_gaussian("normal.log_prob", "params", params, Params)
+    return _log_prob(gaussian, as_action("normal.log_prob", "action", action, gaussian))
+
+
+def entropy(params: Params) -> Array:
+    """The entropy in nats.
+
+    Example:
+        >>> print(f"{ps.normal.entropy(ps.normal.Params([0.0], [0.0])):.4f}")
+        1.4189
+    """
+    return _entropy(as_gaussian("normal.entropy", "params", params, Params))
+
+
+def kl(p: Params, q: Params) -> Array:
+    """KL(p || q). The batch axes broadcast.
+
+    Example:
+        >>> print(ps.normal.kl(ps.normal.Params([1.0], 0.0), ps.normal.Params([0.0], 0.0)))
+        0.5
+    """
+    first, second = (
+        as_gaussian("normal.kl", "p", p, Params),
+        as_gaussian("normal.kl", "q", q, Params),
+    )
+    common_shape("normal.kl", p=first.shape, q=second.shape)
+    return _gaussian.kl(first, second)
+
+
+def mode(params: Params) -> Array:
+    """The mean.
+
+    Example:
+        >>> print(ps.normal.mode(ps.normal.Params([1.0, 2.0], 0.0)))
+        [1. 2.]
+    """
+    gaussian = as_gaussian("normal.mode", "params", params, Params)
+    return jnp.broadcast_to(gaussian.mean.astype(gaussian.action_dtype), gaussian.shape)
+
+
+def output_size(size: int) -> int:
+    """A mean and a `log_std` for each of `size` dimensions.
+
+    Example:
+        >>> ps.normal.output_size(3)
+        6
+    """
+    return _gaussian.output_size("normal.output_size", size)
+
+
+def from_output(flat: ArrayLike, size: int) -> Params:
+    """Split `[..., 2 * size]` into the mean and `log_std`, which is kept smoothly in [-20, 2].
+
+    Example:
+        >>> print(ps.normal.from_output([5.0, 1e9], 1).log_std)
+        [2.]
+    """
+    return Params(*_gaussian.from_output("normal.from_output", flat, size))
+
+
+@jax.jit
+def _sample(request: Request, gaussian: Gaussian) -> Array:
+    return _gaussian.draw(request, gaussian)[0].astype(gaussian.action_dtype)
+
+
+@jax.jit
+def _sample_and_log_prob(request: Request, gaussian: Gaussian) -> tuple[Array, Array]:
+    action, noise = _gaussian.draw(request, gaussian)
+    narrow = jnp.finfo(gaussian.action_dtype)
+    if narrow.bits < 32:
+        # Score the action that the caller gets, or a PPO ratio would start away from 1.
+        # XLA may drop a cast down and up again, but not reduce_precision.
+        mean, log_std = lax.stop_gradient(gaussian.computed(request.shape))
+        rounded = lax.reduce_precision(lax.stop_gradient(action), 8, narrow.nmant)
+        noise = _gaussian.standardise(rounded - mean, log_std)
+    log_density = _gaussian.log_density_of_noise(gaussian, noise)
+    return action.astype(gaussian.action_dtype), log_density.sum(-1)
+
+
+@jax.jit
+def _log_prob(gaussian: Gaussian, action: Array) -> Array:
+    return _gaussian.log_density(gaussian, action).sum(-1)
+
+
+@jax.jit
+def _entropy(gaussian: Gaussian) -> Array:
+    return _gaussian.entropy(gaussian).sum(-1)

@@ -1,0 +1,85 @@
+"""Maps from logits to logits. They compose, so the categorical head needs no options."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from policysample._arguments import as_array, as_float, as_logits, broadcast_to, common_shape
+from policysample._checks import check
+from policysample._numerics import widen_together
+from policysample._types import Array, ArrayLike
+from policysample.ops import argmax
+
+__all__ = ["mask", "temperature"]
+
+# Beyond this, float32 rounding of a scaled logit starts to show in the probabilities.
+_LARGEST_UNSHIFTED = 64.0
+
+
+def mask(x: ArrayLike, legal: ArrayLike) -> Array:
+    """Set illegal classes to `-inf`, whatever they held. They get a zero gradient.
+
+    `legal` is boolean, or integer with non-zero for legal. Its batch axes broadcast with those
+    of `x`.
+
+    Example:
+        >>> print(ps.logits.mask([0.0, 1.0, jnp.nan], [True, True, False]))
+        [  0.   1. -inf]
+    """
+    x, legal = as_logits("logits.mask", "x", x), as_array("logits.mask", "legal", legal)
+    if not (legal.dtype == jnp.bool_ or jnp.issubdtype(legal.dtype, jnp.integer)):
+        # A float mask may be 1/0 or additive 0/-inf, and the two mean the opposite.
+        raise TypeError(
+            f"logits.mask: legal must be boolean or integer, got dtype {legal.dtype}; "
+            "pass a comparison such as `legal > 0`"
+        )
+    shape = common_shape("logits.mask", x=x.shape, legal=legal.shape)
+    return jnp.where(jnp.broadcast_to(legal.astype(bool), shape), x, -jnp.inf)
+
+
+def temperature(x: ArrayLike, t: ArrayLike) -> Array:
+    """Logits `x / t`, in float32 or wider. Masked classes stay masked.
+
+    `t` is a scalar or has one entry a row, and may be traced. `t = 0` is greedy: only the first
+    largest logit stays legal. A negative or NaN `t` makes its row NaN. A row whose largest
+    result would pass 64 in size is shifted to put it at 0, which keeps the distribution exact
+    and a tiny `t` from overflowing.
+
+    Example:
+        >>> print(ps.logits.temperature([[1, 3, 2], [1, 3, 2]], [2.0, 0.0]))
+        [[ 0.5  1.5  1. ]
+         [-inf  0.  -inf]]
+    """
+    x, t = as_logits("logits.temperature", "x", x), as_float("logits.temperature", "t", t)
+    return _temperature(x, broadcast_to("logits.temperature", "t", t, x.shape[:-1]))
+
+
+@jax.jit
+def _temperature(x: Array, t: Array) -> Array:
+    x, t = widen_together(x, t)
+    check("logits.temperature", "t is negative or NaN", lambda: ~(t >= 0))
+    t = t[..., None]
+    finite = jnp.isfinite(x)
+    top = lax.stop_gradient(jnp.where(finite, x, jnp.finfo(x.dtype).min).max(-1, keepdims=True))
+    shift = jnp.where(jnp.abs(top) > _LARGEST_UNSHIFTED * t, top, 0)
+    scaled = _divide(jnp.where(finite, x - shift, 0), jnp.where(t > 0, t, 1))
+    is_best = (
+        jnp.arange(x.shape[-1], dtype=jnp.int32).reshape(*[1] * (x.ndim - 1), -1)
+        == argmax(x)[..., None]
+    )
+    greedy = jnp.where(is_best, jnp.zeros((), x.dtype), -jnp.inf)
+    return jnp.where(t >= 0, jnp.where(finite, jnp.where(t > 0, scaled, greedy), x), jnp.nan)
+
+
+@jax.custom_jvp
+def _divide(x: Array, t: Array) -> Array:
+    return x / t
+
+
+@_divide.defjvp
+def _divide_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    # JAX's rule forms x / t**2, which overflows for a tiny t or a large finite mask. The zero
+    # cotangent of such a class would then make the gradient of t NaN.
+    (x, t), (x_dot, t_dot) = primals, tangents
+    out = _divide(x, t)
+    return out, x_dot / t - jnp.where(jnp.isfinite(out), out, 0) * (t_dot / t)

@@ -1,0 +1,19 @@
+"""Philox4x32-10 draws that do not depend on the batch size, the device or the sharding."""
+
+from policysample.random._draws import bits, gumbel, normal, uniform
+from policysample.random._keys import Key, as_stream, fold_in, skip, split, stream
+from policysample.random._stream import Stream
+
+__all__ = [
+    "Key",
+    "Stream",
+    "as_stream",
+    "bits",
+    "fold_in",
+    "gumbel",
+    "normal",
+    "skip",
+    "split",
+    "stream",
+    "uniform",
+]

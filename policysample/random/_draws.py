@@ -1,0 +1,124 @@
+"""Arrays of random numbers. Element `i`, in row-major order, depends on the key and `i` alone."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from policysample._arguments import as_shape
+from policysample._types import Array, DTypeLike, Shape, ShapeLike
+from policysample.random import _elements
+from policysample.random._elements import Elements
+from policysample.random._keys import Key, stream_of
+from policysample.random._stream import Stream
+
+_Convert = Callable[[Elements, np.dtype], Array]
+_FLOATS = ("float16", "bfloat16", "float32", "float64")
+_INTEGERS = tuple(f"{kind}{width}" for kind in ("uint", "int") for width in (8, 16, 32, 64))
+
+
+def bits(key: Key, shape: ShapeLike = (), dtype: DTypeLike = jnp.uint32) -> Array:
+    """Integers over the whole range of `dtype`.
+
+    Element `i` is word `i`, or its low bits. In 64 bits it is words `2i` (low) and `2i + 1`.
+
+    Example:
+        >>> hex(ps.random.bits(ps.random.stream(0)))
+        '0x6627e8d5'
+    """
+    return _draw("random.bits", _bits, key, shape, dtype, _INTEGERS)
+
+
+def _bits(elements: Elements, dtype: np.dtype) -> Array:
+    if dtype.itemsize < 8:
+        return _elements.word(elements).astype(dtype)
+    low, high = _elements.word_pair(elements)
+    return (high.astype(jnp.uint64) << 32 | low.astype(jnp.uint64)).astype(dtype)
+
+
+def uniform(key: Key, shape: ShapeLike = (), dtype: DTypeLike = jnp.float32) -> Array:
+    """Uniform numbers in [0, 1).
+
+    Element `i` is the low 23 bits of word `i`, or in float64 52 bits of words `2i` and `2i + 1`.
+    16-bit draws are the float32 ones rounded, and kept below 1.
+
+    Example:
+        >>> [f"{u:.3f}" for u in ps.random.uniform(ps.random.stream(0), 2)]
+        ['0.312', '0.826']
+    """
+    return _draw("random.uniform", _uniform, key, shape, dtype, _FLOATS)
+
+
+def _uniform(elements: Elements, dtype: np.dtype) -> Array:
+    if dtype == jnp.float64:
+        return _elements.to_float64(*_elements.word_pair(elements))
+    below_one = 1 - float(jnp.finfo(dtype).epsneg)
+    return jnp.minimum(_elements.to_float32(_elements.word(elements)), below_one).astype(dtype)
+
+
+def normal(key: Key, shape: ShapeLike = (), dtype: DTypeLike = jnp.float32) -> Array:
+    """Standard normal numbers, by Box-Muller. None is larger than 5.6777 in size.
+
+    Elements `2j` and `2j + 1` come from those two elements of `uniform`.
+    16-bit draws are the float32 ones rounded.
+
+    Example:
+        >>> [f"{z:.2f}" for z in ps.random.normal(ps.random.stream(0), 2)]
+        ['-1.35', '0.70']
+    """
+    return _draw("random.normal", _normal, key, shape, dtype, _FLOATS)
+
+
+def _normal(elements: Elements, dtype: np.dtype) -> Array:
+    if dtype == jnp.float64:
+        return _elements.normal64(elements)
+    return _elements.normal32(elements).astype(dtype)
+
+
+def gumbel(key: Key, shape: ShapeLike = (), dtype: DTypeLike = jnp.float32) -> Array:
+    """Standard Gumbel numbers, always finite.
+
+    Element `i` is `-log(-log(u))`, where `u` is element `i` of `uniform` plus half its
+    resolution. 16-bit draws are the float32 ones rounded.
+
+    Example:
+        >>> [f"{g:.2f}" for g in ps.random.gumbel(ps.random.stream(0), 2)]
+        ['-0.15', '1.66']
+    """
+    return _draw("random.gumbel", _gumbel, key, shape, dtype, _FLOATS)
+
+
+def _gumbel(elements: Elements, dtype: np.dtype) -> Array:
+    if dtype == jnp.float64:
+        inside = _uniform(elements, dtype) + 2.0**-53
+    else:
+        inside = _elements.open_uniform32(elements)
+    return -jnp.log(-jnp.log(inside)).astype(dtype)
+
+
+def _draw(
+    function: str,
+    convert: _Convert,
+    key: Key,
+    shape: ShapeLike,
+    dtype: Any,
+    allowed: tuple[str, ...],
+) -> Array:
+    stream, shape = stream_of(function, key), as_shape(function, "shape", shape)
+    available = jax.dtypes.canonicalize_dtype(dtype)
+    if available.name not in allowed:
+        raise TypeError(f"{function}: dtype must be one of {', '.join(allowed)}, got {available}")
+    # JAX would quietly narrow the dtype, but 64-bit draws read other words than 32-bit ones.
+    if available != np.dtype(dtype) and dtype is not float and dtype is not int:
+        raise TypeError(f"{function}: dtype {np.dtype(dtype)} needs jax_enable_x64, which is off")
+    words_each = 2 if available.itemsize == 8 else 1
+    _elements.check_size(function, shape, words_each)
+    return _fill(stream, convert, shape, available, words_each)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _fill(stream: Stream, convert: _Convert, shape: Shape, dtype: np.dtype, words: int) -> Array:
+    return convert(_elements.in_order(stream, shape, words), dtype)

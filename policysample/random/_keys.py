@@ -1,0 +1,181 @@
+"""Where streams come from: seeds, JAX keys and other streams.
+
+Every constant and word order here decides users' draws, and is frozen by golden tests.
+"""
+
+import functools
+from typing import TypeAlias, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from policysample._arguments import as_count
+from policysample._types import Array
+from policysample.random import _philox
+from policysample.random._stream import Stream
+
+Key: TypeAlias = Array | np.ndarray | Stream
+_AnyKey = TypeVar("_AnyKey", bound=Key)
+
+
+def _tag(text: bytes) -> np.ndarray:
+    return np.frombuffer(text, "<u4")
+
+
+# JAX's own philox4x32 keys use counters whose word 2 is zero for draws, `split` and `fold_in`.
+# A tag there keeps our draws clear of all three, and costs no hash under `vmap`.
+_JAX_KEY_TAG = _tag(b"jax key.")
+# XORed into the key, so that children come from a sequence that the parent never draws from.
+_SPLIT_TAG = _tag(b"split...")
+_FOLD_IN_TAG = _tag(b"fold_in.")
+
+
+def stream(seed: int | Array, subsequence: int | Array = 0) -> Stream:
+    """The stream that cuRAND's `curand_init(seed, subsequence, 0)` reads.
+
+    Both take any 64-bit integer, signed or not, also with x64 off, and may be traced.
+
+    Example:
+        >>> print(ps.random.stream(5 + 2**32).key)
+        [5 1]
+    """
+    key = _philox.words_of("random.stream", "seed", seed, 2)
+    high = _philox.words_of("random.stream", "subsequence", subsequence, 2)
+    return Stream(key, jnp.pad(high, (2, 0)))
+
+
+def as_stream(key: Key) -> Stream:
+    """The stream that every sampler reads for this key.
+
+    A JAX key's first two words are the Philox key. Its next two, or zeros, XORed with a fixed
+    tag, are the counter's upper half. Only the words matter, so typed and raw keys agree.
+
+    Example:
+        >>> print(ps.random.as_stream(jax.random.key(3)).key)
+        [0 3]
+    """
+    return stream_of("random.as_stream", key)
+
+
+def stream_of(function: str, key: Key) -> Stream:
+    """`as_stream`, with errors in the name of `function`."""
+    if isinstance(key, Stream):
+        return Stream(
+            _raw_words(function, "a Stream's key", key.key, (2,)),
+            _raw_words(function, "a Stream's counter", key.counter, (4,)),
+        )
+    if not _is_typed(key):
+        return _from_key_data(_raw_words(function, "a raw key", key, (2, 4)))
+    if key.shape:
+        raise ValueError(
+            f"{function}: key must be one key, got shape {key.shape}; use jax.vmap for several"
+        )
+    return _from_key_data(jax.random.key_data(key))
+
+
+def _is_typed(key: object) -> bool:
+    return isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+
+
+def _raw_words(function: str, name: str, words: object, lengths: tuple[int, ...]) -> Array:
+    if isinstance(words, list | tuple) and all(isinstance(word, int) for word in words):
+        words = np.array(words, np.uint32)
+    if not isinstance(words, jax.Array | np.ndarray) or words.dtype != np.uint32:
+        raise TypeError(
+            f"{function}: key must be a JAX key or a Stream of uint32 words, got "
+            f"{getattr(words, 'dtype', type(words).__name__)}; "
+            "make one with jax.random.key(seed) or ps.random.stream(seed)"
+        )
+    if words.shape not in [(length,) for length in lengths]:
+        raise ValueError(
+            f"{function}: {name} must have shape ({lengths[0]},), got {words.shape}; "
+            "use jax.vmap for several keys"
+        )
+    return jnp.asarray(words)
+
+
+@jax.jit
+def _from_key_data(data: Array) -> Stream:
+    words = list(data.ravel())
+    words += [jnp.uint32(0)] * (-len(words) % 4)
+    while len(words) > 4:  # A custom impl may have any length, and every word must count.
+        words[:6] = _philox.block(words[:4], words[4:6])
+    upper = [word ^ tag for word, tag in zip(words[2:], _JAX_KEY_TAG, strict=True)]
+    return Stream(jnp.stack(words[:2]), jnp.pad(jnp.stack(upper), (2, 0)))
+
+
+def skip(stream: Key, blocks: int | Array) -> Stream:
+    """Advance by `blocks` blocks of four words, modulo 2**128. A negative count goes back.
+
+    Example:
+        >>> print(ps.random.skip(ps.random.stream(0), 2**32 + 1).counter)
+        [1 1 0 0]
+    """
+    start = stream_of("random.skip", stream)
+    distance = _philox.words_of("random.skip", "blocks", blocks, 4)
+    return Stream(start.key, jnp.stack(_philox.add(list(start.counter), list(distance))))
+
+
+def split(key: _AnyKey, n: int = 2) -> _AnyKey:
+    """`n` independent keys of the same kind as `key`, on a new leading axis.
+
+    Child `i` does not depend on `n`. The children are made with Philox for every kind of key,
+    so they differ from those of `jax.random.split`, and no JAX setting changes them.
+
+    Example:
+        >>> ps.random.split(jax.random.key(0), 3).shape
+        (3,)
+    """
+    parent = stream_of("random.split", key)
+    n = as_count("random.split", "n", n)
+    if n > 2**32:
+        raise ValueError(f"random.split: n must be at most 2**32, got {n}")
+    return _like(key, _split(parent, n))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _split(parent: Stream, n: int) -> Array:
+    return _child_words(parent, _SPLIT_TAG, [lax.iota(jnp.uint32, n), jnp.uint32(0)])
+
+
+def fold_in(key: _AnyKey, i: int | Array) -> _AnyKey:
+    """A new key of the same kind, from `key` and a 64-bit integer, which may be traced.
+
+    It is independent of the children of `split`.
+
+    Example:
+        >>> isinstance(ps.random.fold_in(ps.random.stream(0), 5), ps.random.Stream)
+        True
+    """
+    parent = stream_of("random.fold_in", key)
+    return _like(key, _fold_in(parent, _philox.words_of("random.fold_in", "i", i, 2)))
+
+
+@jax.jit
+def _fold_in(parent: Stream, index: Array) -> Array:
+    return _child_words(parent, _FOLD_IN_TAG, list(index))
+
+
+def _child_words(parent: Stream, tag: np.ndarray, index: _philox.Words) -> Array:
+    # Hashing the parent first keeps the children of skipped streams from overlapping.
+    digest = _philox.block(list(parent.counter), list(parent.key ^ tag))
+    digest = lax.optimization_barrier(digest)
+    return jnp.stack(lax.optimization_barrier(_philox.block([*index, *digest[2:]], digest[:2])), -1)
+
+
+def _like(key: _AnyKey, words: Array) -> _AnyKey:
+    """Keys of the kind of `key`, from four fresh words each."""
+    child: Key
+    if isinstance(key, Stream):
+        child = Stream(
+            words[..., :2], jnp.pad(words[..., 2:], [(0, 0)] * (words.ndim - 1) + [(2, 0)])
+        )
+    elif _is_typed(key):
+        data = jax.random.key_data(key)
+        fresh = words[..., np.arange(data.size).reshape(data.shape) % 4]
+        child = jax.random.wrap_key_data(fresh, impl=jax.random.key_impl(key))
+    else:
+        child = words[..., : len(key)]
+    return cast(_AnyKey, child)

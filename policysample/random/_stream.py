@@ -1,0 +1,50 @@
+"""The `Stream` pytree."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from policysample._types import Array, Shape
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stream:
+    """A position in a Philox sequence: word `i` is word `i % 4` of block `counter + i // 4`.
+
+    A batch of streams, as `split` returns it, indexes and unpacks like a batch of JAX keys.
+
+    Attributes:
+        key: uint32 `[..., 2]`.
+        counter: uint32 `[..., 4]`, least significant word first.
+
+    Example:
+        >>> first, second = ps.random.split(ps.random.stream(7))
+        >>> first.key.shape, first.counter.shape
+        ((2,), (4,))
+    """
+
+    key: Array
+    counter: Array
+
+    @property
+    def shape(self) -> Shape:
+        """The batch shape; `()` for one stream."""
+        return self.key.shape[:-1]
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("one Stream has no length; use ps.random.split to make several")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator["Stream"]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index: Any) -> "Stream":
+        batch_index = index if isinstance(index, tuple) else (index,)
+        return Stream(self.key[*batch_index, :], self.counter[*batch_index, :])
