@@ -1,0 +1,1 @@
+"""policysample beside the fastest plain JAX. Run `python -m benchmarks --help`."""

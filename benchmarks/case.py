@@ -1,0 +1,85 @@
+"""What one row of the benchmark is made of."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+KEY_IMPLS = ("threefry2x32", "philox4x32")
+# Rows of a batch that are compared with the float64 reference.
+CHECKED_ROWS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    """A function, its arguments, and its result's distance from the float64 reference."""
+
+    function: Callable[..., Any]
+    arguments: Sequence[Any]
+    error: Callable[[Any], float] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Race:
+    """The contenders of one row. A PyTorch function takes the module, then its arguments."""
+
+    ours: Contender
+    peers: dict[str, Contender]
+    floor: Contender
+    torch: Contender | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A named row. `build(mapped)` makes its race, batched or as `vmap` over single rows."""
+
+    work: str
+    shape: str
+    build: Callable[[bool], Race]
+    must: float = 0.9
+
+
+def keys(impl: str, rows: int, mapped: bool) -> jax.Array:
+    """One key, or one for each row."""
+    key = jax.random.key(0, impl=impl)
+    return jax.random.split(key, rows) if mapped else key
+
+
+def over_rows(function: Callable[..., Any], mapped: bool) -> Callable[..., Any]:
+    """`function`, under `vmap` if asked."""
+    return jax.vmap(function) if mapped else function
+
+
+def standard_normal(shape: tuple[int, ...], dtype: str = "float32", seed: int = 0) -> jax.Array:
+    """Input data, made on the device."""
+    return jax.random.normal(jax.random.key(seed), shape).astype(dtype)
+
+
+def first_rows(x: Any) -> np.ndarray:
+    """The rows that are checked, in float64."""
+    return np.asarray(x[:CHECKED_ROWS]).astype(np.float64)
+
+
+def relative_error(found: Sequence[Any], expected: Sequence[np.ndarray]) -> float:
+    """The largest error in any result, relative to that result's largest entry."""
+    pairs = zip(map(first_rows, found), expected, strict=True)
+    return float(np.max([np.abs(x - y).max() / np.abs(y).max() for x, y in pairs]))
+
+
+def read_floor(x: jax.Array) -> Contender:
+    """One read of `x`, as 32-bit words, so that no conversion is timed."""
+    words = x.reshape(-1, 4 // x.dtype.itemsize).view(jnp.float32).ravel()
+    return Contender(jnp.sum, [words])
+
+
+def copy_floor(x: jax.Array) -> Contender:
+    """One read and one write of `x`."""
+    return Contender(jnp.negative, [x])
+
+
+def describe(shape: tuple[int, ...], dtype: str = "float32") -> str:
+    """A shape as it stands in the table."""
+    return " x ".join(map(str, shape)) + ("" if dtype == "float32" else f" {dtype}")

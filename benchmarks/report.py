@@ -1,0 +1,81 @@
+"""Run one row, and print it as a line of a Markdown table."""
+
+from typing import Any
+
+from benchmarks.case import Case
+from benchmarks.timing import interleave, jax_timer, torch_timer
+
+# On calls this short, a ratio says more about the launch than about the work.
+_SLACK_MICROSECONDS = 5
+_COLUMNS = {
+    "work": 19,
+    "shape": 22,
+    "call": 7,
+    "ours, us": 15,
+    "fastest peer, us": 30,
+    "ratio": 6,
+    "must": 11,
+    "floor, us": 9,
+    "compile, s": 10,
+    "temp, MB": 8,
+    "error": 5,
+}
+
+
+def measure(case: Case, *, mapped: bool, rounds: int, with_torch: bool) -> dict[str, Any]:
+    """Every contender's figures, and our ratio to the fastest plain-JAX peer."""
+    race = case.build(mapped)
+    contenders = {"ours": race.ours, "floor": race.floor, **race.peers}
+    timers = {name: jax_timer(contender) for name, contender in contenders.items()}
+    if with_torch and race.torch:
+        timers["torch"] = torch_timer(race.torch)
+    interleave(list(timers.values()), rounds)
+    figures: dict[str, Any] = {name: timer.summary() for name, timer in timers.items()}
+    fastest = min(race.peers, key=lambda name: figures[name]["microseconds"])
+    ours, peer = (figures[name]["microseconds"] for name in ("ours", fastest))
+    close_behind = case.must < 1 and ours - peer <= _SLACK_MICROSECONDS
+    return {
+        "work": case.work,
+        "shape": case.shape,
+        "call": "vmap" if mapped else "batched",
+        "fastest_peer": fastest,
+        "ratio": peer / ours,
+        "must": case.must,
+        "met": peer / ours >= case.must or close_behind,
+        "contenders": figures,
+    }
+
+
+def header(with_torch: bool) -> str:
+    """The table's first two lines."""
+    names = [*_COLUMNS, *["torch, us"] * with_torch]
+    return _line(names) + "\n" + _line(["-" * _COLUMNS.get(name, 9) for name in names])
+
+
+def line(row: dict[str, Any]) -> str:
+    """One measured row."""
+    figures = row["contenders"]
+    ours = figures["ours"]
+    cells = [
+        row["work"],
+        row["shape"],
+        row["call"],
+        _time(ours),
+        f"{_time(figures[row['fastest_peer']])} {row['fastest_peer']}",
+        f"{row['ratio']:.1f}x" if row["ratio"] >= 2 else f"{row['ratio']:.2f}x",
+        f"{row['must']:g}x" + ("" if row["met"] else " MISSED"),
+        f"{figures['floor']['microseconds']:.1f}",
+        f"{ours['compile_seconds']:.2f}",
+        f"{ours['temporary_bytes'] / 1e6:.2f}",
+        f"{ours['error']:.0e}",
+    ]
+    return _line(cells + ([_time(figures["torch"])] if "torch" in figures else []))
+
+
+def _time(figures: dict[str, float]) -> str:
+    return f"{figures['microseconds']:.1f} ±{figures['spread']:.0%}"
+
+
+def _line(cells: list[str]) -> str:
+    widths = [*_COLUMNS.values(), 9]
+    return "| " + " | ".join(map(str.ljust, cells, widths)) + " |"

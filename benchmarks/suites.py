@@ -1,0 +1,47 @@
+"""The rows that are run together. `must` is the least ratio to the fastest peer that we accept."""
+
+from benchmarks import matrices, sampling, scoring
+from benchmarks.case import Case
+
+SUITES: dict[str, list[Case]] = {
+    "cpu": [
+        sampling.categorical(4096, 6, must=5),
+        sampling.categorical(4096, 18, must=12),
+        sampling.categorical(512, 4096, must=10),
+        sampling.categorical(32, 131072, "bfloat16", must=15),
+        sampling.categorical(64, 1024, draws=256, must=70),
+        scoring.score(4096, 18, must=1.2),
+        scoring.score(32, 131072, "bfloat16", must=4),
+        sampling.normal(2**20, must=1),
+        matrices.case("cholesky", 4096, 4, must=6),
+        matrices.case("cholesky", 4096, 8, must=2.5),
+        matrices.case("cholesky", 4096, 16, must=1.4),
+        matrices.case("logdet and gradient", 4096, 4, must=10),
+        matrices.case("logdet and gradient", 4096, 8, must=3),
+    ],
+    "gpu": [
+        sampling.categorical(1048576, 18),
+        sampling.categorical(16384, 4096),
+        sampling.categorical(1024, 131072, "bfloat16"),
+        sampling.categorical(4096, 1024, draws=256),
+        scoring.score(1048576, 18),
+        scoring.score(8192, 131072, "bfloat16"),
+        sampling.normal(2**26),
+        *(matrices.case(work, 2**26 // n**2, n) for work in matrices.WORKS for n in (4, 8, 16, 32)),
+    ],
+    "classes": [
+        case(rows, classes)
+        for case in (sampling.categorical, scoring.score)
+        for rows, classes in [
+            (4096, 2),
+            (4096, 12),
+            (4096, 33),
+            (4096, 100),
+            (4096, 362),
+            (32, 50257),
+            (1, 6),
+            (1, 362),
+            (1, 50257),
+        ]
+    ],
+}

@@ -1,0 +1,61 @@
+"""Small pieces of matrix arithmetic that the factorisations and their rules share."""
+
+import functools
+
+import jax.numpy as jnp
+from jax import lax
+
+from policysample._arguments import as_float
+from policysample._types import Array, ArrayLike
+from policysample.linalg._crossovers import PRODUCT, by_size
+
+
+def as_square(function: str, name: str, value: ArrayLike) -> Array:
+    """A floating-point array whose last two axes are equal."""
+    a = as_float(function, name, value)
+    if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
+        raise ValueError(f"{function}: {name} must have shape [..., n, n], got {a.shape}")
+    return a
+
+
+def positions(like: Array, axis: int) -> Array:
+    """Each entry's index along `axis`."""
+    return lax.broadcasted_iota(jnp.int32, like.shape, axis % like.ndim)
+
+
+def identity_like(a: Array) -> Array:
+    """Identity matrices, with the shape and dtype of `a`."""
+    return (positions(a, -2) == positions(a, -1)).astype(a.dtype)
+
+
+def diagonal(a: Array) -> Array:
+    """The main diagonal, as a strided slice: `jnp.diagonal` is a gather, and slower."""
+    n = a.shape[-1]
+    flat = a.reshape(*a.shape[:-2], n * n)
+    return lax.slice_in_dim(flat, 0, n * n, n + 1, axis=-1)
+
+
+def symmetrise(a: Array) -> Array:
+    """The mean of `a` and its transpose, formed so that it cannot overflow."""
+    return 0.5 * a + 0.5 * a.mT
+
+
+def product(*matrices: Array) -> Array:
+    """The matrix product, at full precision."""
+    return functools.reduce(_product_of_two, matrices)
+
+
+def _product_of_two(a: Array, b: Array) -> Array:
+    size = max(*a.shape[-2:], b.shape[-1])
+    return by_size(PRODUCT, size, _sum_of_outer_products, _library_product, a, b)
+
+
+def _sum_of_outer_products(a: Array, b: Array) -> Array:
+    # Without the barrier, XLA would compute each entry of an operand once for every use.
+    a, b = lax.optimization_barrier((a, b))
+    terms = [a[..., :, k : k + 1] * b[..., k : k + 1, :] for k in range(a.shape[-1])]
+    return functools.reduce(lax.add, terms) if terms else _library_product(a, b)
+
+
+def _library_product(a: Array, b: Array) -> Array:
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
