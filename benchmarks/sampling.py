@@ -82,7 +82,9 @@ def _normal_race(count: int, mapped: bool) -> Race:
         pairs = _uniforms(key, min(rows, CHECKED_ROWS), width).reshape(-1, 2)
         radius, angle = np.sqrt(-2 * np.log(pairs[:, :1].clip(1e-7))), 2 * np.pi * pairs[:, 1:]
         expected = radius * np.hstack([np.sin(angle), np.cos(angle)])
-        return float(np.abs(first_rows(draws.reshape(rows, width)).ravel() - expected.ravel()).max())
+        return float(
+            np.abs(first_rows(draws.reshape(rows, width)).ravel() - expected.ravel()).max()
+        )
 
     def drawing(normal: Any) -> Any:
         return over_rows(lambda key: normal(key, shape), mapped)

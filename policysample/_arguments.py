@@ -69,6 +69,16 @@ def as_index(function: str, name: str, value: ArrayLike) -> Array:
     return jnp.asarray(index, jnp.int32)
 
 
+def as_scalar_or_like(function: str, name: str, value: ArrayLike, like: Array) -> Array:
+    """A floating-point scalar, or an array of the shape of `like`."""
+    x = as_float(function, name, value)
+    if x.shape not in ((), like.shape):
+        raise ValueError(
+            f"{function}: {name} must be a scalar or have shape {like.shape}, got {x.shape}"
+        )
+    return x
+
+
 def as_count(function: str, name: str, value: int, *, least: int = 0) -> int:
     """A static integer, no smaller than `least`."""
     try:

@@ -1,0 +1,9 @@
+"""Environments as pure functions. One call handles one environment; `jax.vmap` handles many."""
+
+from policysample.envs._cartpole import CartPole
+from policysample.envs._episodes import State
+from policysample.envs._pendulum import Pendulum
+from policysample.envs._protocol import Box, Discrete, Env, Timestep
+from policysample.envs._registry import make, names
+
+__all__ = ["Box", "CartPole", "Discrete", "Env", "Pendulum", "State", "Timestep", "make", "names"]

@@ -1,0 +1,52 @@
+"""A multilayer perceptron, as a list of layers."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from policysample import random
+
+__all__ = ["Layer", "apply", "init"]
+
+
+class Layer(NamedTuple):
+    """Weights `[inputs, outputs]` and a bias `[outputs]`."""
+
+    weights: jax.Array
+    bias: jax.Array
+
+
+def init(key: random.Key, sizes: Sequence[int], *, output_scale: float = 1.0) -> list[Layer]:
+    """Layers from `sizes[0]` inputs to `sizes[-1]` outputs, with weights of variance 1 / inputs.
+
+    The last layer's weights are multiplied by `output_scale`.
+
+    Example:
+        >>> layers = ps.agents.networks.init(jax.random.key(0), [4, 8, 2])
+        >>> [layer.weights.shape for layer in layers]
+        [(4, 8), (8, 2)]
+    """
+    layers = []
+    for i, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
+        scale = (output_scale if i == len(sizes) - 2 else 1) / math.sqrt(inputs)
+        weights = scale * random.normal(random.fold_in(key, i), (inputs, outputs))
+        layers.append(Layer(weights, jnp.zeros(outputs, jnp.float32)))
+    return layers
+
+
+def apply(layers: Sequence[Layer], obs: jax.Array) -> jax.Array:
+    """Outputs `[B, outputs]` for observations `[B, ...]`, with tanh between the layers.
+
+    Example:
+        >>> layers = ps.agents.networks.init(jax.random.key(0), [4, 8, 2])
+        >>> ps.agents.networks.apply(layers, jnp.zeros((5, 2, 2))).shape
+        (5, 2)
+    """
+    x = obs.reshape(len(obs), math.prod(obs.shape[1:])).astype(jnp.float32)
+    for i, (weights, bias) in enumerate(layers):
+        x = jnp.matmul(jnp.tanh(x) if i else x, weights, precision="highest") + bias[None]
+    return x

@@ -1,0 +1,63 @@
+"""The cart and pole of Barto, Sutton and Anderson (1983)."""
+
+import dataclasses
+import math
+from typing import ClassVar
+
+import jax.numpy as jnp
+
+from policysample._arguments import as_index
+from policysample._checks import check
+from policysample._types import Array, ArrayLike
+from policysample.envs._episodes import Episodic, check_action_shape
+from policysample.envs._protocol import Discrete
+from policysample.random import Key, uniform
+
+_GRAVITY = 9.8
+_POLE_MASS = 0.1
+_TOTAL_MASS = 1.1
+_HALF_LENGTH = 0.5
+_FORCE = 10.0
+_SECONDS_A_STEP = 0.02
+_TRACK_END = 2.4
+_FALLEN_ANGLE = math.radians(12)
+
+
+@dataclasses.dataclass(frozen=True)
+class CartPole(Episodic):
+    """gymnasium's `CartPole-v1`: push left (0) or right (1) to keep a pole up, for 1 a step.
+
+    The observation is the cart's position and velocity, then the pole's angle and spin.
+    Any other action ends the episode with a NaN reward.
+
+    Example:
+        >>> env, key = ps.envs.CartPole(), jax.random.key(0)
+        >>> state, _ = env.reset(key)
+        >>> print(env.step(key, state, 1)[1].reward)
+        1.0
+    """
+
+    time_limit: int = 500
+    action_spec: ClassVar[Discrete] = Discrete(2)
+
+    def _start(self, key: Key) -> Array:
+        return 0.1 * uniform(key, 4) - 0.05
+
+    def _move(self, physics: Array, action: ArrayLike) -> tuple[Array, Array, Array]:
+        function = "envs.CartPole.step"
+        push = as_index(function, "action", action)
+        check_action_shape(function, push, ())
+        invalid = (push < 0) | (push > 1)
+        check(function, "action {} is neither 0 nor 1", lambda: invalid, lambda: push)
+        _, velocity, angle, spin = physics
+        sin, cos = jnp.sin(angle), jnp.cos(angle)
+        lever = _POLE_MASS * _HALF_LENGTH / _TOTAL_MASS
+        drive = jnp.where(push == 1, _FORCE, -_FORCE) / _TOTAL_MASS + lever * spin**2 * sin
+        spin_rate = (_GRAVITY * sin - drive * cos) / (4 / 3 * _HALF_LENGTH - lever * cos**2)
+        acceleration = drive - lever * spin_rate * cos
+        physics += _SECONDS_A_STEP * jnp.stack([velocity, acceleration, spin, spin_rate])
+        fallen = (jnp.abs(physics[0]) > _TRACK_END) | (jnp.abs(physics[2]) > _FALLEN_ANGLE)
+        return physics, jnp.where(invalid, jnp.nan, jnp.float32(1)), fallen | invalid
+
+    def _observe(self, physics: Array) -> Array:
+        return physics

@@ -1,0 +1,55 @@
+"""A pendulum whose motor is too weak to lift it in one swing."""
+
+import dataclasses
+import math
+from typing import ClassVar
+
+import jax.numpy as jnp
+
+from policysample._arguments import as_float
+from policysample._types import Array, ArrayLike
+from policysample.envs._episodes import Episodic, check_action_shape
+from policysample.envs._protocol import Box
+from policysample.random import Key, uniform
+
+_GRAVITY = 10.0
+_INERTIA = 1 / 3  # A uniform rod of unit mass and length, about its end.
+_MAX_TORQUE = 2.0
+_MAX_SPIN = 8.0
+_SECONDS_A_STEP = 0.05
+
+
+@dataclasses.dataclass(frozen=True)
+class Pendulum(Episodic):
+    """gymnasium's `Pendulum-v1`: swing up and balance, with one torque that is clipped to 2.
+
+    The observation is the cosine and sine of the angle from upright, then the spin.
+    Episodes end only by the time limit.
+
+    Example:
+        >>> env, key = ps.envs.Pendulum(), jax.random.key(0)
+        >>> state, _ = env.reset(key)
+        >>> env.step(key, state, [0.5])[1].obs.shape
+        (3,)
+    """
+
+    time_limit: int = 200
+    action_spec: ClassVar[Box] = Box(1, -_MAX_TORQUE, _MAX_TORQUE)
+
+    def _start(self, key: Key) -> Array:
+        return (2 * uniform(key, 2) - 1) * jnp.array([math.pi, 1], jnp.float32)
+
+    def _move(self, physics: Array, action: ArrayLike) -> tuple[Array, Array, Array]:
+        action = as_float("envs.Pendulum.step", "action", action)
+        check_action_shape("envs.Pendulum.step", action, (1,))
+        torque = jnp.clip(action[0].astype(physics.dtype), -_MAX_TORQUE, _MAX_TORQUE)
+        angle, spin = physics
+        from_upright = (angle + math.pi) % math.tau - math.pi
+        cost = from_upright**2 + 0.1 * spin**2 + 0.001 * torque**2
+        spin += _SECONDS_A_STEP * (_GRAVITY / 2 * jnp.sin(angle) + torque) / _INERTIA
+        spin = jnp.clip(spin, -_MAX_SPIN, _MAX_SPIN)
+        return jnp.stack([angle + _SECONDS_A_STEP * spin, spin]), -cost, jnp.array(False)
+
+    def _observe(self, physics: Array) -> Array:
+        angle, spin = physics
+        return jnp.stack([jnp.cos(angle), jnp.sin(angle), spin])

@@ -1,0 +1,77 @@
+"""What an agent may ask of an environment."""
+
+from typing import NamedTuple, Protocol, runtime_checkable
+
+from policysample._types import Array, PyTree
+from policysample.random import Key
+
+
+class Discrete(NamedTuple):
+    """An action is one integer in `[0, size)`.
+
+    Example:
+        >>> ps.envs.CartPole().action_spec
+        Discrete(size=2)
+    """
+
+    size: int
+
+
+class Box(NamedTuple):
+    """An action is `size` real numbers, between bounds that are shared or given for each.
+
+    Example:
+        >>> ps.envs.Pendulum().action_spec
+        Box(size=1, low=-2.0, high=2.0)
+    """
+
+    size: int
+    low: float | tuple[float, ...]
+    high: float | tuple[float, ...]
+
+
+class Timestep(NamedTuple):
+    """What a reset or a step shows the agent.
+
+    Attributes:
+        obs: what to act on next. After an ending, it is the new episode's first observation.
+        reward: for the action just taken; 0 after `reset`.
+        terminated: the episode reached a terminal state, so nothing follows it.
+        truncated: the episode was cut off, so its value should be bootstrapped.
+        final_obs: what the action led to, before any reset. Within an episode, it is `obs`.
+        legal: a boolean mask of the actions allowed at `obs`, or None if all are.
+
+    Example:
+        >>> _, timestep = ps.envs.CartPole().reset(jax.random.key(0))
+        >>> timestep.obs.shape, timestep.legal
+        ((4,), None)
+    """
+
+    obs: Array
+    reward: Array
+    terminated: Array
+    truncated: Array
+    final_obs: Array
+    legal: Array | None = None
+
+
+@runtime_checkable
+class Env(Protocol):
+    """An environment that resets itself at the end of an episode.
+
+    It must be hashable to be a static argument of `jax.jit`, as a frozen dataclass is.
+
+    Example:
+        >>> isinstance(ps.envs.CartPole(), ps.envs.Env)
+        True
+    """
+
+    @property
+    def action_spec(self) -> Discrete | Box:
+        """The actions that `step` takes."""
+
+    def reset(self, key: Key, /) -> tuple[PyTree, Timestep]:
+        """Start an episode."""
+
+    def step(self, key: Key, state: PyTree, action: Array, /) -> tuple[PyTree, Timestep]:
+        """Take an action, and start a new episode if that ends this one."""
