@@ -54,19 +54,27 @@ def jax_timer(contender: Contender) -> Timer:
         for _ in range(calls):
             jax.block_until_ready(compiled(*arguments))
 
-    def step(_: int, carry: Any) -> Any:
-        inputs, _ = lax.optimization_barrier(carry)  # So that nothing is hoisted.
-        return inputs, function(*inputs)
-
-    loop = jax.jit(lambda calls, *carry: lax.fori_loop(0, calls, step, carry)[1])
-
-    def in_a_loop(calls: int) -> None:
-        jax.block_until_ready(loop(calls, arguments, result))
-
     quick = any(_seconds_a_call(call_by_call, 1) < _LOOP_BELOW_SECONDS for _ in range(3))
+    run = _in_a_loop(function, arguments, result) if quick else call_by_call
     memory: Any = compiled.memory_analysis()
-    run = in_a_loop if quick else call_by_call
     return Timer(run, compile_seconds, memory.temp_size_in_bytes, error)
+
+
+def _in_a_loop(
+    function: Callable[..., Any], arguments: Any, result: Any
+) -> Callable[[int], object]:
+    def step(_: int, carry: Any) -> Any:
+        inputs, _, ballast = lax.optimization_barrier(carry)  # So that nothing is hoisted.
+        return inputs, function(*inputs), -jnp.sort(ballast)
+
+    def loop(calls: int, carry: Any) -> Any:
+        return lax.fori_loop(0, calls, step, carry)[1:]
+
+    # XLA's CPU backend compiles a small loop as one function, in which LLVM sees no barrier and
+    # hoists the work. It cannot do so with a sort in the loop.
+    carry = (arguments, result, jnp.zeros(2))
+    compiled = jax.jit(loop).lower(1, carry).compile()
+    return lambda calls: jax.block_until_ready(compiled(calls, carry))
 
 
 def torch_timer(contender: Contender) -> Timer:

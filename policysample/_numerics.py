@@ -12,9 +12,6 @@ from policysample._types import Array
 
 _Term = TypeVar("_Term")
 
-# Up to this many classes, work is unrolled over them and so is elementwise over the batch.
-FEW_CLASSES = 32
-
 # exp() of this is zero in every dtype, and a product with it is still finite.
 LOG_ZERO = -1000.0
 
@@ -32,6 +29,14 @@ def widen_together(*arrays: Array) -> list[Array]:
     """The arrays in one computing dtype. Python numbers follow the others."""
     wide = any(x.dtype == jnp.float64 and not jax.typeof(x).weak_type for x in arrays)
     return [x.astype(jnp.float64 if wide else jnp.float32) for x in arrays]
+
+
+def computed_once(arrays: _Term) -> _Term:
+    """Have a CPU store per-row numbers: fused into a loop over classes, they stop its vectorising.
+
+    A GPU is left to fuse them, since there each barrier costs a kernel launch.
+    """
+    return lax.platform_dependent(arrays, cpu=lax.optimization_barrier, default=lambda x: x)
 
 
 def pairwise(combine: Callable[[_Term, _Term], _Term], terms: Sequence[_Term]) -> _Term:

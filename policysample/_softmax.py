@@ -1,5 +1,6 @@
 """The few numbers a row of logits reduces to, from which every softmax quantity follows."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -8,18 +9,15 @@ from jax import lax
 
 from policysample._checks import check
 from policysample._numerics import (
-    FEW_CLASSES,
     LOG_ZERO,
     at_least,
+    computed_once,
     exp_non_positive,
     pairwise,
     widen,
 )
+from policysample._row_sums import UNROLLED_CLASSES, sum_pair
 from policysample._types import Array
-
-# From this many classes on, a CPU sums `_FOLDS` slices of a row elementwise before it reduces.
-_MANY_CLASSES = 2048
-_FOLDS = 16
 
 
 class Summary(NamedTuple):
@@ -46,12 +44,15 @@ class Summary(NamedTuple):
 
     def log_probs(self, logits: Array) -> Array:
         """Log-probabilities; -inf or NaN throughout an empty or bad row."""
-        return (widen(logits) - self.top[..., None]) - self.log_mass[..., None]
+        top, log_mass = self._columns()
+        return (widen(logits) - top) - log_mass
 
     def probs_and_logs(self, logits: Array) -> tuple[Array, Array]:
-        """Probabilities, zero in empty and bad rows, and logs that are safe to multiply by them."""
-        logs = at_least(self.log_probs(logits), LOG_ZERO)
-        return exp_non_positive(logs), logs
+        """`probs_and_logs` for these rows."""
+        return probs_and_logs(logits, *self._columns())
+
+    def _columns(self) -> tuple[Array, Array]:
+        return computed_once((self.top[..., None], self.log_mass[..., None]))
 
 
 def check_rows(function: str, logits: Array, name: str = "logits") -> None:
@@ -65,74 +66,53 @@ def check_rows(function: str, logits: Array, name: str = "logits") -> None:
     )
 
 
-@jax.custom_jvp
-def summarise(logits: Array) -> Summary:
-    """Reduce each row, in two reads and with no temporary of the logits' size."""
-    top, mass, moment = lax.platform_dependent(logits, cpu=_sums_on_cpu, default=_sums)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def summarise(logits: Array, with_entropy: bool) -> Summary:
+    """Reduce each row, in two reads. The entropy is zero unless it is asked for."""
+    top = lax.platform_dependent(logits, cpu=_largest_on_cpu, default=_largest)
+    if with_entropy or logits.shape[-1] <= UNROLLED_CLASSES or logits.dtype != top.dtype:
+        mass, moment = sum_pair(_mass_and_moment, [logits], top)
+    else:  # One plain sum has a faster library kernel on a CPU.
+        mass = jnp.exp(logits - top[..., None]).sum(-1)
     usable = jnp.isfinite(top)
-    log_mass = jnp.log(mass)
-    return Summary(
-        top, jnp.where(usable, log_mass, 0), jnp.where(usable, log_mass - moment / mass, 0)
-    )
+    log_mass = jnp.where(usable, jnp.log(mass), 0)
+    if not with_entropy:
+        return Summary(top, log_mass, jnp.zeros_like(top))
+    return Summary(top, log_mass, jnp.where(usable, log_mass - moment / mass, 0))
 
 
 @summarise.defjvp
-def _summarise_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Summary, Summary]:
+def _summarise_jvp(
+    with_entropy: bool, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Summary, Summary]:
     # Second derivatives come through here, and so never meet the NaNs of a bad row.
     (logits,), (tangent,) = primals, tangents
-    summary = summarise(logits)
+    summary = summarise(logits, with_entropy)
     probs, logs = summary.probs_and_logs(logits)
     weighted = probs * jnp.where(probs > 0, widen(tangent), 0)
-    return summary, Summary(
-        top=jnp.zeros_like(summary.top),
-        log_mass=weighted.sum(-1),
-        entropy=-(weighted * (logs + summary.entropy[..., None])).sum(-1),
-    )
+    constant = jnp.zeros_like(summary.top)
+    entropy = -(weighted * (logs + summary.entropy[..., None])).sum(-1)
+    return summary, Summary(constant, weighted.sum(-1), entropy if with_entropy else constant)
 
 
-def _sums(logits: Array) -> tuple[Array, Array, Array]:
-    """The largest logit, and the sums of `exp(z)` and `z exp(z)` for `z = logits - top`."""
-    top = widen(logits.max(-1))
-    return top, *_sums_below(logits, top)
+def probs_and_logs(logits: Array, top: Array, log_mass: Array) -> tuple[Array, Array]:
+    """Probabilities, zero in empty and bad rows, and logs that are safe to multiply by them."""
+    logs = at_least((widen(logits) - top) - log_mass, LOG_ZERO)
+    return exp_non_positive(logs), logs
 
 
-def _sums_below(logits: Array, top: Array) -> tuple[Array, Array]:
-    shifted = jnp.maximum(widen(logits) - top[..., None], LOG_ZERO)
-    weights = jnp.exp(shifted)
-    return weights.sum(-1), (weights * shifted).sum(-1)
+def _largest(logits: Array) -> Array:
+    return widen(logits.max(-1))
 
 
-def _sums_on_cpu(logits: Array) -> tuple[Array, Array, Array]:
-    """As `_sums`, for a backend that fuses neither two reductions nor a select into one."""
-    classes = logits.shape[-1]
-    if classes <= FEW_CLASSES:
-        columns = [logits[..., k] for k in range(classes)]
-        top = widen(pairwise(jnp.maximum, columns))
-        return top, *_fold(columns, top)
-    top = widen(logits.max(-1))
-    if classes < _MANY_CLASSES:
-        # The barrier makes each sum take its own exp(): a shared one would go through memory.
-        mass, _ = _sums_below(logits, top)
-        _, moment = _sums_below(*lax.optimization_barrier((logits, top)))
-        return top, mass, moment
-    width = classes // _FOLDS
-    slices = [logits[..., i * width : (i + 1) * width] for i in range(_FOLDS)]
-    masses, moments = _fold(slices, top[..., None])
-    tail_mass, tail_moment = _sums_below(logits[..., _FOLDS * width :], top)
-    return top, masses.sum(-1) + tail_mass, moments.sum(-1) + tail_moment
-
-
-def _fold(parts: list[Array], top: Array) -> tuple[Array, Array]:
-    masses, moments = zip(*(_terms(part, top) for part in parts), strict=True)
-    # A CPU loop has one output. As one complex number, both sums share each exp().
-    both = lax.optimization_barrier(
-        lax.complex(pairwise(lax.add, masses), pairwise(lax.add, moments))
-    )
-    return both.real, both.imag
+def _largest_on_cpu(logits: Array) -> Array:
+    if logits.shape[-1] > UNROLLED_CLASSES:
+        return _largest(logits)
+    return widen(pairwise(jnp.maximum, [logits[..., k] for k in range(logits.shape[-1])]))
 
 
 @jax.jit
-def _terms(logits: Array, top: Array) -> tuple[Array, Array]:
+def _mass_and_moment(logits: Array, top: Array) -> tuple[Array, Array]:
     shifted = at_least(widen(logits) - top, LOG_ZERO)
     weights = exp_non_positive(shifted)
     return weights, weights * shifted

@@ -9,7 +9,8 @@ from jax import lax
 from policysample._arguments import as_float, as_index, as_real, class_axis
 from policysample._autodiff import is_used, mark_bad
 from policysample._checks import check
-from policysample._numerics import at_least, widen
+from policysample._numerics import at_least, computed_once, widen
+from policysample._row_sums import sum_pair
 from policysample._softmax import Summary, check_rows, summarise
 from policysample._types import Array, ArrayLike
 
@@ -41,17 +42,24 @@ def _log_softmax(x: Array) -> Array:
 
 
 def _log_softmax_forward(x: Array) -> tuple[Array, tuple[Array, Summary]]:
-    summary = summarise(x)
+    summary = summarise(x, False)
     top = jnp.where(summary.empty, 0, jnp.where(summary.bad, jnp.nan, summary.top))
     return summary._replace(top=top).log_probs(x).astype(x.dtype), (x, summary)
 
 
 def _log_softmax_backward(saved: tuple[Array, Summary], cotangent: Array) -> tuple[Array]:
     x, summary = saved
-    cotangent = jnp.where(x == -jnp.inf, 0, widen(cotangent))
+    total, uses = sum_pair(_kept_and_used, [x, cotangent])
+    total = computed_once(mark_bad(total, summary.bad, uses > 0)[..., None])
     probs, _ = summary.probs_and_logs(x)
-    gradient = cotangent - probs * cotangent.sum(-1, keepdims=True)
-    return (mark_bad(gradient, summary.bad, is_used(cotangent).any(-1)).astype(x.dtype),)
+    kept = jnp.where(computed_once(summary.bad[..., None]), 0, _kept_and_used(x, cotangent)[0])
+    return ((kept - probs * total).astype(x.dtype),)
+
+
+@jax.jit
+def _kept_and_used(x: Array, cotangent: Array) -> tuple[Array, Array]:
+    kept = jnp.where(x == -jnp.inf, 0, widen(cotangent))
+    return kept, is_used(kept).astype(kept.dtype)
 
 
 _log_softmax.defvjp(_log_softmax_forward, _log_softmax_backward)

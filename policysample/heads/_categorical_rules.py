@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._autodiff import is_used, mark_bad
-from policysample._numerics import at_least, non_negative
-from policysample._softmax import Summary, summarise
+from policysample._numerics import at_least, computed_once, non_negative, widen
+from policysample._row_sums import sum_pair
+from policysample._softmax import Summary, probs_and_logs, summarise
 from policysample._types import Array
 
 _ScoreSaved = tuple[Array, Array, Array, Summary]
@@ -28,7 +29,7 @@ def score(with_entropy: bool, logits: Array, actions: Array) -> tuple[Array, Arr
 def _score_forward(
     with_entropy: bool, logits: Array, actions: Array
 ) -> tuple[tuple[Array, Array | None], _ScoreSaved]:
-    summary = summarise(logits)
+    summary = summarise(logits, with_entropy)
     chosen = _take(logits, actions)
     in_range = (actions >= 0) & (actions < logits.shape[-1])
     valid = in_range | (summary.empty[..., None] & (actions == -1))
@@ -55,8 +56,9 @@ def _score_backward(
         slope = jnp.where(summary.bad | summary.empty, 0, of_entropy)
         base += slope * summary.entropy
     base = mark_bad(base, summary.bad, used)
+    base, slope, of_log_prob = computed_once((base[..., None], slope[..., None], of_log_prob))
     probs, logs = summary.probs_and_logs(logits)
-    weight = base[..., None] + slope[..., None] * logs if with_entropy else base[..., None]
+    weight = base + slope * logs if with_entropy else base
     gradient = _spread(of_log_prob, actions, probs) - probs * weight
     return gradient.astype(logits.dtype), None
 
@@ -82,21 +84,31 @@ def kl(p: Array, q: Array) -> Array:
     return _kl_forward(p, q)[0]
 
 
-def _log_ratio(p: Array, q: Array, of_p: Summary, of_q: Summary) -> tuple[Array, Array]:
+def _row_numbers(of_p: Summary, of_q: Summary) -> tuple[Array, ...]:
+    # An empty or bad `q` makes the KL infinite or NaN, and needs only to keep the terms finite.
+    return of_p.top, of_p.log_mass, jnp.where(jnp.isfinite(of_q.top), of_q.top, 0), of_q.log_mass
+
+
+def _log_ratio(p: Array, q: Array, *row_numbers: Array) -> tuple[Array, Array]:
     """The probabilities of `p`, and `log(p / q)` made finite."""
-    probs, logs = of_p.probs_and_logs(p)
-    other_logs = at_least(of_q.log_probs(q), float(jnp.finfo(logs.dtype).min))
-    return probs, jnp.where(
-        (probs > 0) & (q > -jnp.inf) & ~of_q.bad[..., None], logs - other_logs, 0
-    )
+    p_top, p_log_mass, q_top, q_log_mass = row_numbers
+    probs, logs = probs_and_logs(p, p_top, p_log_mass)
+    other_logs = at_least((widen(q) - q_top) - q_log_mass, float(jnp.finfo(logs.dtype).min))
+    return probs, jnp.where((probs > 0) & jnp.isfinite(q), logs - other_logs, 0)
+
+
+@jax.jit
+def _term_and_escape(p: Array, q: Array, *row_numbers: Array) -> tuple[Array, Array]:
+    probs, log_ratio = _log_ratio(p, q, *row_numbers)
+    # Support is read from the logits: a probability can round to zero and still be positive.
+    escapes = (p > -jnp.inf) & (q == -jnp.inf)
+    return probs * log_ratio, escapes.astype(log_ratio.dtype)
 
 
 def _kl_forward(p: Array, q: Array) -> tuple[Array, _KlSaved]:
-    of_p, of_q = summarise(p), summarise(q)
-    probs, log_ratio = _log_ratio(p, q, of_p, of_q)
-    # Support is read from the logits: a probability can round to zero and still be positive.
-    escapes = ((p > -jnp.inf) & (q == -jnp.inf)).any(-1)
-    divergence = jnp.where(escapes, jnp.inf, non_negative((probs * log_ratio).sum(-1)))
+    of_p, of_q = summarise(p, False), summarise(q, False)
+    total, escapes = sum_pair(_term_and_escape, [p, q], *_row_numbers(of_p, of_q))
+    divergence = jnp.where(escapes > 0, jnp.inf, non_negative(total))
     divergence = jnp.where(of_p.bad | of_q.bad, jnp.nan, divergence)
     return divergence, (p, q, of_p, of_q, divergence)
 
@@ -106,10 +118,12 @@ def _kl_backward(saved: _KlSaved, cotangent: Array) -> tuple[Array, Array]:
     p, q, of_p, of_q, divergence = saved
     finite = jnp.isfinite(divergence) & ~of_p.empty
     weight = mark_bad(jnp.where(finite, cotangent, 0), jnp.isnan(divergence), is_used(cotangent))
-    probs, log_ratio = _log_ratio(p, q, of_p, of_q)
-    to_p = probs * (log_ratio - jnp.where(finite, divergence, 0)[..., None])
+    for_row = (weight, jnp.where(finite, divergence, 0), *_row_numbers(of_p, of_q))
+    weight, divergence, *row_numbers = computed_once([x[..., None] for x in for_row])
+    probs, log_ratio = _log_ratio(p, q, *row_numbers)
+    to_p = probs * (log_ratio - divergence)
     to_q = of_q.probs_and_logs(q)[0] - probs
-    return (weight[..., None] * to_p).astype(p.dtype), (weight[..., None] * to_q).astype(q.dtype)
+    return (weight * to_p).astype(p.dtype), (weight * to_q).astype(q.dtype)
 
 
 kl.defvjp(_kl_forward, _kl_backward)

@@ -15,9 +15,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._numerics import FEW_CLASSES, at_least, exp_non_positive, pairwise, widen
+from policysample._numerics import at_least, exp_non_positive, pairwise, widen
 from policysample._types import Array
 
+# Up to this many classes make one tree.
+_FEW_CLASSES = 32
 # Classes in a group. LLVM vectorises strided loads well up to a stride of 8.
 _GROUP = 8
 # Slices of a long row that are compared elementwise before it is reduced to its maximum.
@@ -35,7 +37,7 @@ class _Node(NamedTuple):
 def invert(logits: Array, uniforms: Array) -> Array:
     """The classes `[..., S]` at uniforms `[..., S]`; -1 in a row with no class to draw."""
     top = _largest(logits)
-    unrolled = FEW_CLASSES if logits.shape[-1] <= FEW_CLASSES else _GROUP
+    unrolled = _FEW_CLASSES if logits.shape[-1] <= _FEW_CLASSES else _GROUP
     index, _ = _search(logits, lambda part: _weight(part, top), uniforms, unrolled)
     return jnp.where(top > -jnp.inf, index, -1)
 
@@ -43,7 +45,7 @@ def invert(logits: Array, uniforms: Array) -> Array:
 def _largest(logits: Array) -> Array:
     """Each row's largest logit, NaN left out, as `[..., 1]`."""
     classes = logits.shape[-1]
-    width = 1 if classes <= FEW_CLASSES else -(-classes // _FOLDS)
+    width = 1 if classes <= _FEW_CLASSES else -(-classes // _FOLDS)
     largest = jnp.array(-jnp.inf, widen(logits).dtype)
     for start in range(0, classes, width):
         start = min(start, classes - width)  # The last slice may overlap, which a maximum allows.

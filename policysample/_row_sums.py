@@ -1,0 +1,59 @@
+"""Two sums over the last axis in one pass, with no temporary of the input's size.
+
+XLA's CPU backend fuses neither two reductions nor a select into one loop. So a CPU adds slices of
+a row elementwise, which does fuse, and reduces only what is left.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+from jax import lax
+
+from policysample._numerics import computed_once, pairwise
+from policysample._types import Array
+
+# Up to this many classes, every slice is one column, and a CPU vectorises over the batch.
+UNROLLED_CLASSES = 20
+_MOST_SLICES = 16
+_LANES = 8
+
+_Pair = tuple[Array, Array]
+
+
+def sum_pair(terms: Callable[..., _Pair], rows: Sequence[Array], *for_row: Array) -> _Pair:
+    """The sums over the last axis of both results of `terms(*rows, *for_row)`.
+
+    `terms` is elementwise. `rows` are `[..., K]`, and `for_row` are `[...]`.
+    """
+    paths = {"cpu": _in_slices, "default": _whole}
+    bound = {platform: functools.partial(path, terms) for platform, path in paths.items()}
+    return lax.platform_dependent(rows, computed_once([x[..., None] for x in for_row]), **bound)
+
+
+def _whole(terms: Callable[..., _Pair], rows: Sequence[Array], for_row: Sequence[Array]) -> _Pair:
+    first, second = terms(*rows, *for_row)
+    return first.sum(-1), second.sum(-1)
+
+
+def _in_slices(
+    terms: Callable[..., _Pair], rows: Sequence[Array], for_row: Sequence[Array]
+) -> _Pair:
+    classes = rows[0].shape[-1]
+    # Slices are whole vectors, and the last overlaps: a ragged end would run as scalar code.
+    width = 1 if classes <= UNROLLED_CLASSES else _LANES * -(-classes // (_LANES * _MOST_SLICES))
+    pairs = []
+    for start in range(0, classes, width):
+        overlap = max(0, start + width - classes)
+        parts = [
+            lax.slice_in_dim(x, start - overlap, start - overlap + width, axis=-1) for x in rows
+        ]
+        first, second = terms(*parts, *for_row)
+        if overlap:
+            is_new = lax.broadcasted_iota(jnp.int32, first.shape, first.ndim - 1) >= overlap
+            first, second = jnp.where(is_new, first, 0), jnp.where(is_new, second, 0)
+        pairs.append((first, second))
+    # A loop has one output. As one complex number, both sums share the work of `terms`.
+    both = lax.complex(*(pairwise(lax.add, column) for column in zip(*pairs, strict=True)))
+    both = lax.optimization_barrier(both)
+    return both.real.sum(-1), both.imag.sum(-1)
