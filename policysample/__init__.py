@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from policysample import envs, linalg, logits, losses, random, returns
+from policysample import envs, linalg, logits, losses, random, returns, tf_compat
 from policysample._autodiff import forward_mode
 from policysample._checks import CheckError, checked
 from policysample.heads import Head, categorical, normal, tanh_normal
@@ -29,6 +29,7 @@ __all__ = [
     "random",
     "returns",
     "tanh_normal",
+    "tf_compat",
 ]
 
 

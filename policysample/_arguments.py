@@ -4,12 +4,14 @@ Every helper takes the name of the public function and of its argument, for the 
 """
 
 import operator
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from policysample._types import Array, ArrayLike, Shape, ShapeLike
+from policysample._types import Array, ArrayLike, DTypeLike, Shape, ShapeLike
 
 _LARGEST_INDEX = np.iinfo(np.int32).max
 
@@ -92,8 +94,17 @@ def as_count(function: str, name: str, value: int, *, least: int = 0) -> int:
 
 def as_shape(function: str, name: str, value: ShapeLike) -> Shape:
     """A static shape, from one size or a sequence of them."""
-    sizes = value if isinstance(value, tuple | list) else (value,)
+    sizes: Any = value if isinstance(value, Sequence) or np.ndim(value) == 1 else (value,)
     return tuple(as_count(function, f"each size in {name}", size) for size in sizes)
+
+
+def as_dtype(function: str, dtype: DTypeLike, allowed: tuple[str, ...]) -> np.dtype:
+    """One of the allowed dtypes. Python's `float` and `int` mean JAX's defaults."""
+    is_python = dtype is float or dtype is int
+    found = jax.dtypes.canonicalize_dtype(dtype) if is_python else np.dtype(dtype)
+    if found.name not in allowed:
+        raise TypeError(f"{function}: dtype must be one of {', '.join(allowed)}, got {found}")
+    return found
 
 
 def class_axis(function: str, name: str, x: Array, axis: int) -> int:

@@ -1,5 +1,6 @@
 """Arithmetic that XLA turns into one vectorised loop."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -31,12 +32,28 @@ def widen_together(*arrays: Array) -> list[Array]:
     return [x.astype(jnp.float64 if wide else jnp.float32) for x in arrays]
 
 
+def laid_out_like(x: Array, like: Array) -> Array:
+    """`x`, broadcast with `like` and sharded wherever either is. XLA drops the addition.
+
+    A select and a custom rule both need their operands sharded alike.
+    """
+    x, like = jnp.broadcast_arrays(x, like)
+    return x + jnp.zeros_like(like, x.dtype)
+
+
+def alike(*arrays: Array) -> list[Array]:
+    """The arrays in one computing dtype, one shape and one sharding."""
+    like = functools.reduce(laid_out_like, arrays)
+    return [laid_out_like(x, like) for x in widen_together(*arrays)]
+
+
 def computed_once(arrays: _Term) -> _Term:
     """Have a CPU store per-row numbers: fused into a loop over classes, they stop its vectorising.
 
     A GPU is left to fuse them, since there each barrier costs a kernel launch.
     """
-    return lax.platform_dependent(arrays, cpu=lax.optimization_barrier, default=lambda x: x)
+    stored = functools.partial(jax.tree.map, lax.optimization_barrier)
+    return lax.platform_dependent(arrays, cpu=stored, default=lambda x: x)
 
 
 def pairwise(combine: Callable[[_Term, _Term], _Term], terms: Sequence[_Term]) -> _Term:

@@ -9,7 +9,7 @@ from jax import lax
 
 from policysample._arguments import as_float, as_scalar_or_like, check_same_shape
 from policysample._checks import check
-from policysample._numerics import widen_together
+from policysample._numerics import alike
 from policysample._types import Array, ArrayLike
 
 __all__ = ["ppo_policy", "ppo_value"]
@@ -84,7 +84,7 @@ def _of_one_shape(function: str, **named: ArrayLike) -> list[Array]:
 
 @jax.jit
 def _ppo_policy(*arrays: Array) -> Array:
-    log_prob, old_log_prob, advantages, low, high = widen_together(*arrays)
+    log_prob, old_log_prob, advantages, low, high = alike(*arrays)
     valid = (low >= 0) & (high >= 0)
     check("losses.ppo_policy", "a clip is negative or NaN", lambda: ~valid)
     log_ratio = log_prob - old_log_prob
@@ -95,7 +95,7 @@ def _ppo_policy(*arrays: Array) -> Array:
 
 @jax.jit
 def _ppo_value(*arrays: Array) -> Array:
-    values, targets, old_values, clip = widen_together(*arrays)
+    values, targets, old_values, clip = alike(*arrays)
     check("losses.ppo_value", "clip is negative or NaN", lambda: ~(clip >= 0))
     move = values - old_values
     error = values - targets

@@ -9,7 +9,7 @@ from jax import lax
 from policysample._arguments import as_float, as_index, as_real, class_axis
 from policysample._autodiff import is_used, mark_bad
 from policysample._checks import check
-from policysample._numerics import at_least, computed_once, widen
+from policysample._numerics import at_least, computed_once, laid_out_like, widen
 from policysample._row_sums import sum_pair
 from policysample._softmax import Summary, check_rows, summarise
 from policysample._types import Array, ArrayLike
@@ -95,7 +95,8 @@ def _checked_gather(x: Array, index: Array, axis: int) -> Array:
         lambda: (index < 0) | (index >= size),
         lambda: index,
     )
-    return _gather(axis, size, x, jnp.expand_dims(index, axis)).squeeze(axis)
+    index = jnp.expand_dims(index, axis)
+    return _gather(axis, size, laid_out_like(x, index), index).squeeze(axis)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -9,6 +9,7 @@ from jax import lax
 
 from policysample._arguments import as_float, broadcast_to
 from policysample._checks import check
+from policysample._numerics import laid_out_like
 from policysample._types import Array, ArrayLike, Shape
 
 
@@ -18,16 +19,16 @@ class Bounds(NamedTuple):
     low: Array
     high: Array
 
-    def inward(self, function: str, action_dtype: Any, shape: Shape) -> "Bounds":
+    def inward(self, function: str, action_dtype: Any, like: Array) -> "Bounds":
         """The widest interval inside this one whose ends `action_dtype` holds exactly.
 
-        It comes in the computing dtype, at `shape`, and is NaN where it is empty or endless.
+        It comes in the computing dtype, laid out as `like`, and is NaN where it is empty or endless.
         """
         low = _round_inward(self.low, action_dtype, toward=jnp.inf)
         high = _round_inward(self.high, action_dtype, toward=-jnp.inf)
         valid = (low < high) & jnp.isfinite(low) & jnp.isfinite(high)
         check(function, "bounds must be finite, with low < high", lambda: ~valid.all(-1))
-        return Bounds(*(jnp.broadcast_to(jnp.where(valid, x, jnp.nan), shape) for x in (low, high)))
+        return Bounds(*(laid_out_like(jnp.where(valid, x, jnp.nan), like) for x in (low, high)))
 
     @property
     def centre(self) -> Array:

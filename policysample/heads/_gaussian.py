@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from policysample._arguments import as_count, as_float, check_ends_with, common_shape
-from policysample._numerics import non_negative, widen, widen_together
+from policysample._numerics import alike, non_negative, widen
 from policysample._types import Array, ArrayLike, Shape
 from policysample.heads._request import Request, as_output
 from policysample.random._elements import normal32
@@ -36,7 +36,7 @@ class Gaussian(NamedTuple):
 
     def computed(self, samples: Shape = ()) -> "Gaussian":
         """Both fields in the computing dtype, at shape `samples + batch + (D,)`."""
-        return Gaussian(*(jnp.broadcast_to(x, samples + self.shape) for x in widen_together(*self)))
+        return Gaussian(*(jnp.broadcast_to(x, samples + self.shape) for x in alike(*self)))
 
 
 def as_gaussian(function: str, name: str, params: Any, kind: type) -> Gaussian:
@@ -76,8 +76,8 @@ def draw(request: Request, gaussian: Gaussian) -> tuple[Array, Array]:
 
 def log_density(gaussian: Gaussian, x: Array) -> Array:
     """The log-density of each entry of `x`."""
-    mean, log_std, x = widen_together(*gaussian, x)
-    noise = standardise(x - jnp.broadcast_to(mean, x.shape), jnp.broadcast_to(log_std, x.shape))
+    mean, log_std, x = alike(*gaussian, x)
+    noise = standardise(x - mean, log_std)
     return log_density_of_noise(gaussian, noise)
 
 
@@ -102,9 +102,7 @@ def entropy(gaussian: Gaussian) -> Array:
 @jax.jit
 def kl(p: Gaussian, q: Gaussian) -> Array:
     """KL(p || q), summed over the dimensions."""
-    shape = jnp.broadcast_shapes(p.shape, q.shape)
-    fields = (jnp.broadcast_to(x, shape) for x in widen_together(*p, *q))
-    p_mean, p_log_std, q_mean, q_log_std = fields
+    p_mean, p_log_std, q_mean, q_log_std = alike(*p, *q)
     distance = standardise(p_mean - q_mean, q_log_std)
     log_ratio = 2 * (p_log_std - q_log_std)
     return non_negative(0.5 * (jnp.expm1(log_ratio) - log_ratio + distance * distance).sum(-1))

@@ -15,7 +15,7 @@ from jax import lax
 
 from policysample._arguments import as_count, as_index, as_logits, check_ends_with, common_shape
 from policysample._checks import check
-from policysample._numerics import widen
+from policysample._numerics import laid_out_like, widen
 from policysample._softmax import check_rows
 from policysample._types import Array, ArrayLike, Shape, ShapeLike
 from policysample.heads import _categorical_rules as rules
@@ -183,6 +183,7 @@ def _score(
     )
     samples = action.shape[: action.ndim - len(batch)]
     actions = jnp.moveaxis(action.reshape(math.prod(samples), *batch), 0, -1)
+    logits = laid_out_like(logits, actions.sum(-1, keepdims=True))
     log_probs, entropy = rules.score(with_entropy, logits, actions)
     return _samples_first(log_probs, samples), entropy
 
@@ -198,8 +199,8 @@ def _kl(p: Array, q: Array, shape: Shape) -> Array:
     check_rows("categorical.kl", p, "logits of p")
     check_rows("categorical.kl", q, "logits of q")
     # Shared logits sum their gradient over the batch, which 16 bits cannot hold.
-    p, q = (x if x.shape == shape else jnp.broadcast_to(widen(x), shape) for x in (p, q))
-    return rules.kl(p, q)
+    p, q = (x if x.shape == shape else widen(x) for x in (p, q))
+    return rules.kl(laid_out_like(p, q), laid_out_like(q, p))
 
 
 @jax.jit

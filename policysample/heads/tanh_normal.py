@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from policysample._arguments import common_shape
 from policysample._checks import check
-from policysample._numerics import widen_together
+from policysample._numerics import laid_out_like, widen_together
 from policysample._types import Array, ArrayLike, ShapeLike
 from policysample.heads import _gaussian
 from policysample.heads._bounds import Bounds, as_bounds
@@ -205,14 +205,14 @@ def _sample(
     function: str, request: Request, gaussian: Gaussian, bounds: Bounds
 ) -> tuple[Array, Array]:
     raw, noise = _gaussian.draw(request, gaussian)
-    interval = bounds.inward(function, gaussian.action_dtype, raw.shape)
+    interval = bounds.inward(function, gaussian.action_dtype, raw)
     log_density = _gaussian.log_density_of_noise(gaussian, noise)
     return _squash(function, gaussian, bounds, raw), _squashed(log_density, interval, raw)
 
 
 @_jit
 def _squash(function: str, gaussian: Gaussian, bounds: Bounds, raw: Array) -> Array:
-    interval = bounds.inward(function, gaussian.action_dtype, raw.shape)
+    interval = bounds.inward(function, gaussian.action_dtype, raw)
     action = interval.centre + interval.radius * jnp.tanh(raw.astype(interval.low.dtype))
     action = jnp.where(action > interval.high, interval.high, action)
     return jnp.where(action < interval.low, interval.low, action).astype(gaussian.action_dtype)
@@ -226,15 +226,13 @@ def _squashed(log_density: Array, interval: Bounds, raw: Array) -> Array:
 
 @_jit
 def _log_prob_raw(function: str, gaussian: Gaussian, bounds: Bounds, raw: Array) -> Array:
-    interval = bounds.inward(function, gaussian.action_dtype, raw.shape)
+    interval = bounds.inward(function, gaussian.action_dtype, raw)
     return _squashed(_gaussian.log_density(gaussian, raw), interval, raw)
 
 
 @_jit
 def _log_prob(function: str, gaussian: Gaussian, bounds: Bounds, action: Array) -> Array:
-    low, high, x = widen_together(
-        *bounds.inward(function, gaussian.action_dtype, action.shape), action
-    )
+    low, high, x = widen_together(*bounds.inward(function, gaussian.action_dtype, action), action)
     radius = Bounds(low, high).radius
     # Distances to the bounds keep the digits that atanh of a rescaled action would lose.
     half_step = radius * (float(jnp.finfo(x.dtype).eps) / 4)
@@ -249,17 +247,18 @@ def _log_prob(function: str, gaussian: Gaussian, bounds: Bounds, action: Array) 
 
 @_jit
 def _entropy(function: str, gaussian: Gaussian, bounds: Bounds) -> Array:
-    radius = bounds.inward(function, gaussian.action_dtype, gaussian.shape).radius
-    shrinkage = mean_log_slope(*gaussian.computed()) + jnp.log(radius)
+    mean, log_std = gaussian.computed()
+    radius = bounds.inward(function, gaussian.action_dtype, mean).radius
+    shrinkage = mean_log_slope(mean, log_std) + jnp.log(radius)
     return (_gaussian.entropy(gaussian) + shrinkage).sum(-1)
 
 
 @_jit
 def _kl(function: str, p: Gaussian, p_bounds: Bounds, q: Gaussian, q_bounds: Bounds) -> Array:
-    shape = jnp.broadcast_shapes(p.shape, q.shape)
+    like = laid_out_like(p.computed().mean, q.computed().mean)
     # Equal bounds must stay equal when the two differ in dtype.
     coarser = max(p.action_dtype, q.action_dtype, key=lambda dtype: float(jnp.finfo(dtype).eps))
-    first, second = (bounds.inward(function, coarser, shape) for bounds in (p_bounds, q_bounds))
+    first, second = (bounds.inward(function, coarser, like) for bounds in (p_bounds, q_bounds))
     equal = ((first.low == second.low) & (first.high == second.high)).all(-1)
     escapes = ((first.low < second.low) | (first.high > second.high)).any(-1)
     check(function, "p and q have different bounds", lambda: ~equal & ~escapes)

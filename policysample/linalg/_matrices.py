@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._arguments import as_float
+from policysample._numerics import laid_out_like
 from policysample._types import Array, ArrayLike
 from policysample.linalg._crossovers import PRODUCT, by_size
 
@@ -20,7 +21,7 @@ def as_square(function: str, name: str, value: ArrayLike) -> Array:
 
 def positions(like: Array, axis: int) -> Array:
     """Each entry's index along `axis`."""
-    return lax.broadcasted_iota(jnp.int32, like.shape, axis % like.ndim)
+    return laid_out_like(lax.broadcasted_iota(jnp.int32, like.shape, axis % like.ndim), like)
 
 
 def identity_like(a: Array) -> Array:
@@ -52,7 +53,7 @@ def _product_of_two(a: Array, b: Array) -> Array:
 
 def _sum_of_outer_products(a: Array, b: Array) -> Array:
     # Without the barrier, XLA would compute each entry of an operand once for every use.
-    a, b = lax.optimization_barrier((a, b))
+    a, b = lax.optimization_barrier(a), lax.optimization_barrier(b)
     terms = [a[..., :, k : k + 1] * b[..., k : k + 1, :] for k in range(a.shape[-1])]
     return functools.reduce(lax.add, terms) if terms else _library_product(a, b)
 

@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from policysample._arguments import as_shape
+from policysample._arguments import as_dtype, as_shape
 from policysample._types import Array, DTypeLike, Shape, ShapeLike
 from policysample.random import _elements
 from policysample.random._elements import Elements
@@ -104,21 +103,18 @@ def _draw(
     convert: _Convert,
     key: Key,
     shape: ShapeLike,
-    dtype: Any,
+    dtype: DTypeLike,
     allowed: tuple[str, ...],
 ) -> Array:
     stream, shape = stream_of(function, key), as_shape(function, "shape", shape)
-    available = jax.dtypes.canonicalize_dtype(dtype)
-    if available.name not in allowed:
-        raise TypeError(f"{function}: dtype must be one of {', '.join(allowed)}, got {available}")
+    dtype = as_dtype(function, dtype, allowed)
     # JAX would quietly narrow the dtype, but 64-bit draws read other words than 32-bit ones.
-    if available != np.dtype(dtype) and dtype is not float and dtype is not int:
-        raise TypeError(f"{function}: dtype {np.dtype(dtype)} needs jax_enable_x64, which is off")
-    words_each = 2 if available.itemsize == 8 else 1
-    _elements.check_size(function, shape, words_each)
-    return _fill(stream, convert, shape, available, words_each)
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise TypeError(f"{function}: dtype {dtype} needs jax_enable_x64, which is off")
+    _elements.check_size(function, shape, _elements.words_in(dtype))
+    return _fill(stream, convert, shape, dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _fill(stream: Stream, convert: _Convert, shape: Shape, dtype: np.dtype, words: int) -> Array:
-    return convert(_elements.in_order(stream, shape, words), dtype)
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _fill(stream: Stream, convert: _Convert, shape: Shape, dtype: np.dtype) -> Array:
+    return convert(_elements.in_order(stream, shape, _elements.words_in(dtype)), dtype)

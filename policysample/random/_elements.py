@@ -32,6 +32,11 @@ class Elements(NamedTuple):
     position: Array
 
 
+def words_in(dtype: np.dtype) -> int:
+    """How many words an element of this dtype reads."""
+    return 2 if dtype.itemsize == 8 else 1
+
+
 def check_size(function: str, shape: Shape, words_each: int = 1) -> None:
     """Refuse a draw whose positions would wrap."""
     if math.prod(shape) * words_each > MAX_WORDS:
@@ -95,9 +100,9 @@ def open_uniform32(elements: Elements) -> Array:
 
 def normal32(elements: Elements) -> Array:
     """Box-Muller on pairs of words, the sine first."""
-    radius, turns = map(to_float32, word_pair(elements))
+    first, turns = map(to_float32, word_pair(elements))
     turns = jnp.where(elements.position & 1 == 0, turns, turns + 0.25)
-    return _radius(radius) * _sin_of_turns(turns)
+    return radius(first) * _sin_of_turns(turns)
 
 
 def normal64(elements: Elements) -> Array:
@@ -105,10 +110,11 @@ def normal64(elements: Elements) -> Array:
     words = _block(elements)
     angle = 2 * math.pi * to_float64(*words[2:])
     wave = jnp.where(elements.position & 2 == 0, jnp.sin(angle), jnp.cos(angle))
-    return _radius(to_float64(*words[:2])) * wave
+    return radius(to_float64(*words[:2])) * wave
 
 
-def _radius(uniform: Array) -> Array:
+def radius(uniform: Array) -> Array:
+    """Box-Muller's radius."""
     return jnp.sqrt(-2 * jnp.log(jnp.maximum(uniform, _SMALLEST_RADIUS_UNIFORM)))
 
 

@@ -28,13 +28,25 @@ def block(counter: Words, key: Words) -> list[Array]:
     key_0, key_1 = key
     for _ in range(10):
         a, b, c, d = (
-            lax.mulhi(c, _MULTIPLIERS[1]) ^ b ^ key_0,
+            _high_word(c, _MULTIPLIERS[1]) ^ b ^ key_0,
             c * _MULTIPLIERS[1],
-            lax.mulhi(a, _MULTIPLIERS[0]) ^ d ^ key_1,
+            _high_word(a, _MULTIPLIERS[0]) ^ d ^ key_1,
             a * _MULTIPLIERS[0],
         )
         key_0, key_1 = key_0 + _KEY_STEPS[0], key_1 + _KEY_STEPS[1]
     return [a, b, c, d]
+
+
+def _high_word(x: Array, factor: np.uint32) -> Array:
+    """The upper half of a 64-bit product. jaxlib 0.10.2 cannot shard a program with `lax.mulhi`."""
+    with jax.enable_x64(True):
+        # Cast in the program: with x64 off, a later transform would narrow a 64-bit constant.
+        wide, factor_64, shift = (_to_uint64(word) for word in (x, factor, np.uint32(32)))
+        return ((wide * factor_64) >> shift).astype(jnp.uint32)
+
+
+def _to_uint64(word: Array | np.uint32) -> Array:
+    return lax.convert_element_type(word, jnp.uint64)
 
 
 def add(x: Words, y: Words) -> list[Array]:
@@ -54,7 +66,9 @@ def add(x: Words, y: Words) -> list[Array]:
 def multiply(x: Words, factor: int) -> list[Array]:
     """`x * factor` for a one-word factor, in full: one word longer than `x`."""
     zero, word = jnp.uint32(0), np.uint32(factor)
-    return add([*(part * word for part in x), zero], [zero, *(lax.mulhi(part, word) for part in x)])
+    return add(
+        [*(part * word for part in x), zero], [zero, *(_high_word(part, word) for part in x)]
+    )
 
 
 def words_of(function: str, name: str, value: int | Array, count: int) -> Array:

@@ -1,0 +1,24 @@
+"""TensorFlow's draws, as its CPU kernels make them with one thread and no XLA.
+
+These functions compute in float64 where TensorFlow does, and return 64-bit dtypes when asked,
+whether x64 is on or off. They are for checking a port; `ps.categorical` and `ps.random` are faster.
+"""
+
+from policysample.tf_compat._categorical import multinomial, stateless_categorical
+from policysample.tf_compat._draws import (
+    generator_normal,
+    generator_uniform,
+    stateless_normal,
+    stateless_uniform,
+)
+from policysample.tf_compat._seeds import stateless_stream
+
+__all__ = [
+    "generator_normal",
+    "generator_uniform",
+    "multinomial",
+    "stateless_categorical",
+    "stateless_normal",
+    "stateless_stream",
+    "stateless_uniform",
+]

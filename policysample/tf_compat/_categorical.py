@@ -1,0 +1,100 @@
+"""Categorical draws, from a float64 running sum."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from policysample._arguments import as_count, as_dtype, as_logits
+from policysample._types import Array, ArrayLike, DTypeLike
+from policysample.random import Key, Stream, _elements, skip, uniform
+from policysample.random._keys import stream_of
+from policysample.tf_compat._seeds import stream_of_seed
+
+# The stateful op moves on by this much for each row and each four samples.
+_MULTINOMIAL_BLOCKS = 2048
+
+
+def stateless_categorical(
+    logits: ArrayLike, num_samples: int, seed: ArrayLike, dtype: DTypeLike = jnp.int32
+) -> Array:
+    """`tf.random.stateless_categorical`: classes `[B, num_samples]` for logits `[B, K]`.
+
+    As in TensorFlow, a class whose logit is `-inf`, `+inf` or NaN is never drawn, and a row with
+    no finite logit gives `K`, which is out of range. Python floats are read as float32.
+
+    Example:
+        >>> print(ps.tf_compat.stateless_categorical([[0, 1, 2], [2, 1, 0]], 4, [1, 2]))
+        [[2 2 1 2]
+         [0 0 1 0]]
+    """
+    function = "tf_compat.stateless_categorical"
+    return _categorical(function, stream_of_seed(function, seed), logits, num_samples, dtype)
+
+
+def multinomial(
+    stream: Key, logits: ArrayLike, num_samples: int, dtype: DTypeLike = jnp.int32
+) -> tuple[Array, Stream]:
+    """`tf.raw_ops.Multinomial`, and the stream for its next call.
+
+    The op's first stream is `ps.random.stream(seed, seed2)`. Otherwise it is
+    `stateless_categorical`. TensorFlow seeds itself at random when both seeds are 0.
+
+    Example:
+        >>> samples, stream = ps.tf_compat.multinomial(ps.random.stream(1, 2), [[0.0, 0.0]], 5)
+        >>> print(samples.shape, stream.counter)
+        (1, 5) [4096    0    2    0]
+    """
+    function = "tf_compat.multinomial"
+    samples = _categorical(function, stream_of(function, stream), logits, num_samples, dtype)
+    rows, count = samples.shape
+    return samples, skip(stream, _MULTINOMIAL_BLOCKS * rows * -(-count // 4))
+
+
+def _categorical(
+    function: str, stream: Stream, logits: ArrayLike, num_samples: int, dtype: DTypeLike
+) -> Array:
+    count = as_count(function, "num_samples", num_samples)
+    dtype = as_dtype(function, dtype, ("int32", "int64"))
+    has_dtype = any(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(logits))
+    with jax.enable_x64(True):
+        logits = as_logits(function, "logits", logits)
+        if logits.ndim != 2:
+            raise ValueError(f"{function}: logits must have shape [B, K], got {logits.shape}")
+        _elements.check_size(function, (len(logits), count), 2)
+        return _draw(stream, logits if has_dtype else logits.astype(jnp.float32), count, dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _draw(stream: Stream, logits: Array, count: int, dtype: np.dtype) -> Array:
+    logits = lax.stop_gradient(logits).astype(jnp.float64)
+    finite = jnp.isfinite(logits)
+    top = jnp.where(finite, logits, -jnp.inf).max(-1, keepdims=True)
+    totals = _running_sum(jnp.where(finite, jnp.exp(logits - top), 0))
+    targets = uniform(stream, (len(logits), count), jnp.float64) * totals[:, -1:]
+    return _count_at_most(totals, targets).astype(dtype)
+
+
+def _running_sum(weights: Array) -> Array:
+    """Added left to right. `jnp.cumsum` may add in another order, and so round differently."""
+
+    def add(total: Array, weight: Array) -> tuple[Array, Array]:
+        return total + weight, total + weight
+
+    return lax.scan(add, jnp.zeros_like(weights[:, 0]), weights.T, unroll=8)[1].T
+
+
+def _count_at_most(totals: Array, targets: Array) -> Array:
+    """How many of each row's ascending totals are at most each target, by bisection."""
+    classes = totals.shape[-1]
+    count = jnp.zeros_like(targets, jnp.int32)
+    for bit in reversed(range(classes.bit_length())):
+        larger = count + (1 << bit)
+        total = jnp.take_along_axis(totals, larger - 1, -1, mode="clip")
+        # Fused, each step would repeat all the earlier ones.
+        count = lax.optimization_barrier(
+            jnp.where((larger <= classes) & (total <= targets), larger, count)
+        )
+    return count

@@ -1,0 +1,149 @@
+"""Uniform and normal draws."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from policysample._arguments import as_dtype, as_real, as_shape, broadcast_to
+from policysample._types import Array, ArrayLike, DTypeLike, Shape, ShapeLike
+from policysample.random import Key, Stream, _elements, bits, skip, uniform
+from policysample.random._keys import stream_of
+from policysample.tf_compat._seeds import stream_of_seed
+
+_UNIFORM_DTYPES = ("float32", "float64", "int32", "uint32", "int64", "uint64")
+_NORMAL_DTYPES = ("float16", "float32", "float64")
+# A generator moves on by this much for each element, far more than it reads.
+_GENERATOR_BLOCKS = 256
+
+
+def stateless_uniform(
+    shape: ShapeLike,
+    seed: ArrayLike,
+    dtype: DTypeLike = jnp.float32,
+    *,
+    minval: ArrayLike | None = None,
+    maxval: ArrayLike | None = None,
+) -> Array:
+    """`tf.random.stateless_uniform`, bit for bit.
+
+    Floats lie between `minval` and `maxval`, by default in [0, 1). Integers cover their dtype's
+    whole range, as with TensorFlow's `minval=None`, and take no bounds.
+
+    Example:
+        >>> print(ps.tf_compat.stateless_uniform([2], [1, 2]))
+        [0.8440604  0.19204533]
+    """
+    function = "tf_compat.stateless_uniform"
+    draws = _uniform(function, stream_of_seed(function, seed), shape, dtype)
+    if minval is None and maxval is None:
+        return draws
+    if jnp.issubdtype(draws.dtype, jnp.integer):
+        raise ValueError(f"{function}: minval and maxval need a float dtype, got {draws.dtype}")
+    with jax.enable_x64(True):
+        low = _like(function, "minval", 0 if minval is None else minval, draws)
+        high = _like(function, "maxval", 1 if maxval is None else maxval, draws)
+        return _scale_and_shift(draws, high - low, low)
+
+
+def stateless_normal(
+    shape: ShapeLike,
+    seed: ArrayLike,
+    dtype: DTypeLike = jnp.float32,
+    *,
+    mean: ArrayLike = 0.0,
+    stddev: ArrayLike = 1.0,
+) -> Array:
+    """`tf.random.stateless_normal`. The standard draws are within 4 ulp of TensorFlow's.
+
+    Example:
+        >>> [f"{z:.5f}" for z in ps.tf_compat.stateless_normal([2], [1, 2])]
+        ['0.54411', '0.20738']
+    """
+    function = "tf_compat.stateless_normal"
+    draws = _normal(function, stream_of_seed(function, seed), shape, dtype)
+    with jax.enable_x64(True):
+        scale, shift = (
+            _like(function, "stddev", stddev, draws),
+            _like(function, "mean", mean, draws),
+        )
+        return _scale_and_shift(draws, scale, shift)
+
+
+def generator_uniform(
+    stream: Key, shape: ShapeLike, dtype: DTypeLike = jnp.float32
+) -> tuple[Array, Stream]:
+    """A `tf.random.Generator`'s `uniform`, or `uniform_full_int`, and its next state.
+
+    `Generator.from_key_counter(key, [low, high], "philox")` is
+    `ps.random.skip(ps.random.stream(key, high), low)`.
+
+    Example:
+        >>> _, stream = ps.tf_compat.generator_uniform(ps.random.stream(7), [3])
+        >>> print(stream.counter)
+        [768   0   0   0]
+    """
+    function = "tf_compat.generator_uniform"
+    draws = _uniform(function, stream_of(function, stream), shape, dtype)
+    return draws, skip(stream, _GENERATOR_BLOCKS * draws.size)
+
+
+def generator_normal(
+    stream: Key, shape: ShapeLike, dtype: DTypeLike = jnp.float32
+) -> tuple[Array, Stream]:
+    """A `tf.random.Generator`'s `normal`, and its next state. See `generator_uniform`.
+
+    Example:
+        >>> ps.tf_compat.generator_normal(ps.random.stream(7), [2, 3])[0].shape
+        (2, 3)
+    """
+    function = "tf_compat.generator_normal"
+    draws = _normal(function, stream_of(function, stream), shape, dtype)
+    return draws, skip(stream, _GENERATOR_BLOCKS * draws.size)
+
+
+def _validate(
+    function: str, shape: ShapeLike, dtype: DTypeLike, allowed: tuple[str, ...]
+) -> tuple[Shape, np.dtype]:
+    shape, dtype = as_shape(function, "shape", shape), as_dtype(function, dtype, allowed)
+    _elements.check_size(function, shape, _elements.words_in(dtype))
+    return shape, dtype
+
+
+def _uniform(function: str, stream: Stream, shape: ShapeLike, dtype: DTypeLike) -> Array:
+    shape, dtype = _validate(function, shape, dtype, _UNIFORM_DTYPES)
+    with jax.enable_x64(True):
+        return (bits if jnp.issubdtype(dtype, jnp.integer) else uniform)(stream, shape, dtype)
+
+
+def _normal(function: str, stream: Stream, shape: ShapeLike, dtype: DTypeLike) -> Array:
+    shape, dtype = _validate(function, shape, dtype, _NORMAL_DTYPES)
+    with jax.enable_x64(True):
+        return _box_muller(stream, shape, dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _box_muller(stream: Stream, shape: Shape, dtype: np.dtype) -> Array:
+    elements = _elements.in_order(stream, shape, _elements.words_in(dtype))
+    if dtype == jnp.float64:
+        return _elements.normal64(elements)
+    first, second = map(_elements.to_float32, _elements.word_pair(elements))
+    # Near a zero of the sine, only TensorFlow's own rounding of the angle gives its digits.
+    angle = (math.tau * second.astype(jnp.float64)).astype(jnp.float32)
+    wave = jnp.where(elements.position & 1 == 0, jnp.sin(angle), jnp.cos(angle))
+    return (wave * _elements.radius(first)).astype(dtype)
+
+
+def _like(function: str, name: str, value: ArrayLike, draws: Array) -> Array:
+    array = as_real(function, name, value).astype(draws.dtype)
+    return broadcast_to(function, name, array, draws.shape)
+
+
+def _scale_and_shift(draws: Array, scale: Array, shift: Array) -> Array:
+    # TensorFlow rounds after each step. The barriers rule out a fused multiply-add.
+    draws, scale = lax.optimization_barrier((draws, scale))
+    scaled, shift = lax.optimization_barrier((draws * scale, shift))
+    return scaled + shift
