@@ -22,7 +22,7 @@ class Bounds(NamedTuple):
     def inward(self, function: str, action_dtype: Any, like: Array) -> "Bounds":
         """The widest interval inside this one whose ends `action_dtype` holds exactly.
 
-        It comes in the computing dtype, laid out as `like`, and is NaN where it is empty or endless.
+        It has the computing dtype and the layout of `like`, and is NaN where empty or endless.
         """
         low = _round_inward(self.low, action_dtype, toward=jnp.inf)
         high = _round_inward(self.high, action_dtype, toward=-jnp.inf)

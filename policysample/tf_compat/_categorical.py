@@ -83,18 +83,17 @@ def _running_sum(weights: Array) -> Array:
     def add(total: Array, weight: Array) -> tuple[Array, Array]:
         return total + weight, total + weight
 
-    return lax.scan(add, jnp.zeros_like(weights[:, 0]), weights.T, unroll=8)[1].T
+    return lax.scan(add, jnp.zeros_like(weights[:, 0]), weights.T)[1].T
 
 
 def _count_at_most(totals: Array, targets: Array) -> Array:
     """How many of each row's ascending totals are at most each target, by bisection."""
     classes = totals.shape[-1]
-    count = jnp.zeros_like(targets, jnp.int32)
-    for bit in reversed(range(classes.bit_length())):
-        larger = count + (1 << bit)
+
+    def try_step(count: Array, step: Array) -> tuple[Array, None]:
+        larger = count + step
         total = jnp.take_along_axis(totals, larger - 1, -1, mode="clip")
-        # Fused, each step would repeat all the earlier ones.
-        count = lax.optimization_barrier(
-            jnp.where((larger <= classes) & (total <= targets), larger, count)
-        )
-    return count
+        return jnp.where((larger <= classes) & (total <= targets), larger, count), None
+
+    steps = 2 ** np.arange(classes.bit_length(), dtype=np.int32)
+    return lax.scan(try_step, jnp.zeros_like(targets, jnp.int32), steps, reverse=True)[0]

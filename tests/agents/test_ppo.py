@@ -1,0 +1,106 @@
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import policysample as ps
+from policysample.agents import networks, ppo, rollout
+from tests.agents import tasks
+from tests.support import assert_close, assert_equal, assert_trees_close, raises
+
+KEY = ps.random.stream(0)
+SMALL = ppo.Config(
+    total_steps=60 * 256,
+    rollout_length=8,
+    minibatches=2,
+    hidden_sizes=(16,),
+    learning_rate=1e-2,
+    reward_scale=1.0,
+)
+
+
+def train(key, env, config):
+    return jax.jit(ppo.train, static_argnums=(1, 2))(key, env, config)
+
+
+@pytest.mark.parametrize(
+    ("env", "head"),
+    [(tasks.MaskedChoice(), None), (tasks.Reach(), None), (tasks.Reach(), ps.normal)],
+    ids=["masked categorical", "tanh_normal", "normal"],
+)
+def test_learns(env, head):
+    config = dataclasses.replace(SMALL, head=head)
+    state, metrics = train(KEY, env, config)
+    # One illegal action, anywhere in training, would have made these NaN.
+    assert np.isfinite(metrics).all()
+    assert metrics.episode_return[0] < 0.7
+    assert metrics.episode_return[-1] > 0.9
+    assert_equal(metrics.steps, 256 * np.arange(1, 61))
+
+
+def test_a_time_limit_bootstraps():
+    state, _ = train(KEY, tasks.Endless(), dataclasses.replace(SMALL, gamma=0.5))
+    assert_close(networks.apply(state.params.critic, jnp.array([[1.0], [-1.0]])), [[2], [2]], 0.02)
+
+
+def test_seeds_under_vmap_equal_a_loop_of_steps():
+    env, config = ps.envs.CartPole(), dataclasses.replace(SMALL, total_steps=512)
+    keys = ps.random.split(jax.random.key(0))
+    states, metrics = jax.jit(jax.vmap(lambda key: ppo.train(key, env, config)))(keys)
+    traces = []
+
+    @jax.jit
+    def step(key, state):
+        traces.append(1)
+        return ppo.step(key, state, env, config)
+
+    for seed, key in enumerate(keys):
+        state = jax.jit(ppo.init, static_argnums=(1, 2))(key, env, config)
+        for update in range(2):
+            state, figures = step(key, state)
+            assert_close(figures, np.array(metrics)[:, seed, update], 1e-4)
+        assert_trees_close(state, jax.tree.map(lambda x, seed=seed: x[seed], states), 1e-4)
+    assert len(traces) == 1
+    assert metrics.value_loss[0, 0] != metrics.value_loss[1, 0]
+
+
+@pytest.mark.parametrize("name", ps.envs.names())
+def test_x64_widens_nothing(name):
+    def shapes():
+        run = functools.partial(ppo.train, env=ps.envs.make(name), config=SMALL)
+        state, metrics = jax.eval_shape(run, KEY)
+        return [leaf.dtype for leaf in jax.tree.leaves((state.params, state.envs.timestep))]
+
+    expected = shapes()
+    with jax.enable_x64():
+        assert shapes() == expected
+
+
+def test_evaluation_counts_each_first_episode_whole():
+    def balance_or_fall(timestep):
+        balance = (timestep.obs * jnp.array([[0.1, 0.5, 10, 2]])).sum(-1) > 0
+        return balance.astype(int).at[0].set(0)
+
+    returns = rollout.evaluate(KEY, ps.envs.CartPole(time_limit=50), balance_or_fall, episodes=3)
+    assert 8 <= returns[0] <= 11
+    assert_equal(returns[1:], [50, 50])
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"num_envs": 0}, ValueError, "num_envs must lie in [1,"),
+        ({"total_steps": 1e5}, TypeError, "total_steps must be an integer"),
+        ({"gamma": 1.5}, ValueError, "gamma must lie in [0, 1]"),
+        ({"clip": float("nan")}, ValueError, "clip must lie in"),
+        ({"minibatches": 3}, ValueError, "minibatches must divide"),
+        ({"head": "normal"}, TypeError, "head must be one such as ps.normal"),
+        ({"head": ps.normal}, ValueError, "does not fit the actions Discrete(size=2)"),
+    ],
+)
+def test_bad_configs(changes, error, message):
+    with raises(error, message):
+        jax.eval_shape(lambda: ppo.init(KEY, ps.envs.CartPole(), ppo.Config(**changes)))

@@ -1,0 +1,113 @@
+"""Every head, with SciPy's view of it. A new head joins the conformance suite by an entry here."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from scipy import integrate, special, stats
+
+import policysample as ps
+from tests.support import as_float64, normals
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """The reference functions take one row of float64 parameters.
+
+    `to_uniform(params, actions, jitter)` maps right samples to independent uniforms `[S, D]`.
+    """
+
+    head: Any
+    size: Any
+    log_prob: Callable
+    entropy: Callable
+    kl: Callable
+    to_uniform: Callable
+    continuous: bool
+    options: dict = dataclasses.field(default_factory=dict)
+
+    def flat(self, *batch, seed=0):
+        return normals(*batch, self.head.output_size(self.size), seed=seed)
+
+    def params(self, flat):
+        return self.head.from_output(flat, self.size, **self.options)
+
+
+def row(params, index):
+    return jax.tree.map(lambda x: as_float64(x)[index], params)
+
+
+def _discrete_to_uniform(probs, actions, jitter):
+    return (probs.cumsum() - probs)[actions] + jitter.random(actions.shape) * probs[actions]
+
+
+def categorical(size):
+    return Subject(
+        ps.categorical,
+        size,
+        log_prob=lambda x, action: special.log_softmax(x)[action],
+        entropy=lambda x: stats.entropy(special.softmax(x)),
+        kl=lambda p, q: stats.entropy(special.softmax(p), special.softmax(q)),
+        to_uniform=lambda x, a, jitter: _discrete_to_uniform(special.softmax(x), a, jitter)[
+            :, None
+        ],
+        continuous=False,
+    )
+
+
+def _gaussian(params):
+    return stats.norm(params.mean, np.exp(params.log_std))
+
+
+def _gaussian_kl(p, q):
+    p, q = _gaussian(p), _gaussian(q)
+    nodes, weights = np.polynomial.hermite_e.hermegauss(3)  # Exact, for a quadratic.
+    x = p.mean() + p.std() * nodes[:, None]
+    return weights @ (p.logpdf(x) - q.logpdf(x)).sum(-1) / weights.sum()
+
+
+def _raw(params, action):
+    with np.errstate(divide="ignore"):
+        return np.arctanh(2 * (action - params.low) / (params.high - params.low) - 1)
+
+
+def _log_slope(params, raw):
+    return np.log((params.high - params.low) / 2) - 2 * np.log(np.cosh(raw))
+
+
+def _squashed_log_prob(params, action):
+    raw = _raw(params, action)
+    return (_gaussian(params).logpdf(raw) - _log_slope(params, raw)).sum(-1)
+
+
+def _squashed_entropy(params):
+    noise = np.linspace(-9, 9, 20001)[:, None]
+    slopes = _log_slope(params, params.mean + np.exp(params.log_std) * noise)
+    mean_slope = integrate.trapezoid(stats.norm.pdf(noise) * slopes, noise, axis=0)
+    return (_gaussian(params).entropy() + mean_slope).sum()
+
+
+SUBJECTS = {
+    "categorical": categorical(5),
+    "normal": Subject(
+        ps.normal,
+        3,
+        log_prob=lambda params, action: _gaussian(params).logpdf(action).sum(-1),
+        entropy=lambda params: _gaussian(params).entropy().sum(),
+        kl=_gaussian_kl,
+        to_uniform=lambda params, actions, _: _gaussian(params).cdf(actions),
+        continuous=True,
+    ),
+    "tanh_normal": Subject(
+        ps.tanh_normal,
+        2,
+        log_prob=_squashed_log_prob,
+        entropy=_squashed_entropy,
+        kl=_gaussian_kl,
+        to_uniform=lambda params, actions, _: _gaussian(params).cdf(_raw(params, actions)),
+        continuous=True,
+        options={"low": [-2.0, 0.0], "high": 6.0},
+    ),
+}

@@ -1,0 +1,26 @@
+import jax
+import numpy as np
+import pytest
+
+from policysample._numerics import exp_non_positive
+from policysample._row_sums import sum_pair
+from tests.support import as_float64, assert_equal, inf, nan
+
+
+def test_exp_is_within_two_ulp():
+    x = np.linspace(-87, 0, 1_000_001, dtype=np.float32)
+    found = jax.jit(exp_non_positive)(x)
+    np.testing.assert_allclose(found, np.exp(as_float64(x)), rtol=2 * np.finfo(np.float32).eps)
+
+
+def test_exp_at_the_ends():
+    x = np.array([0, -88, -1e30, -inf, nan], np.float32)
+    assert_equal(jax.jit(exp_non_positive)(x), [1, 0, 0, 0, 0])
+
+
+@pytest.mark.parametrize("classes", [1, 20, 21, 24, 128, 129, 1001])
+def test_row_sums_count_each_class_once(classes):
+    x = np.arange(2 * classes, dtype=np.float32).reshape(2, classes)
+    scale = np.array([1, 2], np.float32)
+    sums = jax.jit(lambda x, s: sum_pair(lambda x, s: (x * s, 0 * x + 1), [x], s))(x, scale)
+    assert_equal(sums, [x.sum(-1) * scale, [classes, classes]])

@@ -1,0 +1,111 @@
+"""The same draws on any layout of devices, with no communication."""
+
+import contextlib
+import json
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import policysample as ps
+from tests.sharded_draws import BATCH, draws, head_draws
+from tests.support import assert_equal, assert_trees_close
+
+COLLECTIVE = re.compile("all-gather|all-reduce|all-to-all|collective-|reduce-scatter")
+
+
+def mesh_of(count, kind=AxisType.Auto):
+    return jax.make_mesh((count,), ("batch",), (kind,), devices=jax.devices("cpu")[:count])
+
+
+def run_sharded(f, mesh):
+    rows = NamedSharding(mesh, P("batch"))
+    batch = jax.device_put(BATCH, rows)
+    with jax.set_mesh(mesh) if mesh.explicit_axes else contextlib.nullcontext():
+        compiled = jax.jit(f, out_shardings=rows).lower(batch).compile()
+        assert not COLLECTIVE.search(compiled.as_text())
+        return jax.device_get(compiled(batch))
+
+
+@pytest.fixture(scope="module")
+def on_one_device():
+    return run_sharded(draws, mesh_of(1))
+
+
+def assert_same_draws(found, expected):
+    for x, y in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        (assert_trees_close if np.issubdtype(y.dtype, np.floating) else assert_equal)(x, y)
+
+
+@pytest.mark.parametrize(("count", "kind"), [(2, AxisType.Auto), (4, AxisType.Explicit)])
+def test_under_jit(count, kind, on_one_device):
+    assert_same_draws(run_sharded(draws, mesh_of(count, kind)), on_one_device)
+
+
+def test_in_shard_map(on_one_device):
+    def shard(x):
+        return head_draws(x, offset=jax.lax.axis_index("batch") * len(x))
+
+    mesh = mesh_of(4)
+    mapped = jax.shard_map(shard, mesh=mesh, in_specs=P("batch"), out_specs=P("batch"))
+    assert_same_draws(run_sharded(mapped, mesh), on_one_device["heads"])
+
+
+def test_a_collective_would_be_found():
+    with pytest.raises(AssertionError):
+        run_sharded(lambda x: x - x.mean(), mesh_of(2))
+
+
+def test_across_two_processes(on_one_device, tmp_path):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    command = [sys.executable, "-m", "tests.sharded_draws", address]
+    outputs = [tmp_path / f"{rank}.json" for rank in range(2)]
+    workers = [
+        subprocess.Popen([*command, str(rank), output], cwd=Path(__file__).parents[1])
+        for rank, output in enumerate(outputs)
+    ]
+    try:
+        assert [worker.wait(100) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    halves = [json.loads(output.read_text()) for output in outputs]
+    assert_same_draws([np.concatenate(pair) for pair in zip(*halves, strict=True)], on_one_device)
+
+
+def sharded_gradients(x):
+    """Sharded operands beside whole ones, which a select or a custom rule may refuse."""
+    whole, first = jnp.zeros(x.shape), jnp.zeros(len(x), int)
+    squashed = ps.tanh_normal.Params(x, jnp.zeros(x.shape[1]), -2.0, 3.0)
+    matrices = x[:, :3, None] * x[:, None, :3] + jnp.eye(3)[None]
+    terms = [
+        ps.log_softmax(ps.logits.temperature(x, 2.0)) ** 2,
+        ps.gather(x, first) + ps.gather(whole, ps.argmax(x)),
+        *ps.categorical.log_prob_and_entropy(x, first),
+        ps.categorical.log_prob(whole, ps.argmax(x)),
+        ps.categorical.kl(x, whole) + ps.categorical.kl(whole[0], x),
+        ps.tanh_normal.entropy(squashed) + ps.tanh_normal.log_prob(squashed, whole),
+        ps.losses.ppo_policy(x, whole, whole + 1),
+        ps.linalg.cholesky(matrices),
+        ps.linalg.logdet(matrices),
+    ]
+    return sum(term.sum() for term in terms)
+
+
+def test_gradients_on_an_explicit_mesh_and_in_shard_map():
+    slopes = jax.grad(sharded_gradients)
+    assert_trees_close(
+        run_sharded(slopes, mesh_of(4, AxisType.Explicit)), jax.jit(slopes)(BATCH), 1e-5
+    )
+    mapped = jax.shard_map(slopes, mesh=mesh_of(4), in_specs=P("batch"), out_specs=P("batch"))
+    assert jax.eval_shape(mapped, BATCH).shape == BATCH.shape
