@@ -48,7 +48,7 @@ def alike(*arrays: Array) -> list[Array]:
 
 
 def computed_once(arrays: _Term) -> _Term:
-    """Have a CPU store per-row numbers: fused into a loop over classes, they stop its vectorising.
+    """Have a CPU store these, where XLA would compute them again inside each loop that reads them.
 
     A GPU is left to fuse them, since there each barrier costs a kernel launch.
     """

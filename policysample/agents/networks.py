@@ -30,11 +30,14 @@ def init(key: random.Key, sizes: Sequence[int], *, output_scale: float = 1.0) ->
         >>> [layer.weights.shape for layer in layers]
         [(4, 8), (8, 2)]
     """
+    shapes = list(itertools.pairwise(sizes))
+    noise = random.normal(key, sum(map(math.prod, shapes)))
     layers = []
-    for i, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
-        scale = (output_scale if i == len(sizes) - 2 else 1) / math.sqrt(inputs)
-        weights = scale * random.normal(random.fold_in(key, i), (inputs, outputs))
-        layers.append(Layer(weights, jnp.zeros(outputs, jnp.float32)))
+    for i, (inputs, outputs) in enumerate(shapes):
+        weights, noise = jnp.split(noise, [inputs * outputs])
+        scale = (output_scale if i == len(shapes) - 1 else 1) / math.sqrt(inputs)
+        bias = jnp.zeros(outputs, jnp.float32)
+        layers.append(Layer(scale * weights.reshape(inputs, outputs), bias))
     return layers
 
 

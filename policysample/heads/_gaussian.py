@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from policysample._arguments import as_count, as_float, check_ends_with, common_shape
-from policysample._numerics import alike, non_negative, widen
+from policysample._numerics import alike, computed_once, non_negative, widen
 from policysample._types import Array, ArrayLike, Shape
 from policysample.heads._request import Request, as_output
 from policysample.random._elements import normal32
@@ -70,7 +70,7 @@ def draw(request: Request, gaussian: Gaussian) -> tuple[Array, Array]:
     sample_axes = range(len(request.shape))
     position = jnp.moveaxis(elements.position, [len(batch) + i for i in sample_axes], sample_axes)
     mean, log_std = gaussian.computed(request.shape)
-    noise = normal32(elements._replace(position=position)).astype(mean.dtype)
+    noise = computed_once(normal32(elements._replace(position=position))).astype(mean.dtype)
     return mean + jnp.exp(log_std) * noise, noise
 
 

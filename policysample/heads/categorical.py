@@ -15,7 +15,7 @@ from jax import lax
 
 from policysample._arguments import as_count, as_index, as_logits, check_ends_with, common_shape
 from policysample._checks import check
-from policysample._numerics import laid_out_like, widen
+from policysample._numerics import computed_once, laid_out_like, widen
 from policysample._softmax import check_rows
 from policysample._types import Array, ArrayLike, Shape, ShapeLike
 from policysample.heads import _categorical_rules as rules
@@ -151,7 +151,8 @@ def from_output(flat: ArrayLike, size: int) -> Array:
 def _sample(function: str, request: Request, logits: Array) -> Array:
     check_rows(function, logits)
     uniforms = open_uniform32(request.elements(logits.shape[:-1], (math.prod(request.shape),)))
-    return _samples_first(invert(lax.stop_gradient(logits), uniforms), request.shape)
+    actions = computed_once(invert(lax.stop_gradient(logits), uniforms))
+    return _samples_first(actions, request.shape)
 
 
 def _samples_first(x: Array, samples: Shape) -> Array:

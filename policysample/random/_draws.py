@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from policysample._arguments import as_dtype, as_shape
+from policysample._numerics import computed_once
 from policysample._types import Array, DTypeLike, Shape, ShapeLike
 from policysample.random import _elements
 from policysample.random._elements import Elements
@@ -117,4 +118,5 @@ def _draw(
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _fill(stream: Stream, convert: _Convert, shape: Shape, dtype: np.dtype) -> Array:
-    return convert(_elements.in_order(stream, shape, _elements.words_in(dtype)), dtype)
+    elements = _elements.in_order(stream, shape, _elements.words_in(dtype))
+    return computed_once(convert(elements, dtype))

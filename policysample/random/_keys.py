@@ -160,9 +160,8 @@ def _fold_in(parent: Stream, index: Array) -> Array:
 
 def _child_words(parent: Stream, tag: np.ndarray, index: _philox.Words) -> Array:
     # Hashing the parent first keeps the children of skipped streams from overlapping.
-    digest = _philox.block(list(parent.counter), list(parent.key ^ tag))
-    digest = lax.optimization_barrier(digest)
-    return jnp.stack(lax.optimization_barrier(_philox.block([*index, *digest[2:]], digest[:2])), -1)
+    digest = list(_philox.stacked_block(list(parent.counter), list(parent.key ^ tag)))
+    return _philox.stacked_block([*index, *digest[2:]], digest[:2])
 
 
 def _like(key: _AnyKey, words: Array) -> _AnyKey:

@@ -4,6 +4,7 @@ Word 0 is the least significant. Words are separate arrays, never one stacked ar
 repeat the ten rounds for each word of a stack.
 """
 
+import functools
 import operator
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -13,10 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from policysample._numerics import laid_out_like
 from policysample._types import Array
 
 Words: TypeAlias = Sequence[Array]
 
+_ROUNDS = 10
 _MULTIPLIERS = np.uint32(0xD2511F53), np.uint32(0xCD9E8D57)
 _KEY_STEPS = np.uint32(0x9E3779B9), np.uint32(0xBB67AE85)
 
@@ -24,17 +27,44 @@ _KEY_STEPS = np.uint32(0x9E3779B9), np.uint32(0xBB67AE85)
 @jax.jit
 def block(counter: Words, key: Words) -> list[Array]:
     """The four output words for a four-word counter and a two-word key, elementwise."""
-    a, b, c, d = jnp.broadcast_arrays(*counter)
-    key_0, key_1 = key
-    for _ in range(10):
-        a, b, c, d = (
-            _high_word(c, _MULTIPLIERS[1]) ^ b ^ key_0,
-            c * _MULTIPLIERS[1],
-            _high_word(a, _MULTIPLIERS[0]) ^ d ^ key_1,
-            a * _MULTIPLIERS[0],
-        )
-        key_0, key_1 = key_0 + _KEY_STEPS[0], key_1 + _KEY_STEPS[1]
-    return [a, b, c, d]
+    state = [*jnp.broadcast_arrays(*counter), *key]
+    for _ in range(_ROUNDS):
+        state = _round(state)
+    return state[:4]
+
+
+def stacked_block(counter: Words, key: Words) -> Array:
+    """`block` as one array `[..., 4]`, for a key that many later loops will read."""
+    like = functools.reduce(laid_out_like, [*counter, *key])
+    state = [laid_out_like(word, like) for word in counter] + list(key)
+    return lax.platform_dependent(state, cpu=_stacked_by_a_loop, default=_stacked_in_place)
+
+
+def _stacked_by_a_loop(state: Words) -> Array:
+    # Nothing fuses with a loop, so its rounds are compiled once and not once for each reader.
+    words, _ = lax.scan(lambda state, _: (_round(state), None), list(state), length=_ROUNDS)
+    return jnp.stack(words[:4], -1)
+
+
+def _stacked_in_place(state: Words) -> Array:
+    # One kernel launch, in which each lane selects its word.
+    a, b, c, d = block([word[..., None] for word in state[:4]], state[4:])
+    lane = lax.broadcasted_iota(jnp.int32, (*a.shape[:-1], 4), a.ndim - 1)
+    words = jnp.where(lane < 2, jnp.where(lane == 0, a, b), jnp.where(lane == 2, c, d))
+    return lax.optimization_barrier(words)
+
+
+@jax.jit
+def _round(state: Words) -> list[Array]:
+    a, b, c, d, key_0, key_1 = state
+    return [
+        _high_word(c, _MULTIPLIERS[1]) ^ b ^ key_0,
+        c * _MULTIPLIERS[1],
+        _high_word(a, _MULTIPLIERS[0]) ^ d ^ key_1,
+        a * _MULTIPLIERS[0],
+        key_0 + _KEY_STEPS[0],
+        key_1 + _KEY_STEPS[1],
+    ]
 
 
 def _high_word(x: Array, factor: np.uint32) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from policysample._types import Array, ArrayLike
 from policysample.random import Stream, _philox
 
-_SCRAMBLING_KEY = np.uint32(0x3EC8F720), np.uint32(0x02461E29)
+_SCRAMBLING_KEY = np.array([0x3EC8F720, 0x02461E29], np.uint32)
 
 
 def stateless_stream(seed: ArrayLike) -> Stream:
@@ -34,6 +34,5 @@ def stream_of_seed(function: str, seed: Any) -> Stream:
 
 @jax.jit
 def _scramble(first: Array, second: Array) -> Stream:
-    words = _philox.block([*first, *second], [jnp.asarray(word) for word in _SCRAMBLING_KEY])
-    words = jax.lax.optimization_barrier(words)
-    return Stream(jnp.stack(words[:2]), jnp.pad(jnp.stack(words[2:]), (2, 0)))
+    words = _philox.stacked_block([*first, *second], list(jnp.asarray(_SCRAMBLING_KEY)))
+    return Stream(words[:2], jnp.pad(words[2:], (2, 0)))
