@@ -18,7 +18,6 @@ from benchmarks.case import (
     first_rows,
     over_rows,
     relative_error,
-    standard_normal,
 )
 
 _Function = Callable[..., Any]
@@ -34,6 +33,13 @@ class _Work(NamedTuple):
 def case(work: str, batch: int, n: int, *, must: float = 0.9) -> Case:
     """One of `WORKS`, on a batch of positive-definite matrices."""
     return Case(work, f"{batch} x {n} x {n}", functools.partial(_race, work, batch, n), must)
+
+
+def positive_definite(batch: int, n: int) -> jax.Array:
+    """Well-conditioned matrices. Beyond 4096 of them, they repeat."""
+    x = np.random.default_rng(0).standard_normal((min(batch, 4096), n, n + 2), np.float32)
+    a = x @ x.mT / n + 0.5 * np.eye(n, dtype=np.float32)
+    return jnp.asarray(np.resize(a, (batch, n, n)))
 
 
 def _with_gradient(function: _Function) -> _Function:
@@ -72,17 +78,25 @@ WORKS = {
         lambda a: (np.linalg.slogdet(a).logabsdet, np.linalg.inv(a)),
         _logdet_in_torch,
     ),
+    "eigh": _Work(
+        ps.linalg.eigh,
+        {
+            "jnp": jnp.linalg.eigh,
+            "lax": lambda a: lax.linalg.eigh(a, symmetrize_input=False)[::-1],
+        },
+        np.linalg.eigvalsh,
+        lambda torch, a: torch.linalg.eigh(a),
+    ),
 }
 
 
 def _race(name: str, batch: int, n: int, mapped: bool) -> Race:
     work = WORKS[name]
-    x = standard_normal((batch, n, n + 2))
-    a = jnp.matmul(x, x.mT, precision="highest") / n + 0.5 * jnp.eye(n)[None]
+    a = positive_definite(batch, n)
     expected = jax.tree.leaves(work.reference(first_rows(a)))
 
     def error(found: Any) -> float:
-        return relative_error(jax.tree.leaves(found), expected)
+        return relative_error(jax.tree.leaves(found)[: len(expected)], expected)
 
     def contender(function: _Function) -> Contender:
         return Contender(over_rows(function, mapped), [a], error)

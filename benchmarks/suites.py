@@ -18,6 +18,8 @@ SUITES: dict[str, list[Case]] = {
         matrices.case("cholesky", 4096, 16, must=1.4),
         matrices.case("logdet and gradient", 4096, 4, must=10),
         matrices.case("logdet and gradient", 4096, 8, must=3),
+        matrices.case("eigh", 4096, 4, must=3),
+        matrices.case("eigh", 4096, 8, must=1),
     ],
     "gpu": [
         sampling.categorical(1048576, 18),

@@ -6,7 +6,7 @@ from types import ModuleType
 from policysample import envs, linalg, logits, losses, random, returns, tf_compat
 from policysample._autodiff import forward_mode
 from policysample._checks import CheckError, checked
-from policysample.heads import Head, categorical, normal, tanh_normal
+from policysample.heads import Head, categorical, multivariate_normal, normal, tanh_normal
 from policysample.ops import argmax, gather, log_softmax, max
 
 __version__ = "0.1.0"
@@ -25,6 +25,7 @@ __all__ = [
     "logits",
     "losses",
     "max",
+    "multivariate_normal",
     "normal",
     "random",
     "returns",

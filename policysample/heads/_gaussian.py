@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from policysample._arguments import as_count, as_float, check_ends_with, common_shape
 from policysample._numerics import alike, computed_once, non_negative, widen
 from policysample._types import Array, ArrayLike, Shape
-from policysample.heads._request import Request, as_output
+from policysample.heads._request import Request, as_output, check_kind
 from policysample.random._elements import normal32
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
@@ -41,11 +42,7 @@ class Gaussian(NamedTuple):
 
 def as_gaussian(function: str, name: str, params: Any, kind: type) -> Gaussian:
     """The mean and log_std of `params`, which must be an instance of `kind`."""
-    if not isinstance(params, kind):
-        raise TypeError(
-            f"{function}: {name} must be a ps.{function.partition('.')[0]}.Params, got "
-            f"{type(params).__module__}.{type(params).__name__}"
-        )
+    check_kind(function, name, params, kind)
     mean, log_std = (
         as_float(function, field, getattr(params, field)) for field in Gaussian._fields
     )
@@ -63,15 +60,21 @@ def as_action(function: str, name: str, action: ArrayLike, gaussian: Gaussian) -
     return action
 
 
+def standard_noise(request: Request, shape: Shape) -> Array:
+    """float32 standard normals `samples + shape`, numbered batch first."""
+    return computed_once(normal32(request.samples_first(shape)))
+
+
 def draw(request: Request, gaussian: Gaussian) -> tuple[Array, Array]:
     """Reparameterised samples in the computing dtype, and the noise behind them."""
-    *batch, dimensions = gaussian.shape
-    elements = request.elements(tuple(batch), (*request.shape, dimensions))
-    sample_axes = range(len(request.shape))
-    position = jnp.moveaxis(elements.position, [len(batch) + i for i in sample_axes], sample_axes)
     mean, log_std = gaussian.computed(request.shape)
-    noise = computed_once(normal32(elements._replace(position=position))).astype(mean.dtype)
+    noise = standard_noise(request, gaussian.shape).astype(mean.dtype)
     return mean + jnp.exp(log_std) * noise, noise
+
+
+def as_rounded(action: Array) -> Array:
+    """A 16-bit action in float32. XLA may drop a cast down and up again, but not this."""
+    return lax.reduce_precision(widen(action), 8, jnp.finfo(action.dtype).nmant)
 
 
 def log_density(gaussian: Gaussian, x: Array) -> Array:

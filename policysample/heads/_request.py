@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 
 from policysample._arguments import as_float, as_shape
 from policysample._types import Array, ArrayLike, Shape, ShapeLike
@@ -24,6 +25,14 @@ class Request:
         """The stream's elements for `batch` rows, each of shape `row`."""
         return _elements.in_rows(self.stream, batch, row, self.offset)
 
+    def samples_first(self, shape: Shape) -> _elements.Elements:
+        """Elements `samples + shape` for draws of `shape = batch + (D,)`, numbered batch first."""
+        *batch, dimensions = shape
+        stream, position = self.elements(tuple(batch), (*self.shape, dimensions))
+        sample_axes = range(len(self.shape))
+        moved = jnp.moveaxis(position, [len(batch) + i for i in sample_axes], sample_axes)
+        return _elements.Elements(stream, moved)
+
 
 def as_request(
     function: str, key: Key, shape: ShapeLike, offset: int | Array, one_draw: Shape
@@ -38,6 +47,15 @@ def as_request(
     if not isinstance(offset, jax.Array) and offset < 0:
         raise ValueError(f"{function}: offset must be at least 0, got {offset}")
     return Request(stream, words, shape)
+
+
+def check_kind(function: str, name: str, params: object, kind: type) -> None:
+    """Require the head's own `Params`: another head's may have the same fields."""
+    if not isinstance(params, kind):
+        raise TypeError(
+            f"{function}: {name} must be a ps.{function.partition('.')[0]}.Params, got "
+            f"{type(params).__module__}.{type(params).__name__}"
+        )
 
 
 def as_output(function: str, flat: ArrayLike, width: int) -> Array:

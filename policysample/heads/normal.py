@@ -144,15 +144,12 @@ def _sample(request: Request, gaussian: Gaussian) -> Array:
 @jax.jit
 def _sample_and_log_prob(request: Request, gaussian: Gaussian) -> tuple[Array, Array]:
     action, noise = _gaussian.draw(request, gaussian)
-    narrow = jnp.finfo(gaussian.action_dtype)
-    if narrow.bits < 32:
+    action = action.astype(gaussian.action_dtype)
+    if jnp.finfo(action.dtype).bits < 32:
         # Score the action that the caller gets, or a PPO ratio would start away from 1.
-        # XLA may drop a cast down and up again, but not reduce_precision.
-        mean, log_std = lax.stop_gradient(gaussian.computed(request.shape))
-        rounded = lax.reduce_precision(lax.stop_gradient(action), 8, narrow.nmant)
-        noise = _gaussian.standardise(rounded - mean, log_std)
-    log_density = _gaussian.log_density_of_noise(gaussian, noise)
-    return action.astype(gaussian.action_dtype), log_density.sum(-1)
+        mean, log_std = gaussian.computed(request.shape)
+        noise = _gaussian.standardise(_gaussian.as_rounded(action) - mean, log_std)
+    return action, _gaussian.log_density_of_noise(gaussian, lax.stop_gradient(noise)).sum(-1)
 
 
 @jax.jit

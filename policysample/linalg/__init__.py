@@ -4,6 +4,22 @@ float16 and bfloat16 are computed in float32. A bad matrix gives NaN in its own 
 zero gradient if the loss leaves that row out.
 """
 
-from policysample.linalg._cholesky import cholesky, logdet
+from policysample.linalg._cholesky import cholesky, det, logdet, try_cholesky
+from policysample.linalg._diagonals import diag, diag_embed, eye, trace
+from policysample.linalg._solve import cho_solve, solve_triangular
+from policysample.linalg._spectral import eigh, sqrtm
 
-__all__ = ["cholesky", "logdet"]
+__all__ = [
+    "cho_solve",
+    "cholesky",
+    "det",
+    "diag",
+    "diag_embed",
+    "eigh",
+    "eye",
+    "logdet",
+    "solve_triangular",
+    "sqrtm",
+    "trace",
+    "try_cholesky",
+]

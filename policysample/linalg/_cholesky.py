@@ -1,4 +1,4 @@
-"""Positive-definite matrices: the Cholesky factor and the log-determinant, with their rules."""
+"""Positive-definite matrices: the Cholesky factor and the determinant, with their rules."""
 
 import functools
 
@@ -9,11 +9,11 @@ from policysample._autodiff import is_used, mark_bad
 from policysample._checks import check
 from policysample._numerics import widen
 from policysample._types import Array, ArrayLike
-from policysample.linalg._factor import factor, failed_pivot, lower_half
-from policysample.linalg._matrices import as_square, diagonal, product, symmetrise
+from policysample.linalg._factor import Factor, factor, lower_half
+from policysample.linalg._matrices import as_square, diagonal, product, symmetrise, unless
 from policysample.linalg._substitution import invert
 
-_Factored = tuple[Array, Array]
+_Pair = tuple[Array, Array]
 
 
 def cholesky(a: ArrayLike) -> Array:
@@ -28,7 +28,19 @@ def cholesky(a: ArrayLike) -> Array:
         [[2. 0.]
          [1. 3.]]
     """
-    return _checked_cholesky(as_square("linalg.cholesky", "a", a))
+    return checked_cholesky("linalg.cholesky", as_square("linalg.cholesky", "a", a))
+
+
+def try_cholesky(a: ArrayLike) -> tuple[Array, Array]:
+    """`cholesky`, and each matrix's failed pivot: -1 where it succeeded, else 0-based.
+
+    A pivot fails if it is not positive and finite. That is no error under `ps.checked`.
+
+    Example:
+        >>> print(ps.linalg.try_cholesky([[[4, 2], [2, 3]], [[1, 2], [2, 1]]])[1])
+        [-1  1]
+    """
+    return _try_cholesky(as_square("linalg.try_cholesky", "a", a))
 
 
 def logdet(a: ArrayLike) -> Array:
@@ -43,67 +55,82 @@ def logdet(a: ArrayLike) -> Array:
     return _checked_logdet("linalg.logdet", as_square("linalg.logdet", "a", a))
 
 
-def check_definite(function: str, a: Array, bad: Array) -> None:
-    """Under `checked`, report the first bad matrix and its pivot."""
+def det(a: ArrayLike) -> Array:
+    """`exp(logdet(a))`: the determinant of a positive-definite matrix; else NaN.
+
+    Example:
+        >>> print(f"{ps.linalg.det([[4, 2], [2, 3]]):.3f}")
+        8.000
+    """
+    return jnp.exp(_checked_logdet("linalg.det", as_square("linalg.det", "a", a)))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def checked_cholesky(function: str, a: Array) -> Array:
+    """`cholesky`, with checks in the name of `function`."""
+    lower, failed_pivot = _try_cholesky(a)
+    _check_definite(function, failed_pivot)
+    return lower
+
+
+@jax.jit
+def _try_cholesky(a: Array) -> _Pair:
+    lower, failed_pivot = _cholesky(widen(a))
+    return lower.astype(a.dtype), failed_pivot
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _checked_logdet(function: str, a: Array) -> Array:
+    value, failed_pivot = _logdet(widen(a))
+    _check_definite(function, failed_pivot)
+    return value
+
+
+def _check_definite(function: str, failed_pivot: Array) -> None:
     check(
         function,
         "the matrix is not positive definite: pivot {} (0-based) is not positive and finite",
-        lambda: bad,
-        lambda: failed_pivot(a) % a.shape[-1],
+        lambda: failed_pivot >= 0,
+        lambda: failed_pivot,
         place="at batch index",
     )
 
 
-@jax.jit
-def _checked_cholesky(a: Array) -> Array:
-    lower, bad = _cholesky(widen(a))
-    check_definite("linalg.cholesky", widen(a), bad)
-    return lower.astype(a.dtype)
-
-
 @jax.custom_vjp
-def _cholesky(a: Array) -> _Factored:
+def _cholesky(a: Array) -> _Pair:
     return _cholesky_forward(a)[0]
 
 
-def _cholesky_forward(a: Array) -> tuple[_Factored, _Factored]:
-    lower, bad = factor(a)
-    return (jnp.where(bad[..., None, None], jnp.nan, lower), bad), (lower, bad)
+def _cholesky_forward(a: Array) -> tuple[_Pair, Factor]:
+    lower, bad, failed_pivot = saved = factor(a)
+    return (unless(bad, jnp.nan, lower), failed_pivot), saved
 
 
-def _cholesky_backward(saved: _Factored, cotangents: _Factored) -> tuple[Array]:
+def _cholesky_backward(saved: Factor, cotangents: _Pair) -> tuple[Array]:
     """The symmetric part of `L^-T lower_half(L^T cotangent) L^-1`."""
-    (lower, bad), (cotangent, _) = saved, cotangents
+    (lower, bad, _), (cotangent, _) = saved, cotangents
     used = is_used(cotangent).any((-2, -1))
-    cotangent = jnp.where(bad[..., None, None], 0, jnp.tril(cotangent))
     inverse = invert(lower)
-    gradient = product(inverse.mT, lower_half(product(lower.mT, cotangent)), inverse)
-    return (mark_bad(symmetrise(gradient), bad, used),)
+    inner = lower_half(product(lower.mT, unless(bad, 0, jnp.tril(cotangent))))
+    return (mark_bad(symmetrise(product(inverse.mT, inner, inverse)), bad, used),)
 
 
 _cholesky.defvjp(_cholesky_forward, _cholesky_backward)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _checked_logdet(function: str, a: Array) -> Array:
-    value, bad = _logdet(widen(a))
-    check_definite(function, widen(a), bad)
-    return value
-
-
 @jax.custom_vjp
-def _logdet(a: Array) -> _Factored:
+def _logdet(a: Array) -> _Pair:
     return _logdet_forward(a)[0]
 
 
-def _logdet_forward(a: Array) -> tuple[_Factored, _Factored]:
-    lower, bad = factor(a)
-    return (jnp.where(bad, jnp.nan, 2 * jnp.log(diagonal(lower)).sum(-1)), bad), (lower, bad)
+def _logdet_forward(a: Array) -> tuple[_Pair, Factor]:
+    lower, bad, failed_pivot = saved = factor(a)
+    return (unless(bad, jnp.nan, 2 * jnp.log(diagonal(lower)).sum(-1)), failed_pivot), saved
 
 
-def _logdet_backward(saved: _Factored, cotangents: _Factored) -> tuple[Array]:
+def _logdet_backward(saved: Factor, cotangents: _Pair) -> tuple[Array]:
     """The inverse, `L^-T L^-1`."""
-    (lower, bad), (cotangent, _) = saved, cotangents
+    (lower, bad, _), (cotangent, _) = saved, cotangents
     inverse = invert(lower)
     weight = mark_bad(cotangent, bad, is_used(cotangent))
     return (weight[..., None, None] * product(inverse.mT, inverse),)

@@ -1,8 +1,13 @@
-"""Which matrices take the unrolled path, and which go to LAPACK or cuSOLVER."""
+"""Which matrices take the unrolled path, and which go to LAPACK or cuSOLVER.
+
+`python -m benchmarks.crossovers` measures a column of this table. The path depends on the
+matrix's size alone, so the batch around a matrix does not change how it is computed.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+import jax
 from jax import lax
 
 from policysample._types import Array
@@ -11,15 +16,29 @@ _Result = TypeVar("_Result")
 
 
 class Crossover(NamedTuple):
-    """The largest matrix size that is unrolled, on a CPU and on any other backend."""
+    """The largest size that is unrolled.
+
+    `older_cpu` is for JAX before 0.11.2, which fuses across the barriers between the steps.
+    `gpu` serves every backend but the CPU.
+    """
 
     cpu: int
+    older_cpu: int
     gpu: int
 
 
-FACTOR = Crossover(cpu=16, gpu=8)
-SOLVE = Crossover(cpu=16, gpu=8)
-PRODUCT = Crossover(cpu=16, gpu=8)
+FACTOR = Crossover(cpu=24, older_cpu=8, gpu=8)
+SOLVE_MATRIX = Crossover(cpu=12, older_cpu=8, gpu=8)
+SOLVE_VECTOR = Crossover(cpu=24, older_cpu=24, gpu=8)
+PRODUCT = Crossover(cpu=24, older_cpu=24, gpu=8)
+EIGH = Crossover(cpu=8, older_cpu=4, gpu=0)
+
+
+def on_backend(crossover: Crossover, backend: str) -> int:
+    """The largest size that this backend unrolls."""
+    if backend != "cpu":
+        return crossover.gpu
+    return crossover.cpu if jax.__version_info__ >= (0, 11, 2) else crossover.older_cpu
 
 
 def by_size(
@@ -30,7 +49,10 @@ def by_size(
     *arrays: Array,
 ) -> _Result:
     """Apply the path that suits matrices of this size, on the backend that compiles it."""
-    on_cpu, on_gpu = (unrolled if size <= largest else library for largest in crossover)
+    on_cpu, on_gpu = (
+        unrolled if size <= on_backend(crossover, backend) else library
+        for backend in ("cpu", "gpu")
+    )
     if on_cpu is on_gpu:
         return on_cpu(*arrays)
     return lax.platform_dependent(*arrays, cpu=on_cpu, default=on_gpu)

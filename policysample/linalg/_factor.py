@@ -3,34 +3,50 @@
 The stand-in keeps every derivative of a bad matrix finite, so a zero cotangent stays zero.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import zero_from_primal
 
 from policysample._types import Array
 from policysample.linalg._crossovers import FACTOR, by_size
-from policysample.linalg._matrices import diagonal, identity_like, positions, product, symmetrise
+from policysample.linalg._matrices import (
+    diagonal,
+    identity_like,
+    positions,
+    product,
+    symmetrise,
+    unless,
+)
 from policysample.linalg._substitution import invert
 
 
+class Factor(NamedTuple):
+    """`failed_pivot` is -1 unless `bad`. It stands apart since it costs more, if it is used."""
+
+    lower: Array
+    bad: Array
+    failed_pivot: Array
+
+
 @jax.custom_jvp
-def factor(a: Array) -> tuple[Array, Array]:
-    """The lower factor from the lower triangle, and whether each matrix is bad."""
+def factor(a: Array) -> Factor:
+    """Factor the symmetric matrices whose lower triangles `a` holds."""
     if a.size == 0:
-        return a, jnp.zeros(a.shape[:-2], bool)
-    lower, bad = by_size(FACTOR, a.shape[-1], _column_by_column, _library_factor, a)
-    return jnp.where(bad[..., None, None], identity_like(a), lower), bad
+        return Factor(a, jnp.zeros(a.shape[:-2], bool), jnp.full(a.shape[:-2], -1, jnp.int32))
+    lower, bad, pivot = by_size(FACTOR, a.shape[-1], column_by_column, library_factor, a)
+    return Factor(unless(bad, identity_like(a), lower), bad, jnp.where(bad, pivot, -1))
 
 
 @factor.defjvp
-def _factor_jvp(
-    primals: tuple[Array], tangents: tuple[Array]
-) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    lower, bad = factor(*primals)
+def _factor_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Factor, Factor]:
+    lower, bad, pivot = result = factor(*primals)
     inverse = invert(lower)
-    tangent = jnp.where(bad[..., None, None], 0, symmetrise(*tangents))
+    tangent = unless(bad, 0, symmetrise(*tangents))
     lower_dot = product(lower, lower_half(product(inverse, tangent, inverse.mT)))
-    return (lower, bad), (lower_dot, jax.custom_derivatives.zero_from_primal(bad))
+    return result, Factor(lower_dot, zero_from_primal(bad), zero_from_primal(pivot))
 
 
 def lower_half(a: Array) -> Array:
@@ -39,7 +55,7 @@ def lower_half(a: Array) -> Array:
     return jnp.where(below > 0, a, jnp.where(below == 0, 0.5 * a, 0))
 
 
-def _column_by_column(a: Array) -> tuple[Array, Array]:
+def column_by_column(a: Array) -> Factor:
     columns: list[Array] = []
     for j in range(a.shape[-1]):
         rest = a[..., :, j]
@@ -49,28 +65,32 @@ def _column_by_column(a: Array) -> tuple[Array, Array]:
         # One loop a column. Fused, each column would compute all earlier ones again.
         columns.append(lax.optimization_barrier(column))
     # A pivot that is not positive and finite makes every later pivot NaN.
-    return jnp.stack(columns, -1), ~(columns[-1][..., -1] > 0)
+    good = [column[..., j] > 0 for j, column in enumerate(columns)]
+    return Factor(jnp.stack(columns, -1), ~good[-1], jnp.stack(good).sum(0, dtype=jnp.int32))
 
 
-def _library_factor(a: Array) -> tuple[Array, Array]:
+def library_factor(a: Array) -> Factor:
     lower = lax.linalg.cholesky(a, symmetrize_input=False)
     # Some LAPACKs pass a NaN or infinite pivot without a word.
-    return lower, ~jnp.isfinite(diagonal(lower)).all(-1)
+    bad = ~jnp.isfinite(diagonal(lower)).all(-1)
+    return Factor(lower, bad, _search_for_the_pivot(a, bad))
 
 
-@jax.jit
-def failed_pivot(a: Array) -> Array:
-    """The first pivot that is not positive and finite, or -1 if there is none."""
-    n = a.shape[-1]
-    a = lax.stop_gradient(a)
+def _search_for_the_pivot(a: Array, bad: Array) -> Array:
+    """Eliminate until every bad matrix has failed: JAX drops the pivot that LAPACK reports."""
 
-    def eliminate(j: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        rest, failed = state
-        column = rest[..., :, j]
-        pivot = column[..., j]
-        failed = jnp.where((failed < 0) & ~((pivot > 0) & (pivot < jnp.inf)), j, failed)
-        column /= jnp.sqrt(pivot)[..., None]
-        return rest - column[..., :, None] * column[..., None, :], failed
+    def eliminate(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        j, rest, searching, passed = state
+        column = lax.dynamic_index_in_dim(rest, j, -1, keepdims=False)
+        pivot = lax.dynamic_index_in_dim(column, j, -1)
+        searching &= ((pivot > 0) & (pivot < jnp.inf))[..., 0]
+        column /= jnp.sqrt(pivot)
+        rest -= column[..., :, None] * column[..., None, :]
+        return j + 1, rest, searching, passed + searching.astype(jnp.int32)
 
-    failed = jnp.full(a.shape[:-2], -1, jnp.int32)
-    return lax.fori_loop(jnp.int32(0), jnp.int32(n), eliminate, (a, failed))[1] if n else failed
+    def unfinished(state: tuple[Array, ...]) -> Array:
+        j, _, searching, _ = state
+        return (j < a.shape[-1] - 1) & searching.any()
+
+    start = (jnp.int32(0), a, bad, jnp.zeros_like(bad, jnp.int32))
+    return lax.while_loop(unfinished, eliminate, start)[-1]

@@ -13,7 +13,11 @@ from policysample.linalg._crossovers import PRODUCT, by_size
 
 def as_square(function: str, name: str, value: ArrayLike) -> Array:
     """A floating-point array whose last two axes are equal."""
-    a = as_float(function, name, value)
+    return check_square(function, name, as_float(function, name, value))
+
+
+def check_square(function: str, name: str, a: Array) -> Array:
+    """`a`, given that its last two axes are equal."""
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise ValueError(f"{function}: {name} must have shape [..., n, n], got {a.shape}")
     return a
@@ -36,6 +40,11 @@ def diagonal(a: Array) -> Array:
     return lax.slice_in_dim(flat, 0, n * n, n + 1, axis=-1)
 
 
+def unless(bad: Array, stand_in: Array | float, x: Array) -> Array:
+    """`x`, with a stand-in for the rows that are `bad`, which has the batch shape."""
+    return jnp.where(jnp.expand_dims(bad, range(bad.ndim, x.ndim)), stand_in, x)
+
+
 def symmetrise(a: Array) -> Array:
     """The mean of `a` and its transpose, formed so that it cannot overflow."""
     return 0.5 * a + 0.5 * a.mT
@@ -48,15 +57,15 @@ def product(*matrices: Array) -> Array:
 
 def _product_of_two(a: Array, b: Array) -> Array:
     size = max(*a.shape[-2:], b.shape[-1])
-    return by_size(PRODUCT, size, _sum_of_outer_products, _library_product, a, b)
+    return by_size(PRODUCT, size, sum_of_outer_products, library_product, a, b)
 
 
-def _sum_of_outer_products(a: Array, b: Array) -> Array:
+def sum_of_outer_products(a: Array, b: Array) -> Array:
     # Without the barrier, XLA would compute each entry of an operand once for every use.
     a, b = lax.optimization_barrier(a), lax.optimization_barrier(b)
     terms = [a[..., :, k : k + 1] * b[..., k : k + 1, :] for k in range(a.shape[-1])]
-    return functools.reduce(lax.add, terms) if terms else _library_product(a, b)
+    return functools.reduce(lax.add, terms) if terms else library_product(a, b)
 
 
-def _library_product(a: Array, b: Array) -> Array:
+def library_product(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)

@@ -6,22 +6,23 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._types import Array
-from policysample.linalg._crossovers import SOLVE, by_size
+from policysample.linalg._crossovers import SOLVE_MATRIX, SOLVE_VECTOR, by_size
 from policysample.linalg._matrices import identity_like
 
 
-def solve(lower: Array, b: Array, *, transpose: bool = False) -> Array:
+def substitute(lower: Array, b: Array, *, transpose: bool = False) -> Array:
     """`x` with `lower @ x = b`, or `lower.mT @ x = b`, for `b` of shape `[..., n, m]`."""
-    paths = (functools.partial(path, transpose) for path in (_row_by_row, _library_solve))
-    return by_size(SOLVE, lower.shape[-1], *paths, lower, b)
+    unrolled, library = (functools.partial(path, transpose) for path in (row_by_row, library_solve))
+    crossover = SOLVE_VECTOR if b.shape[-1] == 1 else SOLVE_MATRIX
+    return by_size(crossover, lower.shape[-1], unrolled, library, lower, b)
 
 
 def invert(lower: Array) -> Array:
     """The inverse, which is lower triangular too."""
-    return solve(lower, identity_like(lower))
+    return substitute(lower, identity_like(lower))
 
 
-def _row_by_row(transpose: bool, lower: Array, b: Array) -> Array:
+def row_by_row(transpose: bool, lower: Array, b: Array) -> Array:
     n = lower.shape[-1]
     matrix = lower.mT if transpose else lower
     rows: dict[int, Array] = {}
@@ -33,5 +34,5 @@ def _row_by_row(transpose: bool, lower: Array, b: Array) -> Array:
     return jnp.stack([rows[i] for i in range(n)], -2) if n else b
 
 
-def _library_solve(transpose: bool, lower: Array, b: Array) -> Array:
+def library_solve(transpose: bool, lower: Array, b: Array) -> Array:
     return lax.linalg.triangular_solve(lower, b, left_side=True, lower=True, transpose_a=transpose)

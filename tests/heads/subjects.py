@@ -89,6 +89,22 @@ def _squashed_entropy(params):
     return (_gaussian(params).entropy() + mean_slope).sum()
 
 
+def _correlated(params):
+    return stats.multivariate_normal(params.mean, params.scale_tril @ params.scale_tril.T)
+
+
+def _correlated_kl(p, q):
+    # The mean of a quadratic is its mean over these 2 D points.
+    steps = np.sqrt(len(p.mean)) * p.scale_tril.T
+    x = p.mean + np.vstack([steps, -steps])
+    return (_correlated(p).logpdf(x) - _correlated(q).logpdf(x)).mean()
+
+
+def _correlated_to_uniform(params, actions, _):
+    values, vectors = np.linalg.eigh(_correlated(params).cov)
+    return stats.norm.cdf((actions - params.mean) @ vectors / np.sqrt(values))
+
+
 SUBJECTS = {
     "categorical": categorical(5),
     "normal": Subject(
@@ -98,6 +114,15 @@ SUBJECTS = {
         entropy=lambda params: _gaussian(params).entropy().sum(),
         kl=_gaussian_kl,
         to_uniform=lambda params, actions, _: _gaussian(params).cdf(actions),
+        continuous=True,
+    ),
+    "multivariate_normal": Subject(
+        ps.multivariate_normal,
+        3,
+        log_prob=lambda params, x: _correlated(params).logpdf(x).reshape(x.shape[:-1]),
+        entropy=lambda params: _correlated(params).entropy(),
+        kl=_correlated_kl,
+        to_uniform=_correlated_to_uniform,
         continuous=True,
     ),
     "tanh_normal": Subject(

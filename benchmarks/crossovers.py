@@ -1,0 +1,59 @@
+"""Time each unrolled path against the library call, to fill `linalg/_crossovers.py`.
+
+Each cell is the library's time over the unrolled path's. Where the unrolled path loses, the cell
+also says by how many microseconds.
+"""
+
+import argparse
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks.case import Contender
+from benchmarks.matrices import positive_definite
+from benchmarks.timing import interleave, jax_timer
+from policysample.linalg import _decomposition, _factor, _matrices, _substitution
+
+_Path = Callable[..., Any]
+
+
+def _twice(function: _Path) -> _Path:
+    return lambda a: function(a, a)
+
+
+def _on_a_vector(function: _Path) -> _Path:
+    return lambda a: function(False, a, a[..., :1])
+
+
+_SOLVES = _substitution.row_by_row, _substitution.library_solve
+_PATHS: dict[str, list[_Path]] = {
+    "factor": [lambda a: _factor.column_by_column(a)[:2], lambda a: _factor.library_factor(a)[:2]],
+    "solve": [_twice(functools.partial(solve, False)) for solve in _SOLVES],
+    "solve-vector": [_on_a_vector(solve) for solve in _SOLVES],
+    "product": [_twice(_matrices.sum_of_outer_products), _twice(_matrices.library_product)],
+    "eigh": [_decomposition.by_jacobi, _decomposition.by_library],
+}
+
+
+def main() -> None:
+    """Print a line for each size, with a cell for each batch."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.crossovers", description=__doc__)
+    parser.add_argument("op", choices=_PATHS)
+    parser.add_argument("--sizes", type=int, nargs="+", default=[2, 4, 6, 8, 12, 16, 24, 32])
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 16, 256, 4096, 65536])
+    options = parser.parse_args()
+    print("   n", *(f"{batch:>16}" for batch in options.batches))
+    for n in options.sizes:
+        print(f"{n:>4}", *(_cell(options.op, batch, n) for batch in options.batches), flush=True)
+
+
+def _cell(op: str, batch: int, n: int) -> str:
+    timers = [jax_timer(Contender(path, [positive_definite(batch, n)])) for path in _PATHS[op]]
+    interleave(timers, 3)
+    unrolled, library = (min(timer.seconds) * 1e6 for timer in timers)
+    behind = f" (+{unrolled - library:.0f})" if unrolled > library else ""
+    return f"{library / unrolled:.2f}x{behind}".rjust(16)
+
+
+if __name__ == "__main__":
+    main()

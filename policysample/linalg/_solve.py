@@ -1,0 +1,107 @@
+"""Triangular systems, for batches that broadcast and may hold bad systems."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import zero_from_primal
+
+from policysample._arguments import as_float
+from policysample._checks import check
+from policysample._numerics import laid_out_like, widen_together
+from policysample._types import Array, ArrayLike
+from policysample.linalg._matrices import as_square, diagonal, identity_like, product, unless
+from policysample.linalg._substitution import substitute
+
+_Pair = tuple[Array, Array]
+
+
+def solve_triangular(l: ArrayLike, b: ArrayLike, *, transpose: bool = False) -> Array:  # noqa: E741
+    """`x` with `l @ x = b`, or `l.mT @ x = b`. Only the lower triangle of `l` is read.
+
+    `b` holds vectors `[..., n]` if it has one axis, or one fewer than `l`. Otherwise it holds
+    matrices `[..., n, m]`. The batch axes broadcast, and a shared `l` is never copied.
+    A column with no finite solution comes back NaN, with a zero gradient.
+
+    Example:
+        >>> print(ps.linalg.solve_triangular([[2, 0], [1, 3]], [2, 7]))
+        [1. 2.]
+    """
+    return _validated("linalg.solve_triangular", l, b, (bool(transpose),))
+
+
+def cho_solve(l: ArrayLike, b: ArrayLike) -> Array:  # noqa: E741
+    """`x` with `a @ x = b`, given `l = cholesky(a)`. `b` is as in `solve_triangular`.
+
+    Example:
+        >>> print(ps.linalg.cho_solve(ps.linalg.cholesky([[4, 2], [2, 10]]), [8, 22]))
+        [1. 2.]
+    """
+    return _validated("linalg.cho_solve", l, b, (False, True))
+
+
+def _validated(function: str, lower: ArrayLike, b: ArrayLike, steps: tuple[bool, ...]) -> Array:
+    lower, b = as_square(function, "l", lower), as_float(function, "b", b)
+    are_vectors = b.ndim in (1, lower.ndim - 1)
+    shape = (*b.shape, 1) if are_vectors else b.shape
+    batches = zip(reversed(lower.shape[:-2]), reversed(shape[:-2]), strict=False)
+    if shape[-2:-1] != lower.shape[-1:] or any(x != y and 1 not in (x, y) for x, y in batches):
+        n = lower.shape[-1]
+        raise ValueError(
+            f"{function}: for l of shape {lower.shape}, b must be vectors [..., {n}] with one axis "
+            f"fewer than l, or matrices [..., {n}, m], with batch axes that broadcast; got "
+            f"{b.shape}. For many vectors and one l, pass l[None]"
+        )
+    x = solve(function, steps, lower, b.reshape(shape)).astype(jnp.result_type(lower, b))
+    return x[..., 0] if are_vectors else x
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def solve(function: str, steps: tuple[bool, ...], lower: Array, b: Array) -> Array:
+    """Solve for matrices `b`, once for each of `steps`, which say whether to transpose."""
+    lower, b = widen_together(lower, b)
+    batch = np.broadcast_shapes(lower.shape[:-2], b.shape[:-2])
+    b = jnp.broadcast_to(b, batch + b.shape[-2:])
+    if b.size == 0:
+        return b
+    # Batch axes that share one matrix become more columns of one system.
+    sizes = (1,) * (b.ndim - lower.ndim) + lower.shape[:-2]
+    shared = [axis for axis, size in enumerate(sizes) if size < batch[axis]]
+    own = tuple(size for axis, size in enumerate(batch) if axis not in shared)
+    places = range(len(own) + 1, b.ndim - 1)
+    moved = jnp.moveaxis(b, shared, places)
+    x = moved.reshape(*own, b.shape[-2], math.prod(moved.shape[len(own) + 1 :]))
+    lower = lower.reshape(own + lower.shape[-2:])
+    for transpose in steps:
+        x, bad = _guarded(transpose, lower, laid_out_like(x, lower[..., :1]))
+        x = jnp.where(bad, jnp.nan, x)
+    x = jnp.moveaxis(x.reshape(moved.shape), places, shared)
+    check(
+        function,
+        "no finite solution: the matrix is singular, or an input is not finite",
+        lambda: jnp.isnan(x).any((-2, -1)),
+        place="at batch index",
+    )
+    return x
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _guarded(transpose: bool, lower: Array, b: Array) -> _Pair:
+    """The solution, with zeros standing in for its bad columns, and which those are."""
+    x = substitute(lower, b, transpose=transpose)
+    # Every fault but an infinite diagonal shows in the solution, so `lower` is read only once.
+    bad = ~(jnp.isfinite(x) & jnp.isfinite(diagonal(lower))[..., None]).all(-2, keepdims=True)
+    return jnp.where(bad, 0, x), bad
+
+
+@_guarded.defjvp
+def _guarded_jvp(transpose: bool, primals: _Pair, tangents: _Pair) -> tuple[_Pair, _Pair]:
+    (lower, b), (lower_dot, b_dot) = primals, tangents
+    x, bad = _guarded(transpose, lower, b)
+    singular = ~jnp.isfinite(jnp.tril(lower)).all((-2, -1)) | (diagonal(lower) == 0).any(-1)
+    lower_dot = jnp.tril(lower_dot)
+    change = jnp.where(bad, 0, b_dot - product(lower_dot.mT if transpose else lower_dot, x))
+    x_dot = substitute(unless(singular, identity_like(lower), lower), change, transpose=transpose)
+    return (x, bad), (x_dot, zero_from_primal(bad))

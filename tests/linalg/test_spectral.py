@@ -1,0 +1,150 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import policysample as ps
+from policysample import linalg
+from policysample.linalg._crossovers import EIGH
+from policysample.linalg._decomposition import by_jacobi, by_library
+from tests.linalg.matrices import (
+    CONDITION,
+    around,
+    assert_stable,
+    easy_batch,
+    hard_batch,
+    norm,
+    symmetric,
+    with_spectrum,
+)
+from tests.support import (
+    as_float64,
+    assert_close,
+    assert_derivatives,
+    assert_equal,
+    assert_trees_close,
+    gradient,
+    inf,
+    nan,
+    normals,
+    raises,
+)
+
+both_paths = pytest.mark.parametrize("n", [3, EIGH.cpu + 1])
+
+
+def assert_decomposes(a, values, vectors, dtype):
+    assert values.dtype == vectors.dtype == dtype
+    a, values, vectors = map(as_float64, (a, values, vectors))
+    assert (np.diff(values) >= 0).all()
+    assert_stable(vectors * values[:, None] @ vectors.mT - a, norm(a), dtype)
+    assert_stable(vectors.mT @ vectors - np.eye(a.shape[-1]), 1, dtype)
+    sizes = np.abs(vectors)
+    first_large = (sizes >= 0.9999 * sizes.max(1, keepdims=True)).argmax(1, keepdims=True)
+    assert (np.take_along_axis(vectors, first_large, 1) > 0).all()
+
+
+@around(EIGH)
+def test_backward_error(n, dtype):
+    a = hard_batch(n, dtype)
+    with jax.enable_x64(dtype == np.float64):
+        decomposition, root = jax.jit(lambda a: (linalg.eigh(a), linalg.sqrtm(a)))(a)
+    assert_decomposes(a, *decomposition, dtype)
+    assert_stable(as_float64(root) @ as_float64(root) - a, norm(a), dtype)
+
+
+@pytest.mark.parametrize("dtype", CONDITION)
+@pytest.mark.parametrize("n", [2, 5, 8])
+def test_jacobi_converges_on_any_symmetric_matrix(n, dtype):
+    indefinite = symmetric(500, n, n)
+    special = [np.ones((n, n)), np.eye(n)[::-1], np.diag(-np.arange(1, n + 1)), 1 - np.eye(n)]
+    scales = np.array([1e-30, 1e37])[:, None, None]
+    a = np.concatenate([hard_batch(n, dtype), indefinite, special, scales * indefinite[:2]])
+    with jax.enable_x64(dtype == np.float64):
+        assert_decomposes(a.astype(dtype), *jax.jit(by_jacobi)(a.astype(dtype))[:2], dtype)
+
+
+def test_both_paths_give_the_same_order_and_signs():
+    # Every eigenvector of the last matrix has two largest entries.
+    a = np.array([*easy_batch(200, n=4), 2 * np.eye(4) + np.eye(4, k=1) + np.eye(4, k=-1)], "f4")
+    assert_trees_close(jax.jit(by_jacobi)(a), jax.jit(by_library)(a), 2e-5)
+
+
+def test_a_matrix_ignores_the_batch_around_it():
+    a = np.stack([np.diag([3, 1, 2]) + 1e-3, symmetric(3, 3)]).astype("f4")
+    mapped = jax.vmap(jax.vmap(linalg.eigh))(a[:, None])
+    assert_trees_close([x[0, 0] for x in mapped], linalg.eigh(a[0]))
+    for x, y in zip(linalg.eigh(a), linalg.eigh(a[[0, 0]]), strict=True):
+        assert_equal(x[0], y[0])
+
+
+def test_the_input_is_symmetrised():
+    assert_close(linalg.eigh([[2, 2], [0, 2]])[0], [1, 3])
+    assert_close(linalg.sqrtm([[5, 8], [0, 5]]), [[2, 1], [1, 2]])
+
+
+def test_repeated_eigenvalues():
+    assert_close(gradient(linalg.sqrtm, 4 * jnp.eye(2)), np.full((2, 2), 0.25))
+
+    def top_product(a):
+        top = linalg.eigh(a)[1][:, -1]
+        return top[0] * top[2]
+
+    expected = [[0, 0, 0.1], [0, 0, 0], [0.1, 0, 0]]
+    assert_close(gradient(top_product, np.diag([2.0, 2.0, 7.0])), expected)
+
+
+@both_paths
+def test_the_projector_onto_a_repeated_eigenvalue_has_the_right_gradient(n):
+    a = with_spectrum([[2] * (n - 1) + [3]] * 200).astype("f4")
+    weights = normals(1, n, n)
+
+    def through(columns):
+        def loss(a):
+            vectors = linalg.eigh(a)[1][..., columns]
+            return weights * jnp.matmul(vectors, vectors.mT, precision="highest")
+
+        return gradient(loss, a)
+
+    assert_close(through(slice(0, -1)), -through(slice(-1, None)), 1e-4)
+
+
+@pytest.mark.parametrize("scale", [1e8, 1e-10])
+def test_scale(scale):
+    slopes = gradient(lambda a: linalg.eigh(a)[1][:, -1].prod(), scale * np.diag([1.0, 3.0]))
+    assert_close(scale * slopes, [[0, 0.25], [0.25, 0]])
+
+
+@both_paths
+def test_derivatives(n):
+    assert_derivatives(linalg.eigh, easy_batch(2, n=n), symmetric(2, n, n))
+    repeated = with_spectrum([np.ones(n), 1 + np.arange(n) // 2])
+    assert_derivatives(linalg.sqrtm, repeated, symmetric(2, n, n))
+
+
+@both_paths
+def test_a_bad_matrix_spoils_nothing_else(n):
+    a = easy_batch(4, n=n)
+    a[1, 0, 1], a[2, 0, 0], a[3] = nan, inf, -a[3]
+
+    def loss(a):
+        results = *linalg.eigh(a), linalg.sqrtm(a)
+        return sum((x**3)[0].sum() for x in results), results
+
+    slopes, results = jax.jit(jax.grad(loss, has_aux=True))(a)
+    spoiled = [np.isnan(x).reshape(4, -1).mean(1) for x in results]
+    assert_equal(spoiled, [[0, 1, 1, 0], [0, 1, 1, 0], [0, 1, 1, 1]])
+    assert np.isfinite(slopes).all() and slopes[0].any() and not slopes[1:].any()
+
+
+def test_a_singular_matrix_has_a_root():
+    a = np.concatenate([with_spectrum([[0, 0, 1]] * 99), np.zeros((1, 3, 3))]).astype("f4")
+    assert_close(linalg.sqrtm(a), a, 1e-3)
+    assert np.isfinite(gradient(linalg.sqrtm, a)).all()
+
+
+def test_checked_names_the_bad_matrix():
+    with raises(ps.CheckError, "linalg.eigh: the matrix holds NaN or inf, at batch index 1"):
+        ps.checked(linalg.eigh)([[[1]], [[nan]]])
+    with raises(ps.CheckError, "linalg.sqrtm", "semi-definite, at batch index 1"):
+        ps.checked(linalg.sqrtm)([[[1]], [[-1]]])

@@ -1,0 +1,38 @@
+"""The benchmark runs, and its contenders do the same work. No test asserts a time."""
+
+import json
+
+import jax
+import pytest
+
+from benchmarks import __main__ as command
+from benchmarks import matrices, sampling, scoring
+
+SMALL = [
+    sampling.categorical(4, 5, draws=3),
+    sampling.normal(512),
+    scoring.score(4, 5),
+    *(matrices.case(work, 4, 2) for work in matrices.WORKS),
+]
+
+
+@pytest.mark.parametrize("case", SMALL, ids=lambda case: case.work)
+def test_contenders_match_the_reference(case):
+    race = case.build(True)
+    for contender in (race.ours, *race.peers.values()):
+        if contender.error:
+            result = jax.jit(contender.function)(*contender.arguments)
+            assert contender.error(result) < 1e-5
+            assert contender.error(jax.tree.map(lambda x: 0 * x, result)) > 1e-2
+
+
+def test_the_command_prints_and_saves_its_rows(monkeypatch, tmp_path, capsys):
+    monkeypatch.setitem(command.SUITES, "cpu", SMALL)
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)  # Later tests would compile again.
+    saved = tmp_path / "rows.json"
+    command.main(["--suite", "cpu", "--only", "cholesky", "--rounds", "1", "--json", str(saved)])
+    rows = json.loads(saved.read_text())["rows"]
+    assert [row["call"] for row in rows] == ["batched", "vmap"]
+    times = {name: figures["microseconds"] for name, figures in rows[0]["contenders"].items()}
+    assert rows[0]["ratio"] == min(times["jnp"], times["lax"]) / times["ours"]
+    assert capsys.readouterr().out.count("| cholesky") == 2

@@ -1,0 +1,93 @@
+"""What a GPU would be given to compile. `jax.export` lowers for CUDA without one."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import policysample as ps
+from policysample.agents import ppo
+from tests.heads.subjects import SUBJECTS
+from tests.heads.test_conformance import everything
+
+KEY = jax.random.key(0)
+
+
+def lowered(f, *args):
+    return jax.export.export(jax.jit(f), platforms=["cuda"])(*args).mlir_module()
+
+
+def assert_fit_for_a_gpu(text):
+    assert "callback" not in text
+    assert "lapack" not in text
+    for product in re.findall(r"stablehlo\.(?:dot|convolution).*", text):
+        assert "precision = [HIGHEST, HIGHEST]" in product
+
+
+def with_gradient(f):
+    def total(x):
+        results = f(x)
+        floats = [y for y in jax.tree.leaves(results) if jnp.issubdtype(y.dtype, jnp.floating)]
+        return sum((y**2).sum() for y in floats), results
+
+    return jax.grad(total, has_aux=True)
+
+
+def of_logits(x):
+    action, flags = ps.argmax(x), x > 0
+    steps = {"rewards": x, "values": x, "next_values": x, "terminated": flags, "truncated": flags}
+    keys = ps.random.split(ps.random.fold_in(KEY, action[0]))
+    plain = (ps.random.bits, ps.random.uniform, ps.random.normal, ps.random.gumbel)
+    return [
+        ps.log_softmax(ps.logits.temperature(ps.logits.mask(x, flags), 0.5)),
+        ps.gather(x, action) + ps.max(x),
+        ps.categorical.sample(keys[0], x, shape=3),
+        ps.categorical.log_prob_and_entropy(x, action),
+        [draw(ps.random.skip(keys[1], 1), 5) for draw in plain],
+        ps.returns.gae(**steps, gamma=0.9, lam=0.9),
+        ps.losses.ppo_policy(x, x, x) + ps.losses.ppo_value(x, x),
+        ps.tf_compat.stateless_categorical(x, 3, action[:2]),
+        ps.tf_compat.stateless_normal([3], action[:2]),
+    ]
+
+
+def of_matrices(a):
+    linalg = ps.linalg
+    unary = [linalg.cholesky, linalg.try_cholesky, linalg.logdet, linalg.det, linalg.eigh]
+    unary += [linalg.sqrtm, linalg.trace, lambda a: linalg.diag_embed(linalg.diag(a))]
+    return [f(a) for f in unary], linalg.solve_triangular(a, a[0, 0]), linalg.cho_solve(a, a)
+
+
+@pytest.mark.parametrize(
+    ("f", "shape"),
+    [(of_logits, (4, 6)), (of_logits, (4, 70)), (of_matrices, (2, 3, 3)), (of_matrices, (2, 9, 9))],
+)
+def test_functions(f, shape):
+    assert_fit_for_a_gpu(lowered(with_gradient(f), jnp.zeros(shape, jnp.bfloat16)))
+
+
+@pytest.mark.parametrize("subject", SUBJECTS.values(), ids=SUBJECTS)
+def test_heads(subject):
+    every_function = with_gradient(lambda flat: everything(subject, KEY, flat, flat, shape=2))
+    assert_fit_for_a_gpu(lowered(every_function, subject.flat(4)))
+
+
+@pytest.mark.parametrize("name", ps.envs.names())
+def test_a_whole_ppo_step(name):
+    static = {"env": ps.envs.make(name), "config": ppo.Config()}
+    state = jax.eval_shape(functools.partial(ppo.init, **static), KEY)
+    text = lowered(functools.partial(ppo.step, **static), KEY, state)
+    assert "stablehlo.dot_general" in text
+    assert_fit_for_a_gpu(text)
+
+
+def test_a_default_precision_product_would_be_found():
+    with pytest.raises(AssertionError):
+        assert_fit_for_a_gpu(lowered(lambda x: x @ x, jnp.eye(3)))
+
+
+def test_a_callback_would_be_found():
+    with pytest.raises(NotImplementedError, match="callback"):
+        lowered(lambda x: jax.debug.callback(print, x), 0.0)

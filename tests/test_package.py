@@ -1,0 +1,61 @@
+"""Promises about the package as a whole."""
+
+import ast
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+
+import policysample as ps
+
+ROOT = Path(__file__).parents[1]
+
+
+def public_objects(module):
+    for name in module.__all__:
+        member = getattr(module, name)
+        if isinstance(member, ModuleType):
+            yield from public_objects(member)
+        elif inspect.isroutine(member) or inspect.isclass(member):
+            yield f"{module.__name__}.{name}", member
+
+
+def test_importing_is_light():
+    program = """
+import sys, jax
+settings = dict(jax.config.values)
+import policysample
+assert dict(jax.config.values) == settings
+assert not {"optax", "matplotlib", "tqdm", "gymnasium"} & set(sys.modules)
+jax.config.update("jax_num_cpu_devices", 3)  # JAX refuses this once a backend has started.
+assert policysample.agents.ppo.train
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_every_public_name_is_documented_with_an_example():
+    assert not [name for name, x in public_objects(ps) if ">>>" not in (x.__doc__ or "")]
+    assert not [name for name, x in public_objects(ps.agents) if not x.__doc__]
+
+
+def test_agents_use_only_the_public_api():
+    for path in (ROOT / "policysample" / "agents").glob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and "policysample.agents" not in node.module:
+                names = [f"{node.module}.{alias.name}" for alias in node.names]
+                assert not any("._" in name for name in names), path
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.name
+)
+def test_the_manuals_examples_run_and_its_links_lead_somewhere(page):
+    text, names = page.read_text(encoding="utf-8"), {}
+    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(example, names)
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
