@@ -74,7 +74,8 @@ def assert_derivatives(f, point, direction=None, tolerance=1e-6):
         step = 1e-5
         here, ahead, behind = (derivatives(along(point, d)) for d in (0, step, -step))
         first, second = jax.tree.map(lambda a, b: (a - b) / (2 * step), ahead[:2], behind[:2])
-        assert np.isfinite(first) and first != 0
+        assert np.isfinite(first)
+        assert first != 0
         assert_close(slope(here[1]), first, tolerance)
         assert_trees_close(here[2], second, tolerance)
         assert_trees_close(here[3], second, tolerance)

@@ -89,5 +89,7 @@ def test_a_default_precision_product_would_be_found():
 
 
 def test_a_callback_would_be_found():
-    with pytest.raises(NotImplementedError, match="callback"):
-        lowered(lambda x: jax.debug.callback(print, x), 0.0)
+    # `jax.export` itself refuses a callback, so this one is lowered for the default device.
+    text = jax.jit(lambda x: jax.debug.callback(print, x)).lower(0.0).as_text()
+    with pytest.raises(AssertionError):
+        assert_fit_for_a_gpu(text)

@@ -46,7 +46,7 @@ def for_actions(spec: Discrete | Box, head: Head | None = None) -> Policy:
         6
     """
     discrete = isinstance(spec, Discrete)
-    default: Head = categorical if discrete else tanh_normal  # type: ignore[assignment]
+    default: Head = categorical if discrete else tanh_normal
     chosen = default if head is None else head
     flat = jax.ShapeDtypeStruct((chosen.output_size(spec.size),), jnp.float32)
     action = jax.eval_shape(lambda x: chosen.mode(chosen.from_output(x, spec.size)), flat)

@@ -121,7 +121,8 @@ def entropy(params: Params) -> Array:
     """The entropy in nats.
 
     Example:
-        >>> print(f"{ps.multivariate_normal.entropy(ps.multivariate_normal.Params([0], [[1]])):.4f}")
+        >>> params = ps.multivariate_normal.Params([0], [[1]])
+        >>> print(f"{ps.multivariate_normal.entropy(params):.4f}")
         1.4189
     """
     return _entropy(_validate("multivariate_normal.entropy", params))
@@ -167,7 +168,8 @@ def from_output(flat: ArrayLike, size: int) -> Params:
     """The mean and standard deviations of `ps.normal.from_output`, then the correlations.
 
     Zeros mean no correlation. The correlation matrix's eigenvalues stay above 0.01, so the factor
-    is well conditioned at any size, and two dimensions correlate by up to 0.99.
+    is well conditioned at any size, and two dimensions correlate by up to 0.99. In float16,
+    a standard deviation stays above 6e-4.
 
     Example:
         >>> print(ps.multivariate_normal.from_output(jnp.zeros(5), 2).scale_tril)
@@ -177,10 +179,10 @@ def from_output(flat: ArrayLike, size: int) -> Params:
     function = "multivariate_normal.from_output"
     flat = as_output(function, flat, output_size(size))
     mean, log_std = _gaussian.from_output(function, widen(flat[..., : 2 * size]), size)
-    lower = jnp.exp(log_std)[..., None] * correlation_factor(widen(flat[..., 2 * size :]), size)
-    # float16 cannot hold the smallest standard deviation.
-    dtype = jnp.float32 if flat.dtype == jnp.float16 else flat.dtype
-    return Params(mean.astype(flat.dtype), lower.astype(dtype))
+    # A correlation factor's diagonal is at least 0.1, and float16 must still hold the product.
+    std = jnp.maximum(jnp.exp(log_std), 10 * float(jnp.finfo(flat.dtype).smallest_normal))
+    lower = std[..., None] * correlation_factor(widen(flat[..., 2 * size :]), size)
+    return Params(mean.astype(flat.dtype), lower.astype(flat.dtype))
 
 
 def _validate(function: str, params: Params, name: str = "params") -> _Validated:

@@ -92,5 +92,5 @@ def _search_for_the_pivot(a: Array, bad: Array) -> Array:
         j, _, searching, _ = state
         return (j < a.shape[-1] - 1) & searching.any()
 
-    start = (jnp.int32(0), a, bad, jnp.zeros_like(bad, jnp.int32))
+    start: tuple[Array, ...] = (jnp.int32(0), a, bad, jnp.zeros_like(bad, jnp.int32))
     return lax.while_loop(unfinished, eliminate, start)[-1]

@@ -33,7 +33,7 @@ def diagonalise(matrix: Array) -> _Pair:
 
     def sweep(state: tuple[Array, _Pair]) -> tuple[Array, _Pair]:
         # Two rounds a step write back into the first buffer, which saves a copy.
-        return state[0] + 1, lax.scan(rotate, state[1], _pairings(n), unroll=2)[0]
+        return state[0] + 1, lax.scan(rotate, state[1], jnp.asarray(_pairings(n)), unroll=2)[0]
 
     _, (matrix, vectors) = lax.while_loop(unconverged, sweep, (jnp.int32(0), (matrix, identity)))
     return _ascending(jnp.stack([matrix[i, i] for i in range(n)]), vectors)

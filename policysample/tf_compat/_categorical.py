@@ -95,5 +95,5 @@ def _count_at_most(totals: Array, targets: Array) -> Array:
         total = jnp.take_along_axis(totals, larger - 1, -1, mode="clip")
         return jnp.where((larger <= classes) & (total <= targets), larger, count), None
 
-    steps = 2 ** np.arange(classes.bit_length(), dtype=np.int32)
+    steps = jnp.asarray(2 ** np.arange(classes.bit_length(), dtype=np.int32))
     return lax.scan(try_step, jnp.zeros_like(targets, jnp.int32), steps, reverse=True)[0]

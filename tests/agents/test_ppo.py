@@ -33,7 +33,7 @@ def train(key, env, config):
 )
 def test_learns(env, head):
     config = dataclasses.replace(SMALL, head=head)
-    state, metrics = train(KEY, env, config)
+    _state, metrics = train(KEY, env, config)
     # One illegal action, anywhere in training, would have made these NaN.
     assert np.isfinite(metrics).all()
     assert metrics.episode_return[0] < 0.7
@@ -71,7 +71,7 @@ def test_seeds_under_vmap_equal_a_loop_of_steps():
 def test_x64_widens_nothing(name):
     def shapes():
         run = functools.partial(ppo.train, env=ps.envs.make(name), config=SMALL)
-        state, metrics = jax.eval_shape(run, KEY)
+        state, _metrics = jax.eval_shape(run, KEY)
         return [leaf.dtype for leaf in jax.tree.leaves((state.params, state.envs.timestep))]
 
     expected = shapes()

@@ -23,8 +23,10 @@ def test_the_default_run_solves_cartpole(capsys):
     folder = Path("runs/ppo-CartPole-v1-seed0")
     summary = json.loads((folder / "summary.json").read_text())
     assert summary["eval_return"] >= 475
-    assert summary["compile_seconds"] > 0 and summary["run_seconds"] > 0
-    assert summary["device"] and summary["versions"]["jax"]
+    assert summary["compile_seconds"] > 0
+    assert summary["run_seconds"] > 0
+    assert summary["device"]
+    assert summary["versions"]["jax"]
     config = ppo.Config(**summary["config"])
     assert config == ppo.Config()
 

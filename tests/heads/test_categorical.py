@@ -123,7 +123,9 @@ def test_a_bad_row_that_the_loss_leaves_out_has_zero_derivatives(classes):
     assert np.isnan(values[:, 1:3]).all()
     assert np.isnan(used[1:3, :2]).all()
     for derivative in left_out:
-        assert np.isfinite(derivative).all() and derivative[0].any() and not derivative[1:].any()
+        assert np.isfinite(derivative).all()
+        assert derivative[0].any()
+        assert not derivative[1:].any()
 
 
 @pytest.mark.parametrize("classes", [4, 23])

@@ -8,7 +8,6 @@ from scipy import integrate, stats
 
 import policysample as ps
 from policysample import tanh_normal
-
 from tests.support import as_float64, assert_close, assert_equal, gradient, inf, nan, raises
 
 KEY = ps.random.stream(0)

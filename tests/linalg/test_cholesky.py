@@ -77,7 +77,9 @@ def test_a_bad_matrix_that_the_loss_leaves_out_has_zero_derivatives(n):
         return (linalg.cholesky(a) ** 3)[0].sum() + linalg.det(a / 4)[0]
 
     for derivative in jax.jit(lambda a: jax.jvp(jax.grad(loss), (a,), (jnp.ones_like(a),)))(a):
-        assert np.isfinite(derivative).all() and derivative[0].any() and not derivative[1:].any()
+        assert np.isfinite(derivative).all()
+        assert derivative[0].any()
+        assert not derivative[1:].any()
 
 
 @pytest.mark.parametrize("function", [linalg.cholesky, linalg.logdet, linalg.det])

@@ -134,7 +134,9 @@ def test_a_bad_matrix_spoils_nothing_else(n):
     slopes, results = jax.jit(jax.grad(loss, has_aux=True))(a)
     spoiled = [np.isnan(x).reshape(4, -1).mean(1) for x in results]
     assert_equal(spoiled, [[0, 1, 1, 0], [0, 1, 1, 0], [0, 1, 1, 1]])
-    assert np.isfinite(slopes).all() and slopes[0].any() and not slopes[1:].any()
+    assert np.isfinite(slopes).all()
+    assert slopes[0].any()
+    assert not slopes[1:].any()
 
 
 def test_a_singular_matrix_has_a_root():
