@@ -1,6 +1,6 @@
 """The rows that are run together. `must` is the least ratio to the fastest peer that we accept."""
 
-from benchmarks import matrices, sampling, scoring
+from benchmarks import filtering, heads, matrices, sampling, scoring
 from benchmarks.case import Case
 
 SUITES: dict[str, list[Case]] = {
@@ -13,6 +13,7 @@ SUITES: dict[str, list[Case]] = {
         scoring.score(4096, 18, must=1.2),
         scoring.score(32, 131072, "bfloat16", must=4),
         sampling.normal(2**20, must=1),
+        filtering.top_p(32, 131072, must=7),
         matrices.case("cholesky", 4096, 4, must=6),
         matrices.case("cholesky", 4096, 8, must=2.5),
         matrices.case("cholesky", 4096, 16, must=1.4),
@@ -29,11 +30,12 @@ SUITES: dict[str, list[Case]] = {
         scoring.score(1048576, 18),
         scoring.score(8192, 131072, "bfloat16"),
         sampling.normal(2**26),
+        filtering.top_p(256, 131072),
         *(matrices.case(work, 2**26 // n**2, n) for work in matrices.WORKS for n in (4, 8, 16, 32)),
     ],
     "classes": [
         case(rows, classes)
-        for case in (sampling.categorical, scoring.score)
+        for case in (sampling.categorical, scoring.score, filtering.top_p)
         for rows, classes in [
             (4096, 2),
             (4096, 12),
@@ -45,5 +47,16 @@ SUITES: dict[str, list[Case]] = {
             (1, 362),
             (1, 50257),
         ]
+    ],
+    "heads": [
+        *(heads.case(name, rows, 6) for rows in (4096, 1) for name in heads.WORKS),
+        *(heads.case("multivariate_normal", rows, 17) for rows in (4096, 1)),
+    ],
+    "matrices": [
+        matrices.case(work, batch, n)
+        for work in matrices.WORKS
+        for n in (1, 2, 3, 6, 8, 9, 12, 16, 24, 25, 32, 64)
+        for batch in (1, 16, 1024, 65536)
+        if batch * n**3 <= 2**28
     ],
 }

@@ -6,15 +6,29 @@ from types import ModuleType
 from policysample import envs, linalg, logits, losses, random, returns, tf_compat
 from policysample._autodiff import forward_mode
 from policysample._checks import CheckError, checked
-from policysample.heads import Head, categorical, multivariate_normal, normal, tanh_normal
+from policysample.heads import (
+    Composite,
+    Head,
+    bernoulli,
+    beta,
+    categorical,
+    multi_categorical,
+    multivariate_normal,
+    normal,
+    tanh_normal,
+    truncated_normal,
+)
 from policysample.ops import argmax, gather, log_softmax, max
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CheckError",
+    "Composite",
     "Head",
     "argmax",
+    "bernoulli",
+    "beta",
     "categorical",
     "checked",
     "envs",
@@ -25,12 +39,14 @@ __all__ = [
     "logits",
     "losses",
     "max",
+    "multi_categorical",
     "multivariate_normal",
     "normal",
     "random",
     "returns",
     "tanh_normal",
     "tf_compat",
+    "truncated_normal",
 ]
 
 

@@ -1,6 +1,7 @@
 """Arithmetic that XLA turns into one vectorised loop."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -75,6 +76,15 @@ def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
 def at_least(x: Array, floor: float | Array) -> Array:
     """`max(x, floor)` in which NaN gives `floor`, with no gradient to `x` at or below it."""
     return jnp.where(x > floor, x, floor)
+
+
+def exp_remainder(x: Array) -> Array:
+    """`exp(x) - 1 - x`, with all its digits near zero, where it is about `x**2 / 2`."""
+    small = jnp.abs(x) < 0.25
+    near = jnp.where(small, x, 0)
+    orders = range(2, 14 if x.dtype == jnp.float64 else 8)
+    series = near * near * polynomial(near, [1 / math.factorial(order) for order in orders])
+    return jnp.where(small, series, jnp.exp(x) - 1 - jnp.where(x == jnp.inf, 0, x))
 
 
 def non_negative(x: Array) -> Array:

@@ -101,6 +101,13 @@ def probs_and_logs(logits: Array, top: Array, log_mass: Array) -> tuple[Array, A
     return exp_non_positive(logs), logs
 
 
+@jax.jit
+def weight(logits: Array, top: Array) -> Array:
+    """float32 `exp(logits - top)`. NaN weighs 0, and so does all below a `top` of +inf."""
+    logits = widen(logits)
+    return exp_non_positive(jnp.where(logits == top, 0, logits - top).astype(jnp.float32))
+
+
 def _largest(logits: Array) -> Array:
     return widen(logits.max(-1))
 

@@ -7,12 +7,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._arguments import as_float, as_scalar_or_like, check_same_shape
+from policysample._arguments import as_flags, as_float, as_scalar_or_like, check_same_shape
 from policysample._checks import check
-from policysample._numerics import alike
+from policysample._numerics import alike, exp_remainder
 from policysample._types import Array, ArrayLike
 
-__all__ = ["ppo_policy", "ppo_value"]
+__all__ = [
+    "kl_k1",
+    "kl_k2",
+    "kl_k3",
+    "ppo_policy",
+    "ppo_value",
+    "sac_actor",
+    "sac_critic",
+    "sac_target",
+    "sac_temperature",
+]
 
 
 def ppo_policy(
@@ -74,6 +84,126 @@ def ppo_value(
     )
     clip = as_scalar_or_like(function, "clip", jnp.inf if clip is None else clip, values)
     return _ppo_value(values, *lax.stop_gradient((targets, old_values, clip)))
+
+
+def sac_target(
+    *,
+    rewards: ArrayLike,
+    next_q: ArrayLike,
+    next_log_prob: ArrayLike,
+    terminated: ArrayLike,
+    gamma: ArrayLike,
+    alpha: ArrayLike,
+) -> Array:
+    """The soft Bellman target, `rewards + gamma * (next_q - alpha * next_log_prob)`; no gradient.
+
+    `next_q` is the smallest target critic's value of a fresh action at the next observation, before
+    any reset. A termination drops the second term, whatever it holds. A time limit is none.
+
+    Example:
+        >>> print(ps.losses.sac_target(
+        ...     rewards=[1, 1], next_q=[4, 4], next_log_prob=[-2, -2], terminated=[0, 1],
+        ...     gamma=0.5, alpha=1.0))
+        [4. 1.]
+    """
+    function = "losses.sac_target"
+    arrays = _of_one_shape(function, rewards=rewards, next_q=next_q, next_log_prob=next_log_prob)
+    terminated = as_flags(function, "terminated", terminated)
+    check_same_shape(function, rewards=arrays[0], terminated=terminated)
+    gamma = as_scalar_or_like(function, "gamma", gamma, terminated)
+    alpha = as_scalar_or_like(function, "alpha", alpha, terminated)
+    rewards, next_q, next_log_prob, gamma, alpha = lax.stop_gradient(alike(*arrays, gamma, alpha))
+    return rewards + jnp.where(terminated, 0, gamma * (next_q - alpha * next_log_prob))
+
+
+def sac_critic(q: ArrayLike, targets: ArrayLike) -> Array:
+    """Half the squared error of one critic. Only `q` gets a gradient.
+
+    Example:
+        >>> print(ps.losses.sac_critic([3.0], [1.0]))
+        [2.]
+    """
+    q, targets = alike(*_of_one_shape("losses.sac_critic", q=q, targets=targets))
+    return 0.5 * (q - lax.stop_gradient(targets)) ** 2
+
+
+def sac_actor(log_prob: ArrayLike, q: ArrayLike, *, alpha: ArrayLike) -> Array:
+    """`alpha * log_prob - q`, for a reparameterised action. `alpha` gets no gradient.
+
+    `q` keeps its gradient, which reaches the actor through the action. So differentiate this with
+    respect to the actor's parameters alone.
+
+    Example:
+        >>> print(ps.losses.sac_actor([-2.0], [3.0], alpha=0.5))
+        [-4.]
+    """
+    log_prob, q = _of_one_shape("losses.sac_actor", log_prob=log_prob, q=q)
+    log_prob, q, alpha = alike(
+        log_prob, q, as_scalar_or_like("losses.sac_actor", "alpha", alpha, q)
+    )
+    return lax.stop_gradient(alpha) * log_prob - q
+
+
+def sac_temperature(
+    log_alpha: ArrayLike, log_prob: ArrayLike, *, target_entropy: ArrayLike
+) -> Array:
+    """`exp(log_alpha) * (-log_prob - target_entropy)`. Only `log_alpha` gets a gradient.
+
+    Descent raises the temperature while the entropy is below its target.
+
+    Example:
+        >>> print(ps.losses.sac_temperature(0.0, [3.0], target_entropy=-1.0))
+        [-2.]
+    """
+    function = "losses.sac_temperature"
+    log_prob = as_float(function, "log_prob", log_prob)
+    log_alpha, log_prob, target = alike(
+        as_scalar_or_like(function, "log_alpha", log_alpha, log_prob),
+        log_prob,
+        as_scalar_or_like(function, "target_entropy", target_entropy, log_prob),
+    )
+    return jnp.exp(log_alpha) * lax.stop_gradient(-log_prob - target)
+
+
+def kl_k1(log_p: ArrayLike, log_q: ArrayLike) -> Array:
+    """`log_p - log_q`: an unbiased estimate of KL(p || q), for an action drawn from `p`.
+
+    In all three estimators, both arguments get the plain gradient of the formula. It does not
+    account for how `p` drew the action.
+
+    Example:
+        >>> print(ps.losses.kl_k1([-1.0], [-3.0]))
+        [2.]
+    """
+    return -_log_ratio("losses.kl_k1", log_p, log_q)
+
+
+def kl_k2(log_p: ArrayLike, log_q: ArrayLike) -> Array:
+    """`(log_p - log_q)**2 / 2`: as `kl_k1`, but never negative, and biased unless `q` is near `p`.
+
+    Example:
+        >>> print(ps.losses.kl_k2([-1.0], [-4.0]))
+        [4.5]
+    """
+    return 0.5 * _log_ratio("losses.kl_k2", log_p, log_q) ** 2
+
+
+def kl_k3(log_p: ArrayLike, log_q: ArrayLike) -> Array:
+    """`q / p - 1 - log(q / p)`: as `kl_k1`, but never negative, and exact for a ratio near 1.
+
+    It is unbiased if `p` allows every action that `q` does.
+
+    Example:
+        >>> print(f"{ps.losses.kl_k3(0.0, 1e-6):.3e}")
+        5.000e-13
+    """
+    return exp_remainder(_log_ratio("losses.kl_k3", log_p, log_q))
+
+
+def _log_ratio(function: str, log_p: ArrayLike, log_q: ArrayLike) -> Array:
+    log_p, log_q = alike(*_of_one_shape(function, log_p=log_p, log_q=log_q))
+    # Padding that both policies mask must not turn a masked mean into NaN.
+    return jnp.where((log_p == -jnp.inf) & (log_q == -jnp.inf), 0, log_q - log_p)
 
 
 def _of_one_shape(function: str, **named: ArrayLike) -> list[Array]:

@@ -9,7 +9,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import policysample as ps
 from tests.heads.subjects import SUBJECTS
-from tests.support import normals
+from tests.support import normals, quick_jit
 
 BATCH = normals(8, 40)
 
@@ -17,6 +17,11 @@ BATCH = normals(8, 40)
 def head_draws(x, offset=0):
     key = jax.random.key(5)
     found = {"many classes": ps.categorical.sample(key, x, offset=offset)}
+    found["distinct"] = ps.categorical.sample_without_replacement(key, x, 3, offset=offset)
+    found["one-hot"] = ps.categorical.straight_through(key, x[:, :3], offset=offset)
+    found["relaxed"] = ps.categorical.relaxed(key, x[:, :3], offset=offset)
+    filtered = ps.logits.min_p(ps.logits.top_p(ps.logits.top_k(x, 9), 0.9), 0.1)
+    found["filtered"] = filtered, ps.logits.epsilon_greedy(filtered, 0.1)
     for name, subject in SUBJECTS.items():
         params = subject.params(x[:, : subject.head.output_size(subject.size)])
         actions = subject.head.sample(key, params, shape=3, offset=offset)
@@ -41,7 +46,7 @@ def save_own_rows(address, rank, output):
     )
     rows = NamedSharding(jax.make_mesh((2,), ("batch",), (AxisType.Auto,)), PartitionSpec("batch"))
     batch = jax.make_array_from_callback(BATCH.shape, rows, BATCH.__getitem__)
-    found = jax.tree.leaves(jax.jit(draws, out_shardings=rows)(batch))
+    found = jax.tree.leaves(quick_jit(draws, out_shardings=rows)(batch))
     Path(output).write_text(json.dumps([x.addressable_data(0).tolist() for x in found]))
 
 

@@ -1,5 +1,7 @@
 """Assertions and inputs that several test files share."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,10 @@ import pytest
 SIGNIFICANCE = 1e-5
 
 inf, nan = np.inf, np.nan
+
+# Compiling is most of a test's time. This skips LLVM's optimiser, for tests that are about a
+# program's structure. Tests of accuracy use the code that users get.
+quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def normals(*shape, seed=0, dtype=np.float32):
@@ -62,7 +68,7 @@ def assert_derivatives(f, point, direction=None, tolerance=1e-6):
         weights = np.random.default_rng(1)
         return sum((jnp.sin(y) * weights.standard_normal(y.shape)).sum() for y in outputs)
 
-    @jax.jit
+    @quick_jit
     def derivatives(x):
         (value, first), (_, forward) = jax.jvp(jax.value_and_grad(loss), (x,), (direction,))
         return value, first, forward, jax.grad(lambda x: slope(jax.grad(loss)(x)))(x)

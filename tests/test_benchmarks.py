@@ -6,22 +6,26 @@ import jax
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import matrices, sampling, scoring
+from benchmarks import filtering, heads, matrices, sampling, scoring
+from tests.support import quick_jit
 
 SMALL = [
     sampling.categorical(4, 5, draws=3),
     sampling.normal(512),
     scoring.score(4, 5),
+    filtering.top_p(4, 9),
+    *(heads.case(name, 4, 2) for name in heads.WORKS),
     *(matrices.case(work, 4, 2) for work in matrices.WORKS),
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", SMALL, ids=lambda case: case.work)
 def test_contenders_match_the_reference(case):
     race = case.build(True)
     for contender in (race.ours, *race.peers.values()):
         if contender.error:
-            result = jax.jit(contender.function)(*contender.arguments)
+            result = quick_jit(contender.function)(*contender.arguments)
             assert contender.error(result) < 1e-5
             assert contender.error(jax.tree.map(lambda x: 0 * x, result)) > 1e-2
 

@@ -37,7 +37,7 @@ def with_gradient(f):
 
 def of_logits(x):
     action, flags = ps.argmax(x), x > 0
-    steps = {"rewards": x, "values": x, "next_values": x, "terminated": flags, "truncated": flags}
+    steps = {"rewards": x, "next_values": x, "terminated": flags, "truncated": flags, "gamma": 0.9}
     keys = ps.random.split(ps.random.fold_in(KEY, action[0]))
     plain = (ps.random.bits, ps.random.uniform, ps.random.normal, ps.random.gumbel)
     return [
@@ -46,7 +46,16 @@ def of_logits(x):
         ps.categorical.sample(keys[0], x, shape=3),
         ps.categorical.log_prob_and_entropy(x, action),
         [draw(ps.random.skip(keys[1], 1), 5) for draw in plain],
-        ps.returns.gae(**steps, gamma=0.9, lam=0.9),
+        ps.logits.epsilon_greedy(
+            ps.logits.min_p(ps.logits.top_p(ps.logits.top_k(x, 3), 0.9), 0.1), 0.1
+        ),
+        ps.categorical.sample_without_replacement(KEY, x, 2),
+        ps.categorical.straight_through(KEY, x) + ps.categorical.relaxed(KEY, x, hard=True),
+        ps.categorical.cross_entropy(x, x),
+        ps.returns.gae(**steps, values=x, lam=0.9) + ps.returns.lambda_return(**steps, lam=0.9),
+        ps.returns.vtrace(**steps, values=x, log_ratios=x, lam=0.9),
+        ps.returns.n_step(**steps, n=3) + ps.returns.group_advantages(x),
+        ps.losses.kl_k3(x, x) + ps.losses.sac_critic(x, x) + ps.losses.sac_actor(x, x, alpha=0.1),
         ps.losses.ppo_policy(x, x, x) + ps.losses.ppo_value(x, x),
         ps.tf_compat.stateless_categorical(x, 3, action[:2]),
         ps.tf_compat.stateless_normal([3], action[:2]),

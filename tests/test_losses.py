@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy import special, stats
 
 import policysample as ps
 from tests.support import (
@@ -7,6 +8,7 @@ from tests.support import (
     assert_close,
     assert_derivatives,
     assert_equal,
+    assert_trees_close,
     gradient,
     inf,
     nan,
@@ -60,3 +62,53 @@ def test_bad_arguments():
         ps.losses.ppo_policy([0, 0], [0, 0], [[1], [1]])
     with raises(ValueError, "losses.ppo_value: clip needs old_values"):
         ps.losses.ppo_value([0], [0], clip=0.2)
+
+
+def test_sac_terms_and_who_gets_their_gradients():
+    q, log_prob, rewards = normals(3, 4)
+    terminated, alpha = np.array([0, 1, 0, 1], bool), 0.2
+
+    def target(next_q):
+        steps = {"rewards": rewards, "next_log_prob": log_prob, "terminated": terminated}
+        return ps.losses.sac_target(**steps, next_q=next_q, gamma=0.9, alpha=alpha)
+
+    expected = rewards + 0.9 * ~terminated * (q - alpha * log_prob)
+    assert_close(target(np.where(terminated, nan, q)), expected)
+    assert not gradient(target, q).any()
+
+    def actor(log_prob, q, alpha):
+        return ps.losses.sac_actor(log_prob, q, alpha=alpha)
+
+    def temperature(log_alpha, log_prob):
+        return ps.losses.sac_temperature(log_alpha, log_prob, target_entropy=-1.0)
+
+    excess = alpha * (1 - log_prob)
+    for f, arguments, value, slopes in [
+        (ps.losses.sac_critic, (q, rewards), (q - rewards) ** 2 / 2, (q - rewards, 0 * q)),
+        (actor, (log_prob, q, alpha), alpha * log_prob - q, (0 * q + alpha, 0 * q - 1, 0)),
+        (temperature, (np.log(alpha), log_prob), excess, (excess.sum(), 0 * q)),
+    ]:
+        assert_close(f(*arguments), value)
+        assert_trees_close(gradient(f, *arguments, argnums=range(len(arguments))), slopes)
+
+
+def test_the_kl_estimators_average_to_the_kl():
+    log_p = special.log_softmax(normals(9))
+    log_q = special.log_softmax(log_p + 0.05 * normals(9, seed=1))
+    p, kl = np.exp(log_p), stats.entropy(np.exp(as_float64(log_p)), np.exp(as_float64(log_q)))
+    assert_close(p @ ps.losses.kl_k1(log_p, log_q), kl, 2e-7)
+    assert_close(p @ ps.losses.kl_k3(log_p, log_q), kl, 2e-7)
+    assert_close(p @ ps.losses.kl_k2(log_p, log_q) / kl, 1, 0.05)
+
+
+def test_k3_keeps_its_digits_at_every_ratio():
+    x = np.outer([1, -1], np.logspace(-6, 1.5, 99)).astype(np.float32)
+    assert_close(ps.losses.kl_k3(0 * x, x) / (np.expm1(as_float64(x)) - x), 1 + 0 * x, 4e-6)
+    assert_equal(ps.losses.kl_k3([0, -inf, -inf], [-inf, 0, -inf]), [inf, inf, 0])
+    assert_derivatives(lambda both: ps.losses.kl_k3(*both), 0.3 * normals(2, 9))
+
+
+@pytest.mark.parametrize("name", ["sac_critic", "kl_k1", "kl_k2", "kl_k3"])
+def test_a_column_does_not_broadcast_against_a_row(name):
+    with raises(ValueError, f"losses.{name}", "(3,), got (3, 1)"):
+        getattr(ps.losses, name)(np.zeros(3), np.zeros((3, 1)))

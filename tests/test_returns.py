@@ -1,71 +1,159 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import policysample as ps
-from tests.support import assert_close, assert_equal, gradient, nan, normals, raises
+from tests.support import assert_close, assert_equal, gradient, inf, nan, normals, raises
 
 TIME_LIMIT = {
     "rewards": [1, 1, 1],
-    "values": [1, 2, 10],
     "next_values": [2, 4, 6],
     "terminated": [False] * 3,
     "truncated": [False, True, False],
     "gamma": 0.5,
-    "lam": 0.5,
 }
+# Each function as a map from the shared arguments to one array.
+FUNCTIONS = {
+    "gae": lambda **steps: ps.returns.gae(**steps, values=steps["rewards"], lam=0.5),
+    "discounted": ps.returns.discounted,
+    "n_step": lambda **steps: ps.returns.n_step(**steps, n=3),
+    "lambda_return": lambda **steps: ps.returns.lambda_return(**steps, lam=0.5),
+    "vtrace": lambda **steps: sum(
+        ps.returns.vtrace(**steps, values=steps["rewards"], log_ratios=steps["rewards"], lam=0.5)
+    ),
+}
+every_function = pytest.mark.parametrize("f", FUNCTIONS.values(), ids=FUNCTIONS)
+
+GAMMA, LAM = 0.9, 0.8
+REWARDS, VALUES, NEXT_VALUES, LOG_RATIOS = normals(4, 30, 4)
+TERMINATED, TRUNCATED = normals(2, 30, 4, seed=1) > 0.9
+STEPS = {
+    "rewards": REWARDS,
+    "next_values": NEXT_VALUES,
+    "terminated": TERMINATED,
+    "truncated": TRUNCATED,
+}
+ERRORS = REWARDS + GAMMA * NEXT_VALUES * ~TERMINATED - VALUES
 
 
-def random_steps(length=30, width=4):
-    rewards, values, next_values = normals(3, length, width)
-    terminated, truncated = normals(2, length, width, seed=1) > 1
-    return {
-        "rewards": rewards,
-        "values": values,
-        "next_values": next_values,
-        "terminated": terminated,
-        "truncated": truncated,
-    }
+def by_loops(target):
+    """`target(window)` for each start, where `window` indexes the rest of that episode."""
+    expected = np.zeros(REWARDS.shape)
+    for start, env in np.ndindex(REWARDS.shape):
+        window = []
+        for t in range(start, len(REWARDS)):
+            window.append((t, env))
+            if TERMINATED[t, env] or TRUNCATED[t, env]:
+                break
+        expected[start, env] = target(window)
+    return expected
+
+
+def bootstrapped(window):
+    later = 0 if TERMINATED[window[-1]] else GAMMA ** len(window) * NEXT_VALUES[window[-1]]
+    return sum(GAMMA**i * REWARDS[step] for i, step in enumerate(window)) + later
+
+
+def test_the_episodes_end_in_both_ways():
+    assert (TERMINATED & ~TRUNCATED).sum() > 5 < (TRUNCATED & ~TERMINATED).sum()
 
 
 def test_gae_is_a_discounted_sum_of_errors():
-    steps, gamma, lam = random_steps(), 0.9, 0.8
-    rewards, values, next_values, terminated, truncated = steps.values()
-    errors = rewards + gamma * next_values * ~terminated - values
-    expected = np.zeros(errors.shape)
-    for start, env in np.ndindex(errors.shape):
-        for t in range(start, len(errors)):
-            expected[start, env] += (gamma * lam) ** (t - start) * errors[t, env]
-            if terminated[t, env] or truncated[t, env]:
-                break
-    assert_close(ps.returns.gae(**steps, gamma=gamma, lam=lam), expected)
-    mapped = jax.vmap(lambda steps: ps.returns.gae(**steps, gamma=gamma, lam=lam), 1, 1)
-    assert_close(mapped(steps), expected)
+    expected = by_loops(lambda w: sum((GAMMA * LAM) ** i * ERRORS[s] for i, s in enumerate(w)))
+    assert_close(ps.returns.gae(**STEPS, values=VALUES, gamma=GAMMA, lam=LAM), expected)
+
+
+def test_discounted():
+    assert_close(ps.returns.discounted(**STEPS, gamma=GAMMA), by_loops(bootstrapped))
+
+
+@pytest.mark.parametrize("n", [1, 2, 3, 6, 8, 10**9])
+def test_n_step(n):
+    expected = by_loops(lambda window: bootstrapped(window[:n]))
+    assert_close(ps.returns.n_step(**STEPS, gamma=GAMMA, n=n), expected)
+
+
+def test_lambda_return_is_a_mixture_of_n_step_returns():
+    def mixture(window):
+        shares = [(1 - LAM) * LAM**i for i in range(len(window) - 1)] + [LAM ** (len(window) - 1)]
+        return sum(share * bootstrapped(window[: i + 1]) for i, share in enumerate(shares))
+
+    assert_close(ps.returns.lambda_return(**STEPS, gamma=GAMMA, lam=LAM), by_loops(mixture))
+
+
+def test_vtrace_is_the_papers_sum():
+    rho, c = np.exp(LOG_RATIOS).clip(max=1.5), LAM * np.exp(LOG_RATIOS).clip(max=0.7)
+
+    def correction(window):
+        traces = np.cumprod([1] + [GAMMA * c[step] for step in window])
+        return sum(traces[i] * rho[step] * ERRORS[step] for i, step in enumerate(window))
+
+    rates = {"gamma": GAMMA, "lam": LAM, "clip_rho": 1.5, "clip_c": 0.7}
+    found = ps.returns.vtrace(**STEPS, values=VALUES, log_ratios=LOG_RATIOS, **rates)
+    assert_close(found.targets, VALUES + by_loops(correction))
+    later = by_loops(lambda window: correction(window[1:]))
+    assert_close(found.advantages, rho * (ERRORS + GAMMA * LAM * later))
 
 
 def test_a_time_limit_is_no_termination():
-    assert_equal(ps.returns.gae(**TIME_LIMIT), [1.25, 1, -6])
-    of_values = gradient(lambda v: ps.returns.gae(**TIME_LIMIT | {"values": v}), [1.0, 2.0, 10.0])
-    assert_equal(of_values, [0, 0, 0])
+    def advantages(values):
+        return ps.returns.gae(**TIME_LIMIT, values=values, lam=0.5)
+
+    assert_equal(advantages([1, 2, 10]), [1.25, 1, -6])
+    assert_equal(gradient(advantages, [1.0, 2.0, 10.0]), [0, 0, 0])
 
 
-def test_junk_stays_in_its_own_episode():
-    junk = {"terminated": [0, 1, 0], "next_values": [2, nan, nan]}
-    assert_equal(ps.returns.gae(**TIME_LIMIT | junk), [0.75, -1, nan])
+@every_function
+def test_vmap_equals_a_batch_and_there_is_no_gradient(f):
+    assert_close(jax.vmap(lambda x: f(**x, gamma=GAMMA), 1, 1)(STEPS), f(**STEPS, gamma=GAMMA))
+    slopes = gradient(lambda x: f(**STEPS | {"rewards": x, "next_values": x}, gamma=x), REWARDS)
+    assert not slopes.any()
 
 
-def test_16_bit_rewards_are_summed_in_float32():
-    ones, zeros = jnp.ones(1000, jnp.bfloat16), jnp.zeros(1000, jnp.bfloat16)
-    steps = dict.fromkeys(["values", "next_values", "terminated", "truncated"], zeros)
-    assert ps.returns.gae(rewards=ones, **steps, gamma=1, lam=1)[0] == 1000
+@every_function
+def test_junk_stays_in_its_own_episode(f):
+    clean = TIME_LIMIT | {"terminated": [0, 1, 0]}
+    found = f(**clean | {"next_values": [2, nan, nan]})
+    assert_equal(found, [*f(**clean)[:2], nan])
 
 
-def test_no_steps():
-    assert ps.returns.gae(**random_steps(length=0), gamma=1, lam=1).shape == (0, 4)
+def test_discounted_reads_no_value_within_an_episode():
+    assert_equal(ps.returns.discounted(**TIME_LIMIT | {"next_values": [nan, 4, 6]}), [2.5, 3, 4])
+
+
+@every_function
+def test_16_bit_steps_are_computed_in_float32(f):
+    narrow = {name: x.astype(jnp.bfloat16) for name, x in STEPS.items()}
+    wide = {name: x.astype(np.float32) for name, x in narrow.items()}
+    assert_close(f(**narrow, gamma=0.99), f(**wide, gamma=0.99))
+
+
+@every_function
+def test_no_steps(f):
+    assert f(**{name: x[:0] for name, x in STEPS.items()}, gamma=1).shape == (0, 4)
 
 
 def test_shapes_must_be_equal():
     with raises(ValueError, "returns.gae: values must have the shape of rewards, (3,), got (3, 1)"):
-        ps.returns.gae(**TIME_LIMIT | {"values": np.zeros((3, 1))})
+        ps.returns.gae(**TIME_LIMIT, values=np.zeros((3, 1)), lam=1)
     with raises(ValueError, "gamma must be a scalar or have shape (3,)"):
-        ps.returns.gae(**TIME_LIMIT | {"gamma": [0.5]})
+        ps.returns.discounted(**TIME_LIMIT | {"gamma": [0.5]})
+    with raises(ValueError, "returns.n_step: n must be at least 1"):
+        ps.returns.n_step(**TIME_LIMIT, n=0)
+    with raises(ValueError, "group_advantages: rewards must have a group axis 1"):
+        ps.returns.group_advantages([1, 2], axis=1)
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+def test_group_advantages_leave_out_truncated_episodes(axis):
+    whole = np.ma.array(REWARDS.astype(float), mask=TRUNCATED)
+    centred = whole - whole.mean(axis, keepdims=True)
+    found = ps.returns.group_advantages(REWARDS, truncated=TRUNCATED, axis=axis)
+    assert_close(found, (centred / (whole.std(axis, keepdims=True) + 1e-6)).filled(0))
+
+
+def test_a_group_with_nothing_to_tell_apart_has_no_advantage():
+    assert not ps.returns.group_advantages([1e4 / 3] * 7, epsilon=0).any()
+    assert not ps.returns.group_advantages([nan, inf], truncated=[1, 1]).any()
+    assert_equal(gradient(lambda x: ps.returns.group_advantages(x) ** 2, [1.0, 2.0]), [0, 0])

@@ -16,8 +16,10 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import policysample as ps
+from tests.heads.subjects import SUBJECTS
+from tests.heads.test_conformance import scores
 from tests.sharded_draws import BATCH, draws, head_draws
-from tests.support import assert_equal, assert_trees_close
+from tests.support import assert_equal, assert_trees_close, quick_jit
 
 COLLECTIVE = re.compile("all-gather|all-reduce|all-to-all|collective-|reduce-scatter")
 
@@ -30,7 +32,7 @@ def run_sharded(f, mesh):
     rows = NamedSharding(mesh, P("batch"))
     batch = jax.device_put(BATCH, rows)
     with jax.set_mesh(mesh) if mesh.explicit_axes else contextlib.nullcontext():
-        compiled = jax.jit(f, out_shardings=rows).lower(batch).compile()
+        compiled = quick_jit(f, out_shardings=rows).lower(batch).compile()
         assert not COLLECTIVE.search(compiled.as_text())
         return jax.device_get(compiled(batch))
 
@@ -96,6 +98,8 @@ def sharded_gradients(x):
         ps.categorical.kl(x, whole) + ps.categorical.kl(whole[0], x),
         ps.tanh_normal.entropy(squashed) + ps.tanh_normal.log_prob(squashed, whole),
         ps.losses.ppo_policy(x, whole, whole + 1),
+        ps.losses.kl_k3(x, whole) + ps.losses.sac_actor(whole, x, alpha=0.1),
+        ps.categorical.relaxed(jax.random.key(0), x) ** 2,
         ps.linalg.cholesky(matrices),
         ps.linalg.logdet(matrices),
     ]
@@ -105,7 +109,23 @@ def sharded_gradients(x):
 def test_gradients_on_an_explicit_mesh_and_in_shard_map():
     slopes = jax.grad(sharded_gradients)
     assert_trees_close(
-        run_sharded(slopes, mesh_of(4, AxisType.Explicit)), jax.jit(slopes)(BATCH), 1e-5
+        run_sharded(slopes, mesh_of(4, AxisType.Explicit)), quick_jit(slopes)(BATCH), 1e-5
     )
+    mapped = jax.shard_map(slopes, mesh=mesh_of(4), in_specs=P("batch"), out_specs=P("batch"))
+    assert jax.eval_shape(mapped, BATCH).shape == BATCH.shape
+
+
+@pytest.mark.parametrize("subject", SUBJECTS.values(), ids=SUBJECTS)
+def test_every_heads_gradient_traces_with_a_sharded_batch(subject):
+    @jax.grad
+    def slopes(x):
+        flat = x[:, : subject.head.output_size(subject.size)]
+        action, log_prob = subject.head.sample_and_log_prob(jax.random.key(0), subject.params(flat))
+        return (log_prob + sum(scores(subject, flat, jnp.zeros(flat.shape), action).values())).sum()
+
+    mesh = mesh_of(4, AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        found = jax.eval_shape(slopes, jax.device_put(BATCH, P("batch")))
+    assert found.sharding.spec[0] == "batch"
     mapped = jax.shard_map(slopes, mesh=mesh_of(4), in_specs=P("batch"), out_specs=P("batch"))
     assert jax.eval_shape(mapped, BATCH).shape == BATCH.shape

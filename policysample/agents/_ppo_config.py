@@ -21,7 +21,7 @@ class Config:
         epochs: passes over an update's steps.
         minibatches: gradient steps in a pass. It must divide `num_envs * rollout_length`.
         hidden_sizes: the widths of the actor's hidden layers, and of the critic's.
-        head: any head that fits the actions. None is `categorical` or `tanh_normal`.
+        head: any head that fits the actions. None is the default of `policy.for_actions`.
         learning_rate: Adam's, at the start. It falls linearly to zero.
         max_grad_norm: the limit on each network's gradient.
         gamma: the discount.

@@ -6,51 +6,93 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from policysample import logits
+from policysample import heads, logits
 from policysample.agents import networks
-from policysample.envs import Box, Discrete
-from policysample.heads import Head, categorical, tanh_normal
+from policysample.envs import Box, Discrete, MultiBinary, MultiDiscrete
+from policysample.heads import Composite, Head
 
 __all__ = ["Policy", "for_actions"]
+
+_DEFAULT_HEADS: dict[type, Head] = {
+    Discrete: heads.categorical,
+    MultiDiscrete: heads.multi_categorical,
+    MultiBinary: heads.bernoulli,
+    Box: heads.tanh_normal,
+}
 
 
 class Policy(NamedTuple):
     """A head, and the action space that it is used for."""
 
     head: Head
-    spec: Discrete | Box
+    spec: Any
 
     @property
     def output_size(self) -> int:
         """How many outputs the actor needs."""
-        return self.head.output_size(self.spec.size)
+        return self.head.output_size(_size(self.spec))
 
-    def params(
-        self, actor: Sequence[networks.Layer], obs: jax.Array, legal: jax.Array | None
-    ) -> Any:
+    def params(self, actor: Sequence[networks.Layer], obs: jax.Array, legal: Any) -> Any:
         """The head's parameters for a batch of observations, with illegal actions masked."""
-        bounds: dict[str, Any] = {}
-        takes_bounds = "low" in inspect.signature(self.head.from_output).parameters
-        if isinstance(self.spec, Box) and takes_bounds:
-            bounds = {"low": self.spec.low, "high": self.spec.high}
-        params = self.head.from_output(networks.apply(actor, obs), self.spec.size, **bounds)
-        return params if legal is None else logits.mask(params, legal)
+        bounds = {name: _bound(self.head, self.spec, name) for name in ("low", "high")}
+        given = {name: bound for name, bound in bounds.items() if bound is not None}
+        params = self.head.from_output(networks.apply(actor, obs), _size(self.spec), **given)
+        return params if legal is None else jax.tree.map(_masked, self.spec, params, legal)
 
 
-def for_actions(spec: Discrete | Box, head: Head | None = None) -> Policy:
-    """The policy with this head; by default `categorical` or `tanh_normal`, as `spec` needs.
+def for_actions(spec: Any, head: Head | None = None) -> Policy:
+    """The policy with this head, for one spec or a dict or tuple of them.
+
+    The default is `categorical`, `multi_categorical`, `bernoulli` or `tanh_normal`, as each spec
+    needs, in a `Composite` if they are nested.
 
     Example:
         >>> ps.agents.policy.for_actions(ps.envs.Box(3, -1.0, 1.0)).output_size
         6
     """
-    discrete = isinstance(spec, Discrete)
-    default: Head = categorical if discrete else tanh_normal
-    chosen = default if head is None else head
-    flat = jax.ShapeDtypeStruct((chosen.output_size(spec.size),), jnp.float32)
-    action = jax.eval_shape(lambda x: chosen.mode(chosen.from_output(x, spec.size)), flat)
-    if action.shape != (() if discrete else (spec.size,)):
-        name = getattr(chosen, "__name__", chosen)
+    if not all(type(part) in _DEFAULT_HEADS for part in jax.tree.leaves(spec)):
+        names = ", ".join(kind.__name__ for kind in _DEFAULT_HEADS)
+        raise TypeError(f"policy.for_actions: spec must be made of {names}, got {spec!r}")
+    defaults = jax.tree.map(lambda part: _DEFAULT_HEADS[type(part)], spec)
+    default = defaults if isinstance(defaults, Head) else Composite(defaults)
+    if head is not None and not _fits(head, spec, default):
+        name = getattr(head, "__name__", head)
         raise ValueError(f"policy.for_actions: the head {name} does not fit the actions {spec}")
-    return Policy(chosen, spec)
+    return Policy(default if head is None else head, spec)
+
+
+def _size(spec: Any) -> Any:
+    return jax.tree.map(lambda part: part.size, spec)
+
+
+def _fits(head: Head, spec: Any, default: Head) -> bool:
+    """Whether its actions have the shapes and dtypes of the default head's."""
+
+    def action_of(head: Head) -> Any:
+        flat = jax.ShapeDtypeStruct((head.output_size(_size(spec)),), jnp.float32)
+        return jax.eval_shape(lambda x: head.mode(head.from_output(x, _size(spec))), flat)
+
+    try:
+        found = action_of(head)
+    except (TypeError, ValueError):  # It takes another kind of size.
+        return False
+    return found == action_of(default)
+
+
+def _bound(head: Head, spec: Any, name: str) -> Any:
+    """`low` or `high`, wherever the space has it and the head takes it."""
+    if isinstance(head, Composite):
+        return jax.tree.map(lambda part, space: _bound(part, space, name), head.heads, spec)
+    takes_bounds = name in inspect.signature(head.from_output).parameters
+    return np.asarray(getattr(spec, name)) if isinstance(spec, Box) and takes_bounds else None
+
+
+def _masked(spec: Any, params: Any, legal: Any) -> Any:
+    if legal is None:
+        return params
+    if isinstance(spec, MultiDiscrete):
+        parts = zip(params.logits, legal, strict=True)
+        return params._replace(logits=tuple(_masked(None, *part) for part in parts))
+    return logits.mask(params, legal)

@@ -62,8 +62,8 @@ class Metrics(NamedTuple):
 
 class _Batch(NamedTuple):
     obs: jax.Array
-    legal: jax.Array | None
-    action: jax.Array
+    legal: Any
+    action: Any
     log_prob: jax.Array
     value: jax.Array
     advantage: jax.Array
@@ -126,7 +126,7 @@ def evaluate(
     """The returns of `episodes` fresh episodes, with greedy actions."""
     policy = for_actions(env.action_spec, config.head)
 
-    def greedy(timestep: Timestep) -> jax.Array:
+    def greedy(timestep: Timestep) -> Any:
         return policy.head.mode(policy.params(state.params.actor, timestep.obs, timestep.legal))
 
     return rollout.evaluate(key, env, greedy, episodes=episodes)
@@ -185,10 +185,10 @@ def _loss(
         clip=config.value_clip,
     ).mean()
 
-    log_ratio = log_prob - batch.log_prob
-    change = jnp.expm1(log_ratio)
+    approx_kl = losses.kl_k3(batch.log_prob, log_prob).mean()
+    change = jnp.expm1(log_prob - batch.log_prob)
     clip_fraction = ((change < -config.clip) | (change > clip_high)).mean(dtype=jnp.float32)
-    figures = (policy_loss, value_loss, entropy, (change - log_ratio).mean(), clip_fraction)
+    figures = (policy_loss, value_loss, entropy, approx_kl, clip_fraction)
     return policy_loss + value_loss - config.entropy_weight * entropy, figures
 
 

@@ -39,7 +39,7 @@ def reset(key: random.Key, env: Env, count: int) -> Envs:
     return Envs(state, timestep, zeros, zeros, jnp.zeros(count, jnp.int32))
 
 
-def step(key: random.Key, env: Env, envs: Envs, actions: jax.Array) -> Envs:
+def step(key: random.Key, env: Env, envs: Envs, actions: Any) -> Envs:
     """Take one action in each environment.
 
     Example:
@@ -64,7 +64,7 @@ def step(key: random.Key, env: Env, envs: Envs, actions: jax.Array) -> Envs:
 def evaluate(
     key: random.Key,
     env: Env,
-    act: Callable[[Timestep], jax.Array],
+    act: Callable[[Timestep], Any],
     *,
     episodes: int = 100,
     max_steps: int = 100_000,

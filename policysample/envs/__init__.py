@@ -3,7 +3,20 @@
 from policysample.envs._cartpole import CartPole
 from policysample.envs._episodes import State
 from policysample.envs._pendulum import Pendulum
-from policysample.envs._protocol import Box, Discrete, Env, Timestep
+from policysample.envs._protocol import Env, Timestep
 from policysample.envs._registry import make, names
+from policysample.envs._specs import Box, Discrete, MultiBinary, MultiDiscrete
 
-__all__ = ["Box", "CartPole", "Discrete", "Env", "Pendulum", "State", "Timestep", "make", "names"]
+__all__ = [
+    "Box",
+    "CartPole",
+    "Discrete",
+    "Env",
+    "MultiBinary",
+    "MultiDiscrete",
+    "Pendulum",
+    "State",
+    "Timestep",
+    "make",
+    "names",
+]

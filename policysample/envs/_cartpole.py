@@ -10,7 +10,7 @@ from policysample._arguments import as_index
 from policysample._checks import check
 from policysample._types import Array, ArrayLike
 from policysample.envs._episodes import Episodic, check_action_shape
-from policysample.envs._protocol import Discrete
+from policysample.envs._specs import Discrete
 from policysample.random import Key, uniform
 
 _GRAVITY = 9.8

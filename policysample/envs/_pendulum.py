@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from policysample._arguments import as_float
 from policysample._types import Array, ArrayLike
 from policysample.envs._episodes import Episodic, check_action_shape
-from policysample.envs._protocol import Box
+from policysample.envs._specs import Box
 from policysample.random import Key, uniform
 
 _GRAVITY = 10.0

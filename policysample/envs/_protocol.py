@@ -6,30 +6,6 @@ from policysample._types import Array, PyTree
 from policysample.random import Key
 
 
-class Discrete(NamedTuple):
-    """An action is one integer in `[0, size)`.
-
-    Example:
-        >>> ps.envs.CartPole().action_spec
-        Discrete(size=2)
-    """
-
-    size: int
-
-
-class Box(NamedTuple):
-    """An action is `size` real numbers, between bounds that are shared or given for each.
-
-    Example:
-        >>> ps.envs.Pendulum().action_spec
-        Box(size=1, low=-2.0, high=2.0)
-    """
-
-    size: int
-    low: float | tuple[float, ...]
-    high: float | tuple[float, ...]
-
-
 class Timestep(NamedTuple):
     """What a reset or a step shows the agent.
 
@@ -39,7 +15,8 @@ class Timestep(NamedTuple):
         terminated: the episode reached a terminal state, so nothing follows it.
         truncated: the episode was cut off, so its value should be bootstrapped.
         final_obs: what the action led to, before any reset. Within an episode, it is `obs`.
-        legal: a boolean mask of the actions allowed at `obs`, or None if all are.
+        legal: a boolean mask of the actions allowed at `obs`, or None if all are. `MultiDiscrete`
+            has a tuple of masks. Nested specs have masks nested likewise, with None for no mask.
 
     Example:
         >>> _, timestep = ps.envs.CartPole().reset(jax.random.key(0))
@@ -52,7 +29,7 @@ class Timestep(NamedTuple):
     terminated: Array
     truncated: Array
     final_obs: Array
-    legal: Array | None = None
+    legal: PyTree = None
 
 
 @runtime_checkable
@@ -67,11 +44,11 @@ class Env(Protocol):
     """
 
     @property
-    def action_spec(self) -> Discrete | Box:
-        """The actions that `step` takes."""
+    def action_spec(self) -> PyTree:
+        """The actions that `step` takes: a spec such as `Discrete`, or a dict or tuple of them."""
 
     def reset(self, key: Key, /) -> tuple[PyTree, Timestep]:
         """Start an episode."""
 
-    def step(self, key: Key, state: PyTree, action: Array, /) -> tuple[PyTree, Timestep]:
+    def step(self, key: Key, state: PyTree, action: PyTree, /) -> tuple[PyTree, Timestep]:
         """Take an action, and start a new episode if that ends this one."""

@@ -1,6 +1,27 @@
 """Action distributions: one module each, all with the functions of `Head`."""
 
-from policysample.heads import categorical, multivariate_normal, normal, tanh_normal
+from policysample.heads import (
+    bernoulli,
+    beta,
+    categorical,
+    multi_categorical,
+    multivariate_normal,
+    normal,
+    tanh_normal,
+    truncated_normal,
+)
+from policysample.heads._composite import Composite
 from policysample.heads._protocol import Head
 
-__all__ = ["Head", "categorical", "multivariate_normal", "normal", "tanh_normal"]
+__all__ = [
+    "Composite",
+    "Head",
+    "bernoulli",
+    "beta",
+    "categorical",
+    "multi_categorical",
+    "multivariate_normal",
+    "normal",
+    "tanh_normal",
+    "truncated_normal",
+]

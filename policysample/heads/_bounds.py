@@ -9,7 +9,7 @@ from jax import lax
 
 from policysample._arguments import as_float, broadcast_to
 from policysample._checks import check
-from policysample._numerics import laid_out_like
+from policysample._numerics import laid_out_like, widen_together
 from policysample._types import Array, ArrayLike, Shape
 
 
@@ -19,15 +19,19 @@ class Bounds(NamedTuple):
     low: Array
     high: Array
 
-    def inward(self, function: str, action_dtype: Any, like: Array) -> "Bounds":
+    def inward(
+        self, function: str, action_dtype: Any, like: Array, *, endless: bool = False
+    ) -> "Bounds":
         """The widest interval inside this one whose ends `action_dtype` holds exactly.
 
-        It has the computing dtype and the layout of `like`, and is NaN where empty or endless.
+        It has the computing dtype and the layout of `like`, and is NaN where it is empty.
+        Unless `endless` allows it, an infinite bound gives NaN too.
         """
         low = _round_inward(self.low, action_dtype, toward=jnp.inf)
         high = _round_inward(self.high, action_dtype, toward=-jnp.inf)
-        valid = (low < high) & jnp.isfinite(low) & jnp.isfinite(high)
-        check(function, "bounds must be finite, with low < high", lambda: ~valid.all(-1))
+        valid = (low < high) & (endless | (jnp.isfinite(low) & jnp.isfinite(high)))
+        rule = "have" if endless else "be finite, with"
+        check(function, f"bounds must {rule} low < high", lambda: ~valid.all(-1))
         return Bounds(*(laid_out_like(jnp.where(valid, x, jnp.nan), like) for x in (low, high)))
 
     @property
@@ -40,15 +44,62 @@ class Bounds(NamedTuple):
         """Half the width."""
         return 0.5 * self.high - 0.5 * self.low
 
+    def clip(self, x: Array) -> Array:
+        """`x` within the bounds, with its whole gradient where it lies on one."""
+        return jnp.where(x < self.low, self.low, jnp.where(x > self.high, self.high, x))
+
+    def log_gaps(self, action: Array) -> tuple[Array, Array]:
+        """The logs of the distances to both bounds. One on a bound is half a rounding step inside.
+
+        These keep the digits that an action rescaled to the unit interval would lose.
+        """
+        low, high, x = widen_together(*self, action)
+        half_step = Bounds(low, high).radius * (float(jnp.finfo(x.dtype).eps) / 4)
+        above, below = (jnp.log(jnp.where(gap <= 0, half_step, gap)) for gap in (x - low, high - x))
+        return above, below
+
+    def excludes(self, function: str, action_dtype: Any, action: Array) -> Array:
+        """The rows of `action` that lie beyond these inward bounds."""
+        low, high, x = widen_together(*self, action)
+        # A bound may have moved inward by a step, and an action on the given one still counts.
+        step = max(float(jnp.finfo(dtype).eps) for dtype in (action.dtype, action_dtype))
+        beyond = ((x < low - step * jnp.abs(low)) | (x > high + step * jnp.abs(high))).any(-1)
+        check(function, "the action lies beyond the bounds", lambda: beyond)
+        return beyond
+
+    def reaches_beyond(self, other: "Bounds") -> Array:
+        """The rows in which `other` does not cover this interval."""
+        return ((self.low < other.low) | (self.high > other.high)).any(-1)
+
+
+def coarser(*dtypes: Any) -> Any:
+    """The dtype to round two heads' bounds to, so that equal bounds stay equal."""
+    return max(dtypes, key=lambda dtype: float(jnp.finfo(dtype).eps))
+
+
+def kl_if_equal(function: str, p: Bounds, q: Bounds, kl: Array) -> Array:
+    """`kl` where the bounds are equal, `+inf` where `p` reaches beyond `q`, and else NaN."""
+    equal, escapes = ((p.low == q.low) & (p.high == q.high)).all(-1), p.reaches_beyond(q)
+    check(function, "p and q have different bounds", lambda: ~equal & ~escapes)
+    return jnp.where(escapes, jnp.inf, jnp.where(equal, kl, jnp.nan))
+
 
 def as_bounds(
-    function: str, low: ArrayLike, high: ArrayLike, shape: Shape, action_dtype: Any
+    function: str, params: Any, shape: Shape, action_dtype: Any, default_low: float = -1.0
 ) -> Bounds:
-    """Bounds broadcast to `shape`."""
+    """The `low` and `high` of `params`, or their defaults, broadcast to `shape`."""
+    low = default_low if params.low is None else params.low
+    high = 1.0 if params.high is None else params.high
     return Bounds(
         broadcast_to(function, "low", _as_bound(function, "low", low, action_dtype), shape),
         broadcast_to(function, "high", _as_bound(function, "high", high, action_dtype), shape),
     )
+
+
+def with_full_bounds(params: Any, bounds: Bounds) -> Any:
+    """`params`, with the bounds that it was given replaced by their validated arrays."""
+    given = {name: x for name, x in bounds._asdict().items() if getattr(params, name) is not None}
+    return params._replace(**given)
 
 
 def _as_bound(function: str, name: str, bound: ArrayLike, action_dtype: Any) -> Array:
@@ -74,4 +125,6 @@ def _round_inward(bound: Array, action_dtype: Any, *, toward: float) -> Array:
     widened = nearest.astype(exact.dtype)
     outside = widened < exact if toward > 0 else widened > exact
     rounded = jnp.where(outside, jnp.nextafter(nearest, jnp.full_like(nearest, toward)), nearest)
-    return rounded.astype(computing) + (bound - exact).astype(computing)
+    return rounded.astype(computing) + jnp.where(jnp.isinf(exact), 0, bound - exact).astype(
+        computing
+    )

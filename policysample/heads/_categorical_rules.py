@@ -17,7 +17,7 @@ from policysample._softmax import Summary, probs_and_logs, summarise
 from policysample._types import Array
 
 _ScoreSaved = tuple[Array, Array, Array, Summary]
-_KlSaved = tuple[Array, Array, Summary, Summary, Array]
+_DivergenceSaved = tuple[Array, Array, Summary, Summary, Array]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -78,10 +78,10 @@ def _spread(amounts: Array, actions: Array, like: Array) -> Array:
     return jax.vjp(lambda x: _take(x, actions), jnp.zeros_like(like))[1](amounts)[0]
 
 
-@jax.custom_vjp
-def kl(p: Array, q: Array) -> Array:
-    """KL(p || q) for logits of one shape."""
-    return _kl_forward(p, q)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def divergence(relative: bool, p: Array, q: Array) -> Array:
+    """For logits of one shape, KL(p || q) if `relative`, else the cross-entropy."""
+    return _divergence_forward(relative, p, q)[0]
 
 
 def _row_numbers(of_p: Summary, of_q: Summary) -> tuple[Array, ...]:
@@ -89,41 +89,47 @@ def _row_numbers(of_p: Summary, of_q: Summary) -> tuple[Array, ...]:
     return of_p.top, of_p.log_mass, jnp.where(jnp.isfinite(of_q.top), of_q.top, 0), of_q.log_mass
 
 
-def _log_ratio(p: Array, q: Array, *row_numbers: Array) -> tuple[Array, Array]:
-    """The probabilities of `p`, and `log(p / q)` made finite."""
+def _log_ratio(relative: bool, p: Array, q: Array, *row_numbers: Array) -> tuple[Array, Array]:
+    """The probabilities of `p`, and `log(p / q)` or `log(1 / q)`, made finite."""
     p_top, p_log_mass, q_top, q_log_mass = row_numbers
     probs, logs = probs_and_logs(p, p_top, p_log_mass)
     other_logs = at_least((widen(q) - q_top) - q_log_mass, float(jnp.finfo(logs.dtype).min))
-    return probs, jnp.where((probs > 0) & jnp.isfinite(q), logs - other_logs, 0)
+    log_ratio = logs - other_logs if relative else -other_logs
+    return probs, jnp.where((probs > 0) & jnp.isfinite(q), log_ratio, 0)
 
 
-@jax.jit
-def _term_and_escape(p: Array, q: Array, *row_numbers: Array) -> tuple[Array, Array]:
-    probs, log_ratio = _log_ratio(p, q, *row_numbers)
+@functools.partial(jax.jit, static_argnums=0)
+def _term_and_escape(
+    relative: bool, p: Array, q: Array, *row_numbers: Array
+) -> tuple[Array, Array]:
+    probs, log_ratio = _log_ratio(relative, p, q, *row_numbers)
     # Support is read from the logits: a probability can round to zero and still be positive.
     escapes = (p > -jnp.inf) & (q == -jnp.inf)
     return probs * log_ratio, escapes.astype(log_ratio.dtype)
 
 
-def _kl_forward(p: Array, q: Array) -> tuple[Array, _KlSaved]:
+def _divergence_forward(relative: bool, p: Array, q: Array) -> tuple[Array, _DivergenceSaved]:
     of_p, of_q = summarise(p, False), summarise(q, False)
-    total, escapes = sum_pair(_term_and_escape, [p, q], *_row_numbers(of_p, of_q))
-    divergence = jnp.where(escapes > 0, jnp.inf, non_negative(total))
-    divergence = jnp.where(of_p.bad | of_q.bad, jnp.nan, divergence)
-    return divergence, (p, q, of_p, of_q, divergence)
+    terms = functools.partial(_term_and_escape, relative)
+    total, escapes = sum_pair(terms, [p, q], *_row_numbers(of_p, of_q))
+    total = jnp.where(escapes > 0, jnp.inf, non_negative(total))
+    total = jnp.where(of_p.bad | of_q.bad, jnp.nan, total)
+    return total, (p, q, of_p, of_q, total)
 
 
-def _kl_backward(saved: _KlSaved, cotangent: Array) -> tuple[Array, Array]:
-    """d/dp = p (log(p / q) - KL), and d/dq = q - p."""
-    p, q, of_p, of_q, divergence = saved
-    finite = jnp.isfinite(divergence) & ~of_p.empty
-    weight = mark_bad(jnp.where(finite, cotangent, 0), jnp.isnan(divergence), is_used(cotangent))
-    for_row = (weight, jnp.where(finite, divergence, 0), *_row_numbers(of_p, of_q))
-    weight, divergence, *row_numbers = computed_once([x[..., None] for x in for_row])
-    probs, log_ratio = _log_ratio(p, q, *row_numbers)
-    to_p = probs * (log_ratio - divergence)
+def _divergence_backward(
+    relative: bool, saved: _DivergenceSaved, cotangent: Array
+) -> tuple[Array, Array]:
+    """d/dp = p (log_ratio - total), and d/dq = q - p."""
+    p, q, of_p, of_q, total = saved
+    finite = jnp.isfinite(total) & ~of_p.empty
+    weight = mark_bad(jnp.where(finite, cotangent, 0), jnp.isnan(total), is_used(cotangent))
+    for_row = (weight, jnp.where(finite, total, 0), *_row_numbers(of_p, of_q))
+    weight, total, *row_numbers = computed_once([x[..., None] for x in for_row])
+    probs, log_ratio = _log_ratio(relative, p, q, *row_numbers)
+    to_p = probs * (log_ratio - total)
     to_q = of_q.probs_and_logs(q)[0] - probs
     return (weight * to_p).astype(p.dtype), (weight * to_q).astype(q.dtype)
 
 
-kl.defvjp(_kl_forward, _kl_backward)
+divergence.defvjp(_divergence_forward, _divergence_backward)

@@ -1,4 +1,4 @@
-"""The diagonal Gaussian that the `normal` and `tanh_normal` heads are built on."""
+"""The diagonal Gaussian that the `normal`, `tanh_normal` and `truncated_normal` heads share."""
 
 import math
 from typing import Any, NamedTuple

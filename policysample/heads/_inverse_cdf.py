@@ -11,11 +11,11 @@ are built once a row, so many draws a row cost a logarithm each.
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._numerics import at_least, exp_non_positive, pairwise, widen
+from policysample._numerics import at_least, pairwise, widen
+from policysample._softmax import weight
 from policysample._types import Array
 
 # Up to this many classes make one tree.
@@ -38,7 +38,7 @@ def invert(logits: Array, uniforms: Array) -> Array:
     """The classes `[..., S]` at uniforms `[..., S]`; -1 in a row with no class to draw."""
     top = _largest(logits)
     unrolled = _FEW_CLASSES if logits.shape[-1] <= _FEW_CLASSES else _GROUP
-    index, _ = _search(logits, lambda part: _weight(part, top), uniforms, unrolled)
+    index, _ = _search(logits, lambda part: weight(part, top), uniforms, unrolled)
     return jnp.where(top > -jnp.inf, index, -1)
 
 
@@ -51,13 +51,6 @@ def _largest(logits: Array) -> Array:
         start = min(start, classes - width)  # The last slice may overlap, which a maximum allows.
         largest = at_least(widen(lax.slice_in_dim(logits, start, start + width, axis=-1)), largest)
     return largest.max(-1, keepdims=True)
-
-
-@jax.jit
-def _weight(logits: Array, top: Array) -> Array:
-    """`exp(logits - top)`. NaN weighs 0, and where `top` is +inf so does all that is finite."""
-    logits = widen(logits)
-    return exp_non_positive(jnp.where(logits == top, 0, logits - top).astype(jnp.float32))
 
 
 def _search(values: Array, weigh: _Weigh, uniforms: Array, unrolled: int) -> tuple[Array, Array]:
@@ -93,7 +86,7 @@ def _tree(weights: Sequence[Array]) -> _Node:
     def join(left: _Node, right: _Node) -> _Node:
         return _Node(left.mass + right.mass, left.leaves + right.leaves, (left, right))
 
-    return pairwise(join, [_Node(weight) for weight in weights])
+    return pairwise(join, [_Node(mass) for mass in weights])
 
 
 def _descend(node: _Node, target: Array, first: int = 0) -> tuple[Array, Array]:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from policysample._arguments import as_float, as_shape
+from policysample._numerics import computed_once
 from policysample._types import Array, ArrayLike, Shape, ShapeLike
 from policysample.random import Key, Stream, _elements
 from policysample.random._keys import stream_of
@@ -32,6 +33,14 @@ class Request:
         sample_axes = range(len(self.shape))
         moved = jnp.moveaxis(position, [len(batch) + i for i in sample_axes], sample_axes)
         return _elements.Elements(stream, moved)
+
+    def uniforms(self, shape: Shape) -> Array:
+        """float32 uniforms in (0, 1) for the elements of `samples_first`."""
+        return computed_once(_elements.open_uniform32(self.samples_first(shape)))
+
+    def gumbels(self, shape: Shape) -> Array:
+        """float32 standard Gumbel numbers for the elements of `samples_first`."""
+        return -jnp.log(-jnp.log(self.uniforms(shape)))
 
 
 def as_request(

@@ -6,26 +6,16 @@ with entropy 0 and zero gradient. A NaN logit is never drawn and `+inf` logits s
 but both make the row's scores NaN, so that divergence shows.
 """
 
-import functools
-import math
-
-import jax
-import jax.numpy as jnp
-from jax import lax
-
 from policysample._arguments import as_count, as_index, as_logits, check_ends_with, common_shape
-from policysample._checks import check
-from policysample._numerics import computed_once, laid_out_like, widen
-from policysample._softmax import check_rows
-from policysample._types import Array, ArrayLike, Shape, ShapeLike
-from policysample.heads import _categorical_rules as rules
-from policysample.heads._inverse_cdf import invert
-from policysample.heads._request import Request, as_output, as_request
-from policysample.ops import argmax
+from policysample._types import Array, ArrayLike, ShapeLike
+from policysample.heads import _choice
+from policysample.heads._one_hots import relaxed, straight_through
+from policysample.heads._request import as_output, as_request
+from policysample.heads._subsets import sample_without_replacement
 from policysample.random import Key
-from policysample.random._elements import open_uniform32
 
 __all__ = [
+    "cross_entropy",
     "entropy",
     "from_output",
     "kl",
@@ -33,8 +23,11 @@ __all__ = [
     "log_prob_and_entropy",
     "mode",
     "output_size",
+    "relaxed",
     "sample",
     "sample_and_log_prob",
+    "sample_without_replacement",
+    "straight_through",
 ]
 
 
@@ -51,7 +44,8 @@ def sample(key: Key, logits: ArrayLike, *, shape: ShapeLike = (), offset: int | 
     """
     function = "categorical.sample"
     logits = as_logits(function, "logits", logits)
-    return _sample(function, as_request(function, key, shape, offset, logits.shape[:-1]), logits)
+    request = as_request(function, key, shape, offset, logits.shape[:-1])
+    return _choice.sample(function, request, logits)
 
 
 def sample_and_log_prob(
@@ -66,8 +60,9 @@ def sample_and_log_prob(
     """
     function = "categorical.sample_and_log_prob"
     logits = as_logits(function, "logits", logits)
-    action = _sample(function, as_request(function, key, shape, offset, logits.shape[:-1]), logits)
-    return action, _score(function, False, logits, action)[0]
+    request = as_request(function, key, shape, offset, logits.shape[:-1])
+    action = _choice.sample(function, request, logits)
+    return action, _choice.score(function, False, logits, action)[0]
 
 
 def log_prob(logits: ArrayLike, action: ArrayLike) -> Array:
@@ -89,8 +84,8 @@ def entropy(logits: ArrayLike) -> Array:
         >>> print(f"{ps.categorical.entropy([0.0, 1.0, -jnp.inf]):.4f}")
         0.5822
     """
-    logits = as_logits("categorical.entropy", "logits", logits)
-    return _entropy(logits)
+    function = "categorical.entropy"
+    return _choice.entropy(function, as_logits(function, "logits", logits))
 
 
 def log_prob_and_entropy(logits: ArrayLike, action: ArrayLike) -> tuple[Array, Array]:
@@ -113,8 +108,17 @@ def kl(p: ArrayLike, q: ArrayLike) -> Array:
         >>> print(f"{ps.categorical.kl([0, 1, -jnp.inf], [1, 0, -jnp.inf]):.4f}")
         0.4621
     """
-    p, q = as_logits("categorical.kl", "p", p), as_logits("categorical.kl", "q", q)
-    return _kl(p, q, common_shape("categorical.kl", p=p.shape, q=q.shape))
+    return _validated_divergence("categorical.kl", True, p, q)
+
+
+def cross_entropy(p: ArrayLike, q: ArrayLike) -> Array:
+    """The mean of `-log q` under `p`, for two sets of logits: `entropy(p) + kl(p, q)`.
+
+    Example:
+        >>> print(f"{ps.categorical.cross_entropy([0, -jnp.inf], [0, 0]):.4f}")
+        0.6931
+    """
+    return _validated_divergence("categorical.cross_entropy", False, p, q)
 
 
 def mode(logits: ArrayLike) -> Array:
@@ -124,7 +128,7 @@ def mode(logits: ArrayLike) -> Array:
         >>> print(ps.categorical.mode([[1, 3, 3], [-jnp.inf] * 3]))
         [ 1 -1]
     """
-    return _mode(as_logits("categorical.mode", "logits", logits))
+    return _choice.mode("categorical.mode", as_logits("categorical.mode", "logits", logits))
 
 
 def output_size(size: int) -> int:
@@ -147,64 +151,15 @@ def from_output(flat: ArrayLike, size: int) -> Array:
     return as_output("categorical.from_output", flat, output_size(size))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _sample(function: str, request: Request, logits: Array) -> Array:
-    check_rows(function, logits)
-    uniforms = open_uniform32(request.elements(logits.shape[:-1], (math.prod(request.shape),)))
-    actions = computed_once(invert(lax.stop_gradient(logits), uniforms))
-    return _samples_first(actions, request.shape)
-
-
-def _samples_first(x: Array, samples: Shape) -> Array:
-    return jnp.moveaxis(x, -1, 0).reshape(samples + x.shape[:-1])
-
-
 def _validated_score(
     function: str, with_entropy: bool, logits: ArrayLike, action: ArrayLike
 ) -> tuple[Array, Array]:
     logits, action = as_logits(function, "logits", logits), as_index(function, "action", action)
     check_ends_with(function, "action", action, logits.shape[:-1])
-    return _score(function, with_entropy, logits, action)
+    return _choice.score(function, with_entropy, logits, action)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _score(
-    function: str, with_entropy: bool, logits: Array, action: Array
-) -> tuple[Array, Array | None]:
-    *batch, classes = logits.shape
-    check_rows(function, logits)
-    check(
-        function,
-        f"action {{}} is out of range for {classes} classes (indices are 0-based)",
-        lambda: (
-            ((action < 0) | (action >= classes))
-            & jnp.broadcast_to((logits > -jnp.inf).any(-1), action.shape)
-        ),
-        lambda: action,
-    )
-    samples = action.shape[: action.ndim - len(batch)]
-    actions = jnp.moveaxis(action.reshape(math.prod(samples), *batch), 0, -1)
-    logits = laid_out_like(logits, actions.sum(-1, keepdims=True))
-    log_probs, entropy = rules.score(with_entropy, logits, actions)
-    return _samples_first(log_probs, samples), entropy
-
-
-@jax.jit
-def _entropy(logits: Array) -> Array | None:
-    check_rows("categorical.entropy", logits)
-    return rules.score(True, logits, jnp.zeros_like(logits[..., :1], jnp.int32))[1]
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _kl(p: Array, q: Array, shape: Shape) -> Array:
-    check_rows("categorical.kl", p, "logits of p")
-    check_rows("categorical.kl", q, "logits of q")
-    # Shared logits sum their gradient over the batch, which 16 bits cannot hold.
-    p, q = (x if x.shape == shape else widen(x) for x in (p, q))
-    return rules.kl(laid_out_like(p, q), laid_out_like(q, p))
-
-
-@jax.jit
-def _mode(logits: Array) -> Array:
-    check_rows("categorical.mode", logits)
-    return jnp.where((logits > -jnp.inf).any(-1), argmax(logits), -1)
+def _validated_divergence(function: str, relative: bool, p: ArrayLike, q: ArrayLike) -> Array:
+    p, q = as_logits(function, "p", p), as_logits(function, "q", q)
+    common_shape(function, p=p.shape, q=q.shape)
+    return _choice.divergence(function, relative, p, q)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._arguments import as_count, as_float, check_ends_with, common_shape
-from policysample._numerics import non_negative, widen, widen_together
+from policysample._numerics import laid_out_like, non_negative, widen, widen_together
 from policysample._types import Array, ArrayLike, Shape, ShapeLike
 from policysample.heads import _gaussian
 from policysample.heads._correlation import correlation_factor
@@ -197,6 +197,7 @@ def _validate(function: str, params: Params, name: str = "params") -> _Validated
 def _sample(request: Request, law: _Validated) -> tuple[Array, Array]:
     mean, lower = widen_together(*law)
     noise = _gaussian.standard_noise(request, law.shape).astype(mean.dtype)
+    noise = laid_out_like(noise, diagonal(lower))
     if lower.shape[:-1] == noise.shape:
         spread = product(jnp.tril(lower), noise[..., None])[..., 0]
     else:

@@ -13,11 +13,10 @@ import jax
 import jax.numpy as jnp
 
 from policysample._arguments import common_shape
-from policysample._checks import check
 from policysample._numerics import laid_out_like, widen_together
 from policysample._types import Array, ArrayLike, ShapeLike
 from policysample.heads import _gaussian
-from policysample.heads._bounds import Bounds, as_bounds
+from policysample.heads._bounds import Bounds, as_bounds, coarser, kl_if_equal, with_full_bounds
 from policysample.heads._gaussian import Gaussian, as_action, as_gaussian
 from policysample.heads._request import Request, as_request
 from policysample.heads._tanh import log_slope, mean_log_slope
@@ -183,18 +182,13 @@ def from_output(
         (5, 2)
     """
     function = "tanh_normal.from_output"
-    gaussian = _gaussian.from_output(function, flat, size)
-    _, bounds = _validate(function, Params(*gaussian, low, high))
-    return Params(
-        *gaussian, None if low is None else bounds.low, None if high is None else bounds.high
-    )
+    params = Params(*_gaussian.from_output(function, flat, size), low, high)
+    return with_full_bounds(params, _validate(function, params)[1])
 
 
 def _validate(function: str, params: Params, name: str = "params") -> tuple[Gaussian, Bounds]:
     gaussian = as_gaussian(function, name, params, Params)
-    low = -1.0 if params.low is None else params.low
-    high = 1.0 if params.high is None else params.high
-    return gaussian, as_bounds(function, low, high, gaussian.shape, gaussian.action_dtype)
+    return gaussian, as_bounds(function, params, gaussian.shape, gaussian.action_dtype)
 
 
 _jit = functools.partial(jax.jit, static_argnums=0)
@@ -214,8 +208,7 @@ def _sample(
 def _squash(function: str, gaussian: Gaussian, bounds: Bounds, raw: Array) -> Array:
     interval = bounds.inward(function, gaussian.action_dtype, raw)
     action = interval.centre + interval.radius * jnp.tanh(raw.astype(interval.low.dtype))
-    action = jnp.where(action > interval.high, interval.high, action)
-    return jnp.where(action < interval.low, interval.low, action).astype(gaussian.action_dtype)
+    return interval.clip(action).astype(gaussian.action_dtype)
 
 
 def _squashed(log_density: Array, interval: Bounds, raw: Array) -> Array:
@@ -232,16 +225,9 @@ def _log_prob_raw(function: str, gaussian: Gaussian, bounds: Bounds, raw: Array)
 
 @_jit
 def _log_prob(function: str, gaussian: Gaussian, bounds: Bounds, action: Array) -> Array:
-    low, high, x = widen_together(*bounds.inward(function, gaussian.action_dtype, action), action)
-    radius = Bounds(low, high).radius
-    # Distances to the bounds keep the digits that atanh of a rescaled action would lose.
-    half_step = radius * (float(jnp.finfo(x.dtype).eps) / 4)
-    above, below = (jnp.where(gap <= 0, half_step, gap) for gap in (x - low, high - x))
-    raw = 0.5 * (jnp.log(above) - jnp.log(below))
-    # A bound may have moved inward by a step, and an action on the given one still counts.
-    step = max(float(jnp.finfo(dtype).eps) for dtype in (action.dtype, gaussian.action_dtype))
-    beyond = ((x < low - step * jnp.abs(low)) | (x > high + step * jnp.abs(high))).any(-1)
-    check(function, "the action lies beyond the bounds", lambda: beyond)
+    interval = bounds.inward(function, gaussian.action_dtype, action)
+    raw = 0.5 * jnp.subtract(*interval.log_gaps(action))
+    beyond = interval.excludes(function, gaussian.action_dtype, action)
     return jnp.where(beyond, -jnp.inf, _log_prob_raw(function, gaussian, bounds, raw))
 
 
@@ -256,10 +242,6 @@ def _entropy(function: str, gaussian: Gaussian, bounds: Bounds) -> Array:
 @_jit
 def _kl(function: str, p: Gaussian, p_bounds: Bounds, q: Gaussian, q_bounds: Bounds) -> Array:
     like = laid_out_like(p.computed().mean, q.computed().mean)
-    # Equal bounds must stay equal when the two differ in dtype.
-    coarser = max(p.action_dtype, q.action_dtype, key=lambda dtype: float(jnp.finfo(dtype).eps))
-    first, second = (bounds.inward(function, coarser, like) for bounds in (p_bounds, q_bounds))
-    equal = ((first.low == second.low) & (first.high == second.high)).all(-1)
-    escapes = ((first.low < second.low) | (first.high > second.high)).any(-1)
-    check(function, "p and q have different bounds", lambda: ~equal & ~escapes)
-    return jnp.where(escapes, jnp.inf, jnp.where(equal, _gaussian.kl(p, q), jnp.nan))
+    dtype = coarser(p.action_dtype, q.action_dtype)
+    first, second = (bounds.inward(function, dtype, like) for bounds in (p_bounds, q_bounds))
+    return kl_if_equal(function, first, second, _gaussian.kl(p, q))

@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 
 import policysample as ps
-from policysample.envs import Box, Discrete, Timestep
+from policysample.envs import Box, Discrete, MultiBinary, MultiDiscrete, Timestep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +48,50 @@ class Reach(Bandit):
 
     def reward(self, sign, action):
         return 1 - ((action - sign * jnp.array([1.0, -0.5])) ** 2).sum()
+
+
+@dataclasses.dataclass(frozen=True)
+class Dials(Bandit):
+    """A masked choice and a free one, which pay half each."""
+
+    action_spec = MultiDiscrete((3, 2))
+
+    def legal(self, sign):
+        return MaskedChoice().legal(sign), jnp.ones(2, bool)
+
+    def reward(self, sign, action):
+        return (MaskedChoice().reward(sign, action[0]) + (action[1] == (sign < 0))) / 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Switches(Bandit):
+    """One switch should be on, as the sign says. The first is illegal when it should be off."""
+
+    action_spec = MultiBinary(2)
+
+    def legal(self, sign):
+        return jnp.array([sign > 0, True])
+
+    def reward(self, sign, action):
+        right = (action == jnp.array([sign > 0, sign < 0])).all()
+        return jnp.where((sign < 0) & (action[0] == 1), jnp.nan, right)
+
+
+@dataclasses.dataclass(frozen=True)
+class MoveAndAim(Bandit):
+    """`MaskedChoice` and `Reach` at once."""
+
+    @property
+    def action_spec(self):
+        return {"move": MaskedChoice.action_spec, "aim": Reach.action_spec}
+
+    def legal(self, sign):
+        return {"move": MaskedChoice().legal(sign), "aim": None}
+
+    def reward(self, sign, action):
+        return (
+            MaskedChoice().reward(sign, action["move"]) + Reach().reward(sign, action["aim"])
+        ) / 2
 
 
 @dataclasses.dataclass(frozen=True)

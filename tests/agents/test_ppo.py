@@ -9,7 +9,8 @@ import pytest
 import policysample as ps
 from policysample.agents import networks, ppo, rollout
 from tests.agents import tasks
-from tests.support import assert_close, assert_equal, assert_trees_close, raises
+from tests.heads.subjects import SUBJECTS
+from tests.support import assert_close, assert_equal, assert_trees_close, quick_jit, raises
 
 KEY = ps.random.stream(0)
 SMALL = ppo.Config(
@@ -23,17 +24,27 @@ SMALL = ppo.Config(
 
 
 def train(key, env, config):
-    return jax.jit(ppo.train, static_argnums=(1, 2))(key, env, config)
+    return quick_jit(ppo.train, static_argnums=(1, 2))(key, env, config)
 
 
-@pytest.mark.parametrize(
-    ("env", "head"),
-    [(tasks.MaskedChoice(), None), (tasks.Reach(), None), (tasks.Reach(), ps.normal)],
-    ids=["masked categorical", "tanh_normal", "normal"],
-)
-def test_learns(env, head):
-    config = dataclasses.replace(SMALL, head=head)
-    _state, metrics = train(KEY, env, config)
+TASKS = {
+    "categorical": (tasks.MaskedChoice(), None),
+    "multi_categorical": (tasks.Dials(), None),
+    "bernoulli": (tasks.Switches(), None),
+    "normal": (tasks.Reach(), ps.normal),
+    "tanh_normal": (tasks.Reach(), None),
+    "multivariate_normal": (tasks.Reach(), ps.multivariate_normal),
+    "beta": (tasks.Reach(), ps.beta),
+    "truncated_normal": (tasks.Reach(), ps.truncated_normal),
+    "composite": (tasks.MoveAndAim(), None),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SUBJECTS)
+def test_learns_with_every_head(name):
+    env, head = TASKS[name]
+    _state, metrics = train(KEY, env, dataclasses.replace(SMALL, head=head))
     # One illegal action, anywhere in training, would have made these NaN.
     assert np.isfinite(metrics).all()
     assert metrics.episode_return[0] < 0.7
@@ -41,24 +52,27 @@ def test_learns(env, head):
     assert_equal(metrics.steps, 256 * np.arange(1, 61))
 
 
+@pytest.mark.slow
 def test_a_time_limit_bootstraps():
     state, _ = train(KEY, tasks.Endless(), dataclasses.replace(SMALL, gamma=0.5))
     assert_close(networks.apply(state.params.critic, jnp.array([[1.0], [-1.0]])), [[2], [2]], 0.02)
 
 
+@pytest.mark.slow
 def test_seeds_under_vmap_equal_a_loop_of_steps():
     env, config = ps.envs.CartPole(), dataclasses.replace(SMALL, total_steps=512)
     keys = ps.random.split(jax.random.key(0))
-    states, metrics = jax.jit(jax.vmap(lambda key: ppo.train(key, env, config)))(keys)
+    states, metrics = quick_jit(jax.vmap(lambda key: ppo.train(key, env, config)))(keys)
     traces = []
 
-    @jax.jit
+    @quick_jit
     def step(key, state):
         traces.append(1)
         return ppo.step(key, state, env, config)
 
+    init = quick_jit(functools.partial(ppo.init, env=env, config=config))
     for seed, key in enumerate(keys):
-        state = jax.jit(ppo.init, static_argnums=(1, 2))(key, env, config)
+        state = init(key)
         for update in range(2):
             state, figures = step(key, state)
             assert_close(figures, np.array(metrics)[:, seed, update], 1e-4)
@@ -99,6 +113,7 @@ def test_evaluation_counts_each_first_episode_whole():
         ({"minibatches": 3}, ValueError, "minibatches must divide"),
         ({"head": "normal"}, TypeError, "head must be one such as ps.normal"),
         ({"head": ps.normal}, ValueError, "does not fit the actions Discrete(size=2)"),
+        ({"head": ps.multi_categorical}, ValueError, "does not fit the actions"),
     ],
 )
 def test_bad_configs(changes, error, message):

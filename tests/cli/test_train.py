@@ -40,6 +40,7 @@ def test_the_default_run_solves_cartpole(capsys):
     assert "100%" in printed.err
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_in_another_process():
     flags = ["train", "ppo", "Pendulum-v1", "--steps", "1e3", "--num-envs", "3", "--seed", "7"]
     command = [sys.executable, "-m", "policysample", *flags, "--out", "a b/first"]

@@ -1,6 +1,7 @@
 """Every head, with SciPy's view of it. A new head joins the conformance suite by an entry here."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ import policysample as ps
 from tests.support import as_float64, normals
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Subject:
     """The reference functions take one row of float64 parameters.
 
@@ -105,8 +106,74 @@ def _correlated_to_uniform(params, actions, _):
     return stats.norm.cdf((actions - params.mean) @ vectors / np.sqrt(values))
 
 
+def _joint(head, size, parts, unpack, columns, **more):
+    """Independent parts. `unpack` lists their parameters, and `columns` their actions."""
+
+    def each(name, *arguments):
+        return [getattr(part, name)(*own) for part, *own in zip(parts, *arguments, strict=False)]
+
+    return Subject(
+        head,
+        size,
+        log_prob=lambda x, action: sum(each("log_prob", unpack(x), columns(action))),
+        entropy=lambda x: sum(each("entropy", unpack(x))),
+        kl=lambda p, q: sum(each("kl", unpack(p), unpack(q))),
+        to_uniform=lambda x, actions, jitter: np.hstack(
+            each("to_uniform", unpack(x), columns(actions), itertools.repeat(jitter))
+        ),
+        continuous=False,
+        **more,
+    )
+
+
+def _columns(action):
+    return np.moveaxis(action, -1, 0)
+
+
+def _by_quadrature(head, law_of, options):
+    """A bounded head whose dimensions follow the SciPy law `law_of(params)`."""
+
+    def mean(params, f):
+        # Tanh-sinh nodes, which crowd toward the bounds, where a beta density is not smooth.
+        t = np.linspace(-3, 3, 401)[:, None]
+        share = special.expit(np.pi * np.sinh(t))
+        x = params.low + (params.high - params.low) * share
+        weights = law_of(params).pdf(x) * np.cosh(t) * share * (1 - share)
+        return ((weights * f(x)).sum(0) / weights.sum(0)).sum()
+
+    return Subject(
+        head,
+        2,
+        log_prob=lambda params, action: law_of(params).logpdf(action).sum(-1),
+        entropy=lambda params: -mean(params, law_of(params).logpdf),
+        kl=lambda p, q: mean(p, lambda x: law_of(p).logpdf(x) - law_of(q).logpdf(x)),
+        to_uniform=lambda params, actions, _: law_of(params).cdf(actions),
+        continuous=True,
+        options=options,
+    )
+
+
+def _beta(params):
+    return stats.beta(params.alpha, params.beta, params.low, params.high - params.low)
+
+
+def _truncated(params):
+    mean, std = params.mean, np.exp(params.log_std)
+    return stats.truncnorm((params.low - mean) / std, (params.high - mean) / std, mean, std)
+
+
+_BOUNDS = {"low": [-2.0, 0.0], "high": 6.0}
+
 SUBJECTS = {
     "categorical": categorical(5),
+    "multi_categorical": _joint(
+        ps.multi_categorical, (2, 3), [categorical(2), categorical(3)], lambda x: x.logits, _columns
+    ),
+    "bernoulli": _joint(
+        ps.bernoulli, 3, [categorical(2)] * 3, lambda x: np.stack([0 * x, x], -1), _columns
+    ),
+    "beta": _by_quadrature(ps.beta, _beta, _BOUNDS),
+    "truncated_normal": _by_quadrature(ps.truncated_normal, _truncated, _BOUNDS),
     "normal": Subject(
         ps.normal,
         3,
@@ -133,6 +200,12 @@ SUBJECTS = {
         kl=_gaussian_kl,
         to_uniform=lambda params, actions, _: _gaussian(params).cdf(_raw(params, actions)),
         continuous=True,
-        options={"low": [-2.0, 0.0], "high": 6.0},
+        options=_BOUNDS,
     ),
 }
+SUBJECTS["composite"] = _joint(
+    ps.Composite({"move": ps.categorical, "aim": (ps.normal,)}),
+    {"move": 2, "aim": (3,)},
+    [categorical(2), SUBJECTS["normal"]],
+    *[lambda tree: [tree["move"], tree["aim"][0]]] * 2,
+)

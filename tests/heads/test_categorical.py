@@ -149,3 +149,19 @@ def test_bad_arguments():
         categorical.log_prob([0, 0], 1.0)
     with raises(ValueError, "categorical.sample: logits must have at least one class"):
         categorical.sample(KEY, [])
+
+
+def test_cross_entropy():
+    p, q = np.float32([[0, 1, -inf], [0, -200, 1], [-inf] * 3]), np.float32([1, 0, -inf])
+    assert_close(ps.categorical.cross_entropy(p, q), [0.5822031089 + 0.4621171573, inf, 0])
+    to_p, to_q = gradient(ps.categorical.cross_entropy, p, q, argnums=(0, 1))
+    assert_close(to_p, [[-0.1966119332, 0.1966119332, 0], [0] * 3, [0] * 3])
+    assert_close(to_q, [0.4621171573, -0.4621171573, 0])
+    p, q = normals(2, 3, 50)
+    expected = -(special.softmax(as_float64(p), -1) * special.log_softmax(as_float64(q), -1))
+    assert_close(ps.categorical.cross_entropy(p, q), expected.sum(-1))
+
+
+@pytest.mark.slow
+def test_derivatives_of_the_cross_entropy():
+    assert_derivatives(lambda both: ps.categorical.cross_entropy(*both), normals(2, 2, 3))

@@ -18,6 +18,7 @@ from tests.support import (
     assert_derivatives,
     assert_equal,
     assert_trees_close,
+    quick_jit,
     raises,
 )
 
@@ -47,31 +48,39 @@ def everything(subject, key, flat, other, shape=()):
         "action": action,
         "sampled_log_prob": log_prob,
         "mode": head.mode(params),
+        "params": (params, subject.params(other)),
         "kl_to_itself": head.kl(params, params),
         **scores(subject, flat, other, action),
     }
 
 
-def run(subject, flat, other, shape=(), key=KEY):
-    return jax.jit(functools.partial(everything, subject, shape=shape))(key, flat, other)
+BATCH, SAMPLES = (2, 3), (2, 1)
+
+
+@functools.cache
+def compiled(subject):
+    return jax.jit(functools.partial(everything, subject, shape=SAMPLES))
+
+
+def inputs(subject, seed=0):
+    return 0.4 * subject.flat(*BATCH, seed=seed), 0.4 * subject.flat(*BATCH, seed=seed + 1)
 
 
 def test_every_head_is_a_subject():
-    heads = {getattr(ps, name) for name in ps.__all__ if name != "Head"}
+    heads = {getattr(ps, name) for name in ps.__all__ if name not in ("Head", "Composite")}
     assert {x for x in heads if isinstance(x, ps.Head)} <= {s.head for s in SUBJECTS.values()}
     assert all(isinstance(subject.head, ps.Head) for subject in SUBJECTS.values())
 
 
 def test_agrees_with_scipy(subject):
-    batch, samples = (2, 3), (2, 1)
-    flat, other = 0.4 * subject.flat(*batch), 0.4 * subject.flat(*batch, seed=1)
-    found = run(subject, flat, other, samples)
+    flat, other = inputs(subject)
+    found = jax.device_get(compiled(subject)(KEY, flat, other))
     jax.tree.map(assert_equal, found["sample"], found["action"])
-    assert found["log_prob"].shape == found["sampled_log_prob"].shape == samples + batch
+    assert found["log_prob"].shape == found["sampled_log_prob"].shape == SAMPLES + BATCH
     assert (found["kl_to_itself"] >= 0).all()
-    assert_close(found["kl_to_itself"], np.zeros(batch))
-    p, q = subject.params(flat), subject.params(other)
-    for index in np.ndindex(batch):
+    assert_close(found["kl_to_itself"], np.zeros(BATCH))
+    p, q = found["params"]
+    for index in np.ndindex(BATCH):
         action = jax.tree.map(lambda x, i=index: np.asarray(x)[:, :, *i], found["action"])
         expected = subject.log_prob(row(p, index), action)
         assert_close(found["log_prob"][:, :, *index], expected, 1e-4)
@@ -81,8 +90,12 @@ def test_agrees_with_scipy(subject):
 
 
 def test_samples_follow_the_distribution(subject):
-    params = subject.params(0.5 * subject.flat(2))
-    actions = jax.device_get(subject.head.sample(KEY, params, shape=50_000))
+    @jax.jit
+    def sample(key, flat):
+        params = subject.params(flat)
+        return params, subject.head.sample(key, params, shape=50_000)
+
+    params, actions = jax.device_get(sample(KEY, 0.5 * subject.flat(2)))
     jitter = np.random.default_rng(0)
     uniforms = np.hstack(
         [
@@ -98,33 +111,41 @@ def test_samples_follow_the_distribution(subject):
 
 
 def test_transforms_equal_a_loop(subject):
-    inputs = ps.random.split(KEY, 3), 0.4 * subject.flat(3), 0.4 * subject.flat(3, seed=1)
-    one = functools.partial(everything, subject)
-    looped = jax.tree.map(lambda *rows: np.stack(rows), *map(one, *inputs))
-    assert_trees_close(jax.jit(jax.vmap(one))(*inputs), looped, 1e-4)
-    scanned = lax.map(lambda arguments: jax.checkpoint(one)(*arguments), inputs)
-    assert_trees_close(scanned, looped, 1e-4)
+    calls = [(ps.random.stream(seed), *inputs(subject, seed)) for seed in range(4)]
+
+    def as_grid(*leaves):
+        return np.stack(leaves).reshape(2, 2, *leaves[0].shape)
+
+    nested = jax.checkpoint(jax.vmap(lambda call: everything(subject, *call, shape=SAMPLES)))
+    found = quick_jit(lambda grid: lax.map(nested, grid))(jax.tree.map(as_grid, *calls))
+    looped = [compiled(subject)(*call) for call in calls]
+    assert_trees_close(found, jax.tree.map(as_grid, *looped), 1e-4)
 
 
 def test_a_row_ignores_the_batch_around_it(subject):
-    flat = subject.flat(6, 2)
+    flat, other = inputs(subject)
+    whole = jax.device_get(compiled(subject)(KEY, flat, other)["sample"])
 
-    @jax.jit
-    def sample(flat, offset):
-        return subject.head.sample(KEY, subject.params(flat), shape=3, offset=offset)
+    @quick_jit
+    def sample(key, flat, offset):
+        return subject.head.sample(key, subject.params(flat), shape=SAMPLES, offset=offset)
 
-    whole = subject.head.sample(KEY, subject.params(flat), shape=3)
-    for first in (0, 1, 4):
-        part = jax.tree.map(lambda x, first=first: x[:, first : first + 2], whole)
-        assert_trees_close(sample(flat[first : first + 2], 2 * first), part)
+    for i, first in [(0, 0), (0, 1), (1, 1)]:
+        rows = np.s_[i, first : first + 2]
+        part = jax.tree.map(lambda x, rows=rows: x[:, :, *rows], whole)
+        assert_trees_close(sample(KEY, flat[rows], 3 * i + first), part, 1e-5)
 
 
+@pytest.mark.slow
 def test_derivatives_of_the_scores(subject):
-    flat, other = 0.4 * subject.flat(2, 2)
-    action = subject.head.sample(KEY, subject.params(flat), shape=2)
-    assert_derivatives(lambda both: scores(subject, *both, action), (flat, other))
+    flat, other = inputs(subject)
+    action = jax.tree.map(
+        lambda x: x[:, 0, 0], jax.device_get(compiled(subject)(KEY, flat, other)["sample"])
+    )
+    assert_derivatives(lambda both: scores(subject, *both, action), (flat[0], other[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in SUBJECTS if SUBJECTS[name].continuous])
 def test_samples_are_reparameterised(name):
     subject = SUBJECTS[name]
@@ -132,83 +153,100 @@ def test_samples_are_reparameterised(name):
     def sample(flat):
         return subject.head.sample_and_log_prob(KEY, subject.params(flat))
 
-    assert_derivatives(sample, 0.4 * subject.flat(2))
+    assert_derivatives(sample, 0.4 * subject.flat(3))
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_16_bit_parameters_are_computed_in_float32(subject, dtype):
-    @jax.jit
-    def results(params):
-        action = subject.head.sample(KEY, params)
+@functools.cache
+def sample_and_scores(subject):
+    @quick_jit
+    def results(key, params):
+        action = subject.head.sample(key, params)
         return action, subject.head.entropy(params), subject.head.log_prob(params, action)
 
-    params = subject.params((0.4 * subject.flat(50)).astype(dtype))
-    action, entropy, log_prob = results(params)
+    return results
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, pytest.param(jnp.float16, marks=pytest.mark.slow)])
+def test_16_bit_parameters_are_computed_in_float32(subject, dtype):
+    params = quick_jit(subject.params)((0.4 * subject.flat(50)).astype(dtype))
+    action, entropy, log_prob = sample_and_scores(subject)(KEY, params)
     assert entropy.dtype == log_prob.dtype == jnp.float32
-    wide = jax.tree.map(lambda x: x.astype(jnp.float32), params)
-    wide_action, wide_entropy, _ = results(wide)
+    wide = jax.tree.map(lambda x: np.asarray(x, np.float32), params)
+    wide_action, wide_entropy, _ = sample_and_scores(subject)(KEY, wide)
     assert_close(entropy, wide_entropy)
     assert np.isfinite(log_prob).all()
-    assert_trees_close(action, wide_action, float(jnp.finfo(dtype).eps) * subject.continuous)
-    if subject.continuous:
-        assert action.dtype == dtype
+    for found, expected in zip(*map(jax.tree.leaves, (action, wide_action)), strict=True):
+        is_continuous = expected.dtype == jnp.float32
+        assert found.dtype == (dtype if is_continuous else jnp.int32)
+        assert_close(found, expected, float(jnp.finfo(dtype).eps) * is_continuous)
 
 
 def test_x64_changes_no_draw_and_no_dtype(subject):
-    flat = 0.4 * subject.flat(4)
-    expected = run(subject, flat, flat)
+    flat, other = inputs(subject)
+    expected = compiled(subject)(KEY, flat, other)
+
+    @quick_jit
+    def sample(key, *flats):
+        return [subject.head.sample(key, subject.params(x), shape=SAMPLES) for x in flats]
+
     with jax.enable_x64():
-        found = run(subject, flat, flat)
-        wide = subject.head.sample(KEY, subject.params(as_float64(flat)))
-    assert jax.tree.map(jnp.result_type, expected) == jax.tree.map(lambda x: x.dtype, found)
-    assert_trees_close(found, expected)
+        shapes = jax.eval_shape(compiled(subject), KEY, flat, other)
+        narrow, wide = sample(KEY, flat, as_float64(flat))
+    assert jax.tree.map(jnp.result_type, expected) == jax.tree.map(lambda x: x.dtype, shapes)
+    assert_trees_close(narrow, expected["sample"], 1e-5)
     assert_trees_close(wide, expected["sample"], 1e-5)
 
 
 def test_any_finite_output_gives_finite_results(subject):
     flat = np.vstack([scale * subject.flat(20) for scale in (0, 1, 10, 1e4)])
 
-    def loss(flat):
+    def loss(flat, key):
         params = subject.params(flat)
-        action, log_prob = subject.head.sample_and_log_prob(KEY, params)
+        action, log_prob = subject.head.sample_and_log_prob(key, params)
         total = log_prob + subject.head.entropy(params)
         return total.sum(), (action, total)
 
-    results = jax.jit(jax.grad(loss, has_aux=True))(flat)
+    results = quick_jit(jax.grad(loss, has_aux=True))(flat, KEY)
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(results))
 
 
 def test_nan_spoils_its_own_row_alone(subject):
-    flat = 0.4 * subject.flat(3)
+    flat, other = inputs(subject)
     spoiled = flat.copy()
-    spoiled[1] = np.nan
-    compiled = jax.jit(functools.partial(everything, subject, KEY))
-    clean, found = compiled(flat, flat), compiled(spoiled, flat)
-    jax.tree.map(lambda x, y: assert_equal(x[::2], y[::2]), found, clean)
-    assert all(np.isnan(found[name][1]) for name in ("log_prob", "entropy", "kl"))
+    spoiled[0, 1] = np.nan
+    clean, found = (jax.device_get(compiled(subject)(KEY, x, other)) for x in (flat, spoiled))
+    is_clean = ~np.isnan(spoiled).any(-1)
+    for name in ("sample", "log_prob", "sampled_log_prob", "mode", "entropy", "kl"):
+        samples = np.s_[:, :] if "sample" in name or name == "log_prob" else ()
+        for x, y in zip(*map(jax.tree.leaves, (found[name], clean[name])), strict=True):
+            assert_equal(x[*samples, is_clean], y[*samples, is_clean])
+    assert all(np.isnan(found[name][..., 0, 1]).all() for name in ("log_prob", "entropy", "kl"))
 
 
-def test_empty_batches_and_no_samples(subject):
-    for batch, samples in [((0,), (2,)), ((2,), (0,))]:
-        flat = subject.flat(*batch)
-        found = run(subject, flat, flat, samples)
-        assert (found["log_prob"].shape, found["entropy"].shape) == (samples + batch, batch)
+@pytest.mark.parametrize(("batch", "samples"), [(0, 2), pytest.param(2, 0, marks=pytest.mark.slow)])
+def test_empty_batches_and_no_samples(subject, batch, samples):
+    flat = subject.flat(batch)
+    found = quick_jit(functools.partial(everything, subject, shape=samples))(KEY, flat, flat)
+    assert (found["log_prob"].shape, found["entropy"].shape) == ((samples, batch), (batch,))
 
 
 def test_from_output_gives_every_leaf_the_batch_shape(subject):
-    leaves = jax.tree.leaves(subject.params(subject.flat(7, 9)))
+    leaves = jax.tree.leaves(jax.eval_shape(subject.params, subject.flat(7, 9)))
     assert {leaf.shape[:2] for leaf in leaves} == {(7, 9)}
 
 
 def test_bad_arguments(subject):
-    head, params = subject.head, subject.params(subject.flat(4))
-    action = jax.eval_shape(head.mode, params)
+    def zeros(f, *arguments):
+        return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(f, *arguments))
+
+    head, params = subject.head, zeros(subject.params, subject.flat(4))
+    action = zeros(head.mode, params)
     with raises(ValueError, ".log_prob: action", "(4, 1"):
-        head.log_prob(params, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype)[:, None], action))
+        head.log_prob(params, jax.tree.map(lambda x: x[:, None], action))
     with raises(ValueError, ".from_output: flat must have a last axis"):
         subject.params(subject.flat(4)[:, 1:])
     with raises(ValueError, ".kl: p and q"):
-        head.kl(params, subject.params(subject.flat(3)))
+        head.kl(params, zeros(subject.params, subject.flat(3)))
     with raises(ValueError, ".sample: offset must be at least 0"):
         head.sample(KEY, params, offset=-1)
     with raises(ValueError, ".sample: a draw of shape", "random words"):

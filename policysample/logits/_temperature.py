@@ -1,40 +1,17 @@
-"""Maps from logits to logits. They compose, so the categorical head needs no options."""
+"""Sharpen or flatten a distribution."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._arguments import as_array, as_float, as_logits, broadcast_to, common_shape
+from policysample._arguments import as_float, as_logits, broadcast_to
 from policysample._checks import check
 from policysample._numerics import widen_together
 from policysample._types import Array, ArrayLike
 from policysample.ops import argmax
 
-__all__ = ["mask", "temperature"]
-
 # Beyond this, float32 rounding of a scaled logit starts to show in the probabilities.
 _LARGEST_UNSHIFTED = 64.0
-
-
-def mask(x: ArrayLike, legal: ArrayLike) -> Array:
-    """Set illegal classes to `-inf`, whatever they held. They get a zero gradient.
-
-    `legal` is boolean, or integer with non-zero for legal. Its batch axes broadcast with those
-    of `x`.
-
-    Example:
-        >>> print(ps.logits.mask([0.0, 1.0, jnp.nan], [True, True, False]))
-        [  0.   1. -inf]
-    """
-    x, legal = as_logits("logits.mask", "x", x), as_array("logits.mask", "legal", legal)
-    if not (legal.dtype == jnp.bool_ or jnp.issubdtype(legal.dtype, jnp.integer)):
-        # A float mask may be 1/0 or additive 0/-inf, and the two mean the opposite.
-        raise TypeError(
-            f"logits.mask: legal must be boolean or integer, got dtype {legal.dtype}; "
-            "pass a comparison such as `legal > 0`"
-        )
-    shape = common_shape("logits.mask", x=x.shape, legal=legal.shape)
-    return jnp.where(jnp.broadcast_to(legal.astype(bool), shape), x, -jnp.inf)
 
 
 def temperature(x: ArrayLike, t: ArrayLike) -> Array:

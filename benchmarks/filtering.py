@@ -1,0 +1,54 @@
+"""Rows for `top_p`, against a sort."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import special
+
+import policysample as ps
+from benchmarks.case import (
+    Case,
+    Contender,
+    Race,
+    copy_floor,
+    describe,
+    first_rows,
+    over_rows,
+    standard_normal,
+)
+
+_P = 0.9
+
+
+def top_p(rows: int, classes: int, *, must: float = 0.9) -> Case:
+    """The error is the probability of the classes that a float64 sort decides otherwise."""
+    return Case("top_p", describe((rows, classes)), functools.partial(_race, rows, classes), must)
+
+
+def _cut(x: jax.Array, descending: jax.Array) -> jax.Array:
+    probs = jax.nn.softmax(descending)
+    smallest = jnp.where(probs.cumsum(-1) - probs < _P, descending, jnp.inf).min(-1, keepdims=True)
+    return jnp.where(x < smallest, -jnp.inf, x)
+
+
+def _race(rows: int, classes: int, mapped: bool) -> Race:
+    logits = standard_normal((rows, classes))
+    probs = special.softmax(first_rows(logits), -1)
+    descending = -np.sort(-probs)
+    before = descending.cumsum(-1) - descending
+    kept = probs >= np.where(before < _P, descending, 1).min(-1, keepdims=True)
+
+    def error(filtered: jax.Array) -> float:
+        return float((probs * (np.isfinite(first_rows(filtered)) != kept)).sum(-1).max())
+
+    def contender(function: Callable[[jax.Array], jax.Array]) -> Contender:
+        return Contender(over_rows(function, mapped), [logits], error)
+
+    peers = {
+        "sort": contender(lambda x: _cut(x, -jnp.sort(-x, stable=False))),
+        "top_k": contender(lambda x: _cut(x, jax.lax.top_k(x, classes)[0])),
+    }
+    return Race(contender(lambda x: ps.logits.top_p(x, _P)), peers, copy_floor(logits))

@@ -1,0 +1,175 @@
+"""A row for each head: a sample, its log-probability, and their gradient to the parameters.
+
+The peers are the plain JAX that people write, with no care for masks, tails or saturation.
+The error is that of the log-probability, relative to SciPy's at the action drawn.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy import special as jax_special
+from jax.scipy import stats as jax_stats
+from scipy import special, stats
+
+import policysample as ps
+from benchmarks.case import (
+    KEY_IMPLS,
+    Case,
+    Contender,
+    Race,
+    copy_floor,
+    describe,
+    first_rows,
+    keys,
+    over_rows,
+    relative_error,
+    standard_normal,
+)
+
+_Draw = tuple[Any, jax.Array]
+
+
+class _Work(NamedTuple):
+    """`size` maps a row's dimension to the head's size. `reference` scores in float64."""
+
+    head: Any
+    plain: Callable[[jax.Array, Any], _Draw]
+    reference: Callable[[Any, Any], np.ndarray]
+    size: Callable[[int], Any] = lambda d: d
+
+
+def case(name: str, rows: int, d: int) -> Case:
+    """One of `WORKS`, with `d` classes or dimensions. `multi_categorical` has 2, 3 and `d`."""
+    return Case(name, describe((rows, d)), functools.partial(_race, name, rows, d))
+
+
+def _categorical(key: jax.Array, x: jax.Array) -> _Draw:
+    action = jax.random.categorical(key, x)
+    return action, jnp.take_along_axis(jax.nn.log_softmax(x), action[..., None], -1)[..., 0]
+
+
+def _multi_categorical(key: jax.Array, params: Any) -> _Draw:
+    draws = map(_categorical, jax.random.split(key, len(params.logits)), params.logits)
+    actions, log_probs = zip(*draws, strict=True)
+    return jnp.stack(actions, -1), sum(log_probs)
+
+
+def _bernoulli(key: jax.Array, x: jax.Array) -> _Draw:
+    action = jax.random.bernoulli(key, jax.nn.sigmoid(x))
+    return action.astype(jnp.int32), jax.nn.log_sigmoid(jnp.where(action, x, -x)).sum(-1)
+
+
+def _log_density(noise: jax.Array, log_std: jax.Array) -> jax.Array:
+    return (-0.5 * noise**2 - log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+
+def _normal(key: jax.Array, params: Any) -> _Draw:
+    noise = jax.random.normal(key, params.mean.shape)
+    return params.mean + jnp.exp(params.log_std) * noise, _log_density(noise, params.log_std)
+
+
+def _tanh_normal(key: jax.Array, params: Any) -> _Draw:
+    raw, log_prob = _normal(key, params)
+    return jnp.tanh(raw), log_prob - 2 * (math.log(2) - raw - jax.nn.softplus(-2 * raw)).sum(-1)
+
+
+def _multivariate_normal(key: jax.Array, params: Any) -> _Draw:
+    noise, lower = jax.random.normal(key, params.mean.shape), params.scale_tril
+    spread = jnp.einsum("...ij,...j->...i", lower, noise, precision=lax.Precision.HIGHEST)
+    return params.mean + spread, _log_density(noise, jnp.log(jnp.linalg.diagonal(lower)))
+
+
+def _beta(key: jax.Array, params: Any) -> _Draw:
+    action = jax.random.beta(key, params.alpha, params.beta)
+    return action, jax_stats.beta.logpdf(action, params.alpha, params.beta).sum(-1)
+
+
+def _truncated_normal(key: jax.Array, params: Any) -> _Draw:
+    std = jnp.exp(params.log_std)
+    low, high = (-1 - params.mean) / std, (1 - params.mean) / std
+    noise = jax.random.truncated_normal(key, low, high)
+    mass = (jax_special.erf(high / math.sqrt(2)) - jax_special.erf(low / math.sqrt(2))) / 2
+    return params.mean + std * noise, _log_density(noise, params.log_std + jnp.log(mass))
+
+
+def _composite(key: jax.Array, params: Any) -> _Draw:
+    first, second = jax.random.split(key)
+    (move, of_move), (aim, of_aim) = _categorical(first, params[0]), _tanh_normal(second, params[1])
+    return (move, aim), of_move + of_aim
+
+
+def _of_class(x: np.ndarray, action: np.ndarray) -> np.ndarray:
+    return special.log_softmax(x, -1)[np.arange(len(x)), action.astype(int)]
+
+
+def _of_normal(params: Any, action: np.ndarray) -> np.ndarray:
+    return stats.norm.logpdf(action, params.mean, np.exp(params.log_std)).sum(-1)
+
+
+def _of_squashed(params: Any, action: np.ndarray) -> np.ndarray:
+    return _of_normal(params, np.arctanh(action)) - np.log1p(-(action**2)).sum(-1)
+
+
+def _of_correlated(params: Any, actions: np.ndarray) -> np.ndarray:
+    rows = zip(actions, params.mean, params.scale_tril @ params.scale_tril.mT, strict=True)
+    return np.array([stats.multivariate_normal.logpdf(*row) for row in rows])
+
+
+def _of_truncated(params: Any, action: np.ndarray) -> np.ndarray:
+    mean, std = params.mean, np.exp(params.log_std)
+    return stats.truncnorm.logpdf(action, (-1 - mean) / std, (1 - mean) / std, mean, std).sum(-1)
+
+
+WORKS = {
+    "categorical": _Work(ps.categorical, _categorical, _of_class),
+    "multi_categorical": _Work(
+        ps.multi_categorical,
+        _multi_categorical,
+        lambda params, action: np.sum(list(map(_of_class, params.logits, action.T)), 0),
+        lambda d: (2, 3, d),
+    ),
+    "bernoulli": _Work(
+        ps.bernoulli, _bernoulli, lambda x, a: stats.bernoulli.logpmf(a, special.expit(x)).sum(-1)
+    ),
+    "normal": _Work(ps.normal, _normal, _of_normal),
+    "tanh_normal": _Work(ps.tanh_normal, _tanh_normal, _of_squashed),
+    "multivariate_normal": _Work(ps.multivariate_normal, _multivariate_normal, _of_correlated),
+    "beta": _Work(ps.beta, _beta, lambda p, a: stats.beta.logpdf(a, p.alpha, p.beta).sum(-1)),
+    "truncated_normal": _Work(ps.truncated_normal, _truncated_normal, _of_truncated),
+    "composite": _Work(
+        ps.Composite((ps.categorical, ps.tanh_normal)),
+        _composite,
+        lambda params, action: _of_class(params[0], action[0]) + _of_squashed(params[1], action[1]),
+        lambda d: (d, d),
+    ),
+}
+
+
+def _race(name: str, rows: int, d: int, mapped: bool) -> Race:
+    work = WORKS[name]
+    flat = 0.3 * standard_normal((rows, work.head.output_size(work.size(d))))
+    params = jax.jit(lambda flat: work.head.from_output(flat, work.size(d)))(flat)
+    weights = standard_normal((rows,), seed=1)
+
+    def error(result: Any) -> float:
+        action, log_prob = result[1]
+        expected = work.reference(*jax.tree.map(first_rows, (params, action)))
+        return relative_error([log_prob], [expected])
+
+    def contender(draw: Callable[..., _Draw], impl: str) -> Contender:
+        def loss(params: Any, key: jax.Array, weights: jax.Array) -> tuple[jax.Array, _Draw]:
+            action, log_prob = over_rows(draw, mapped)(key, params)
+            cost = sum((x * x).sum() for x in jax.tree.leaves(action) if x.dtype == jnp.float32)
+            return (weights * log_prob).sum() + cost, (action, log_prob)
+
+        arguments = [params, keys(impl, rows, mapped), weights]
+        return Contender(jax.grad(loss, has_aux=True), arguments, error)
+
+    peers = {impl: contender(work.plain, impl) for impl in KEY_IMPLS}
+    return Race(contender(work.head.sample_and_log_prob, KEY_IMPLS[0]), peers, copy_floor(flat))

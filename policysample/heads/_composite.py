@@ -1,0 +1,145 @@
+"""A head for dict and tuple action spaces."""
+
+import dataclasses
+import functools
+import inspect
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from policysample._arguments import check_same_shape
+from policysample._types import Array, ArrayLike, PyTree, ShapeLike
+from policysample.heads._protocol import Head
+from policysample.heads._request import as_output
+from policysample.random import Key, fold_in
+from policysample.random._keys import stream_of
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Composite:
+    """Independent heads in dicts, tuples and lists, as one `Head`. It is hashable.
+
+    Parameters, actions and sizes are nested as `heads` is. Scores are sums over the parts, which
+    must have one batch shape. Part `i`, in the order of `jax.tree.leaves(heads)`, draws with
+    `fold_in(as_stream(key), i)` and takes the `i`-th slice of a network's output.
+
+    Example:
+        >>> head = ps.Composite({"move": ps.categorical, "aim": ps.tanh_normal})
+        >>> params = head.from_output(jnp.zeros((5, 7)), {"move": 3, "aim": 2})
+        >>> action, log_prob = head.sample_and_log_prob(jax.random.key(0), params)
+        >>> action["move"].shape, action["aim"].shape, log_prob.shape
+        ((5,), (5, 2), (5,))
+    """
+
+    _parts: tuple[Head, ...]
+    _structure: Any
+
+    def __init__(self, heads: PyTree) -> None:
+        parts, structure = jax.tree.flatten(heads)
+        if not parts or not all(isinstance(part, Head) for part in parts):
+            raise TypeError(
+                f"Composite: heads must be a dict or tuple of heads like ps.normal, got {heads!r}"
+            )
+        object.__setattr__(self, "_parts", tuple(parts))
+        object.__setattr__(self, "_structure", structure)
+
+    def __repr__(self) -> str:
+        names = [getattr(part, "__name__", "").rpartition(".")[2] or part for part in self._parts]
+        return f"Composite({self._structure.unflatten(names)})"
+
+    @property
+    def heads(self) -> PyTree:
+        """The heads, nested as they were given."""
+        return self._structure.unflatten(self._parts)
+
+    def sample(
+        self, key: Key, params: PyTree, *, shape: ShapeLike = (), offset: int | Array = 0
+    ) -> PyTree:
+        """Each part's actions."""
+        return self._structure.unflatten(self._draw("sample", key, params, shape, offset))
+
+    def sample_and_log_prob(
+        self, key: Key, params: PyTree, *, shape: ShapeLike = (), offset: int | Array = 0
+    ) -> tuple[PyTree, Array]:
+        """The same actions as `sample`, and their joint log-probabilities."""
+        function = "sample_and_log_prob"
+        actions, log_probs = zip(*self._draw(function, key, params, shape, offset), strict=True)
+        return self._structure.unflatten(actions), self._total(function, list(log_probs))
+
+    def log_prob(self, params: PyTree, action: PyTree) -> Array:
+        """The joint log-probability of each action."""
+        return self._total("log_prob", self._each("log_prob", params=params, action=action))
+
+    def entropy(self, params: PyTree) -> Array:
+        """The entropy in nats."""
+        return self._total("entropy", self._each("entropy", params=params))
+
+    def kl(self, p: PyTree, q: PyTree) -> Array:
+        """KL(p || q)."""
+        return self._total("kl", self._each("kl", p=p, q=q))
+
+    def mode(self, params: PyTree) -> PyTree:
+        """Each part's greedy action."""
+        return self._structure.unflatten(self._each("mode", params=params))
+
+    def output_size(self, size: PyTree) -> int:
+        """The sum of the parts' output sizes."""
+        return sum(self._each("output_size", size=size))
+
+    def from_output(
+        self, flat: ArrayLike, size: PyTree, *, low: PyTree = None, high: PyTree = None
+    ) -> PyTree:
+        """Each part's parameters. `low` and `high` are nested too, with None for no bound."""
+        function = "from_output"
+        *starts, width = itertools.accumulate(self._each("output_size", size=size))
+        slices = jnp.split(as_output("Composite.from_output", flat, width), starts, -1)
+        bounds: list[dict[str, Any]] = [{} for _ in self._parts]
+        for name, tree in (("low", low), ("high", high)):
+            for i, bound in enumerate([] if tree is None else self._split(function, name, tree)):
+                if bound is None:
+                    continue
+                if name not in inspect.signature(self._parts[i].from_output).parameters:
+                    raise TypeError(
+                        f"Composite.from_output: {name}{self._paths[i]} must be None, since that "
+                        "head takes no bounds"
+                    )
+                bounds[i][name] = bound
+        parts = zip(self._parts, slices, self._split(function, "size", size), bounds, strict=True)
+        return self._structure.unflatten(
+            head.from_output(x, n, **more) for head, x, n, more in parts
+        )
+
+    @property
+    def _paths(self) -> list[str]:
+        return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(self.heads)]
+
+    def _split(self, function: str, name: str, tree: PyTree) -> list[Any]:
+        try:
+            return self._structure.flatten_up_to(tree)
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"Composite.{function}: {name} must be nested as the heads are, {self._structure}, "
+                f"got {jax.tree.structure(tree)}"
+            ) from None
+
+    def _each(self, function: str, **trees: PyTree) -> list[Any]:
+        columns = [self._split(function, name, tree) for name, tree in trees.items()]
+        parts = zip(self._parts, *columns, strict=True)
+        return [getattr(head, function)(*arguments) for head, *arguments in parts]
+
+    def _draw(
+        self, function: str, key: Key, params: PyTree, shape: ShapeLike, offset: int | Array
+    ) -> list[Any]:
+        stream = stream_of(f"Composite.{function}", key)
+        parts = zip(self._parts, self._split(function, "params", params), strict=True)
+        return [
+            getattr(head, function)(fold_in(stream, i), part, shape=shape, offset=offset)
+            for i, (head, part) in enumerate(parts)
+        ]
+
+    def _total(self, function: str, terms: list[Array]) -> Array:
+        named = {f"the batch of part {path}": x for path, x in zip(self._paths, terms, strict=True)}
+        check_same_shape(f"Composite.{function}", **named)
+        return functools.reduce(jnp.add, terms)

@@ -1,0 +1,260 @@
+"""Independent beta laws on `[low, high]`, one for each of `D` dimensions."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from policysample._arguments import as_count, as_float, check_ends_with, common_shape
+from policysample._checks import check
+from policysample._numerics import alike, laid_out_like, non_negative, widen
+from policysample._types import Array, ArrayLike, Shape, ShapeLike
+from policysample.heads import _beta_law
+from policysample.heads._beta_law import Law, law_of
+from policysample.heads._beta_quantile import logs_at, quantile
+from policysample.heads._bounds import Bounds, as_bounds, coarser, kl_if_equal, with_full_bounds
+from policysample.heads._gaussian import as_rounded
+from policysample.heads._request import Request, as_output, as_request, check_kind
+from policysample.random import Key
+
+__all__ = [
+    "Params",
+    "entropy",
+    "from_output",
+    "kl",
+    "log_prob",
+    "mode",
+    "output_size",
+    "sample",
+    "sample_and_log_prob",
+]
+
+# `from_output` limits the concentrations to this, which float16 still holds.
+_LARGEST_CONCENTRATION = 6e4
+
+
+class Params(NamedTuple):
+    """Two positive concentrations `[..., D]`, whose batch axes broadcast, and the bounds.
+
+    The bounds default to 0 and 1, and are otherwise as in `ps.tanh_normal.Params`.
+    A concentration that is not positive and finite gives NaN.
+
+    Example:
+        >>> print(ps.beta.mode(ps.beta.Params([4.0], [2.0], low=-4, high=4)))
+        [2.]
+    """
+
+    alpha: ArrayLike
+    beta: ArrayLike
+    low: ArrayLike | None = None
+    high: ArrayLike | None = None
+
+
+def sample(key: Key, params: Params, *, shape: ShapeLike = (), offset: int | Array = 0) -> Array:
+    """Draw actions of shape `shape + batch + (D,)`, within the bounds; differentiable.
+
+    Entry `d` is the inverse CDF at element `(row * samples + sample) * D + d` of float32
+    `ps.random.uniform(key, ...)`, so it consumes one word.
+
+    Example:
+        >>> print(f"{ps.beta.sample(ps.random.stream(0), ps.beta.Params([1.0], [1.0]))[0]:.3f}")
+        0.312
+    """
+    function = "beta.sample"
+    given = _validate(function, params)
+    return _sample(function, False, as_request(function, key, shape, offset, given.shape), given)[0]
+
+
+def sample_and_log_prob(
+    key: Key, params: Params, *, shape: ShapeLike = (), offset: int | Array = 0
+) -> tuple[Array, Array]:
+    """The same actions as `sample`, and their log-densities, exact even on a bound.
+
+    16-bit actions score as rounded.
+
+    Example:
+        >>> flat = ps.beta.Params([1.0], [1.0], low=-1, high=1)
+        >>> print(f"{ps.beta.sample_and_log_prob(jax.random.key(0), flat)[1]:.4f}")
+        -0.6931
+    """
+    function = "beta.sample_and_log_prob"
+    given = _validate(function, params)
+    return _sample(function, True, as_request(function, key, shape, offset, given.shape), given)
+
+
+def log_prob(params: Params, action: ArrayLike) -> Array:
+    """The log-density of each action `[..., D]`, which may carry leading sample axes.
+
+    An action on a bound is scored half a rounding step inside it, so its log-density and
+    gradient are finite. An action beyond a bound gives `-inf`.
+
+    Example:
+        >>> print(f"{jnp.exp(ps.beta.log_prob(ps.beta.Params([2.0], [2.0]), [0.5])):.4f}")
+        1.5000
+    """
+    function = "beta.log_prob"
+    given, action = _validate(function, params), as_float(function, "action", action)
+    check_ends_with(function, "action", action, given.shape)
+    return _log_prob(function, given, action)
+
+
+def entropy(params: Params) -> Array:
+    """The entropy in nats.
+
+    Example:
+        >>> print(f"{ps.beta.entropy(ps.beta.Params([2.0], [2.0])):.4f}")
+        -0.1251
+    """
+    return _entropy("beta.entropy", _validate("beta.entropy", params))
+
+
+def kl(p: Params, q: Params) -> Array:
+    """KL(p || q). The batch axes broadcast, and unequal bounds are as in `ps.tanh_normal.kl`.
+
+    Example:
+        >>> print(f"{ps.beta.kl(ps.beta.Params([2.0], [2.0]), ps.beta.Params([1.0], [1.0])):.4f}")
+        0.1251
+    """
+    first, second = _validate("beta.kl", p, "p"), _validate("beta.kl", q, "q")
+    common_shape("beta.kl", p=first.shape, q=second.shape)
+    return _kl("beta.kl", first, second)
+
+
+def mode(params: Params) -> Array:
+    """The peak. With no concentration above 1, it is the heavier end, or else the middle.
+
+    Example:
+        >>> print(ps.beta.mode(ps.beta.Params([2.0, 3.0, 1.0], [4.0, 0.5, 1.0])))
+        [0.25 1.   0.5 ]
+    """
+    return _mode("beta.mode", _validate("beta.mode", params))
+
+
+def output_size(size: int) -> int:
+    """Two concentrations for each of `size` dimensions.
+
+    Example:
+        >>> ps.beta.output_size(3)
+        6
+    """
+    return 2 * as_count("beta.output_size", "size", size, least=1)
+
+
+def from_output(
+    flat: ArrayLike, size: int, *, low: ArrayLike | None = None, high: ArrayLike | None = None
+) -> Params:
+    """`1 + softplus` of each half of `[..., 2 * size]`, up to 60000, so the law has one peak.
+
+    Any given bounds are broadcast to the full shape.
+
+    Example:
+        >>> print(ps.beta.from_output([-100.0, 100.0], 1).beta)
+        [101.]
+    """
+    function = "beta.from_output"
+    flat = as_output(function, flat, output_size(size))
+    both = jnp.minimum(1 - logs_at(widen(flat))[1], _LARGEST_CONCENTRATION).astype(flat.dtype)
+    params = Params(both[..., :size], both[..., size:], low, high)
+    return with_full_bounds(params, _validate(function, params).bounds)
+
+
+class _Validated(NamedTuple):
+    alpha: Array
+    beta: Array
+    bounds: Bounds
+
+    @property
+    def shape(self) -> Shape:
+        return self.bounds.low.shape
+
+    @property
+    def action_dtype(self) -> Any:
+        return jnp.result_type(self.alpha, self.beta)
+
+    def computed(self, function: str) -> tuple[Law, Bounds]:
+        a, b = alike(self.alpha, self.beta)
+        valid = (a > 0) & (b > 0) & jnp.isfinite(a + b)
+        check(function, "alpha and beta must be positive and finite", lambda: ~valid.all(-1))
+        law = law_of(*(jnp.where(valid, x, jnp.nan) for x in (a, b)))
+        return law, self.bounds.inward(function, self.action_dtype, a)
+
+
+def _validate(function: str, params: Params, name: str = "params") -> _Validated:
+    check_kind(function, name, params, Params)
+    a, b = as_float(function, "alpha", params.alpha), as_float(function, "beta", params.beta)
+    if a.ndim == b.ndim == 0:
+        raise ValueError(f"{function}: alpha or beta must have shape [..., D], got two scalars")
+    shape = common_shape(function, alpha=a.shape or b.shape, beta=b.shape or a.shape)
+    return _Validated(a, b, as_bounds(function, params, shape, jnp.result_type(a, b), 0.0))
+
+
+def _log_width(interval: Bounds) -> Array:
+    return jnp.log(interval.radius) + math.log(2)
+
+
+def _between(interval: Bounds, x: Array, y: Array) -> Array:
+    """The action a share `x = 1 - y` of the way up, measured from the nearer bound."""
+    low, high, x, y = alike(*interval, x, y)
+    radius = Bounds(low, high).radius
+    return jnp.where(x < y, low + radius * (2 * x), high - radius * (2 * y))
+
+
+_jit = functools.partial(jax.jit, static_argnums=0)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _sample(
+    function: str, scored: bool, request: Request, given: _Validated
+) -> tuple[Array, Array | None]:
+    law, interval = given.computed(function)
+    logs = logs_at(quantile(*alike(law.a, law.b, request.uniforms(given.shape))))
+    action = _between(interval, *map(jnp.exp, logs)).astype(given.action_dtype)
+    if not scored:
+        return action, None
+    *fields, log_width, log_x, log_y = alike(*law, _log_width(interval), *logs)
+    if jnp.finfo(action.dtype).bits < 32:
+        gaps = Bounds(*alike(*interval, log_x)[:2]).log_gaps(as_rounded(action))
+        log_x, log_y = (
+            x + lax.stop_gradient(gap - log_width - x) for x, gap in zip(logs, gaps, strict=True)
+        )
+    return action, (Law(*fields).log_density(log_x, log_y) - log_width).sum(-1)
+
+
+@_jit
+def _log_prob(function: str, given: _Validated, action: Array) -> Array:
+    law, interval = given.computed(function)
+    log_width = _log_width(interval)
+    interval = Bounds(*(laid_out_like(x, action) for x in interval))
+    *fields, log_width, above, below = alike(*law, log_width, *interval.log_gaps(action))
+    logs = Law(*fields).log_density(above - log_width, below - log_width) - log_width
+    return jnp.where(
+        interval.excludes(function, given.action_dtype, action), -jnp.inf, logs.sum(-1)
+    )
+
+
+@_jit
+def _entropy(function: str, given: _Validated) -> Array:
+    law, interval = given.computed(function)
+    return (_beta_law.entropy(law) + _log_width(interval)).sum(-1)
+
+
+@_jit
+def _kl(function: str, p: _Validated, q: _Validated) -> Array:
+    fields = alike(*p.computed(function)[0], *q.computed(function)[0])
+    terms = _beta_law.kl(Law(*fields[:5]), Law(*fields[5:]))
+    dtype = coarser(p.action_dtype, q.action_dtype)
+    first, second = (given.bounds.inward(function, dtype, terms) for given in (p, q))
+    return kl_if_equal(function, first, second, non_negative(terms.sum(-1)))
+
+
+@_jit
+def _mode(function: str, given: _Validated) -> Array:
+    (a, b, *_), interval = given.computed(function)
+    no_peak = (a <= 1) & (b <= 1)
+    up, down = (
+        jnp.where(no_peak, x >= other, jnp.maximum(x - 1, 0)) for x, other in ((a, b), (b, a))
+    )
+    return _between(interval, up / (up + down), down / (up + down)).astype(given.action_dtype)

@@ -1,0 +1,289 @@
+"""A diagonal Gaussian restricted to `[low, high]`.
+
+It stays right with the mean thousands of standard deviations outside the interval, and with an
+interval far narrower than one of them.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from policysample._arguments import common_shape
+from policysample._numerics import alike, computed_once, laid_out_like, non_negative
+from policysample._types import Array, ArrayLike, ShapeLike
+from policysample.heads import _gaussian, _truncation
+from policysample.heads._bounds import Bounds, as_bounds, coarser, with_full_bounds
+from policysample.heads._gaussian import Gaussian, as_action, as_gaussian, standardise
+from policysample.heads._request import Request, as_request
+from policysample.random import Key
+
+__all__ = [
+    "Params",
+    "entropy",
+    "from_output",
+    "kl",
+    "log_prob",
+    "mode",
+    "output_size",
+    "sample",
+    "sample_and_log_prob",
+]
+
+
+class Params(NamedTuple):
+    """The mean and `log_std` before truncation, as in `ps.normal.Params`, and the bounds.
+
+    The bounds are as in `ps.tanh_normal.Params`, but may be infinite.
+
+    Example:
+        >>> half = ps.truncated_normal.Params([0.0], [0.0], low=0, high=jnp.inf)
+        >>> print(f"{ps.truncated_normal.entropy(half):.4f}")
+        0.7258
+    """
+
+    mean: ArrayLike
+    log_std: ArrayLike
+    low: ArrayLike | None = None
+    high: ArrayLike | None = None
+
+
+def sample(key: Key, params: Params, *, shape: ShapeLike = (), offset: int | Array = 0) -> Array:
+    """Draw actions of shape `shape + batch + (D,)`, within the bounds; differentiable.
+
+    Entry `d` is the inverse CDF at element `(row * samples + sample) * D + d` of float32
+    `ps.random.uniform(key, ...)`, so it consumes one word.
+
+    Example:
+        >>> far = ps.truncated_normal.Params([-1e4], [0.0])
+        >>> print(f"{ps.truncated_normal.sample(jax.random.key(0), far)[0]:.2f}")
+        -1.00
+    """
+    function = "truncated_normal.sample"
+    gaussian, bounds = _validate(function, params)
+    request = as_request(function, key, shape, offset, gaussian.shape)
+    return _sample(function, False, request, gaussian, bounds)[0]
+
+
+def sample_and_log_prob(
+    key: Key, params: Params, *, shape: ShapeLike = (), offset: int | Array = 0
+) -> tuple[Array, Array]:
+    """The same actions as `sample`, and their log-densities. 16-bit actions score as rounded.
+
+    Example:
+        >>> flat = ps.truncated_normal.Params([0.0], [20.0])
+        >>> print(f"{ps.truncated_normal.sample_and_log_prob(jax.random.key(0), flat)[1]:.4f}")
+        -0.6931
+    """
+    function = "truncated_normal.sample_and_log_prob"
+    gaussian, bounds = _validate(function, params)
+    request = as_request(function, key, shape, offset, gaussian.shape)
+    return _sample(function, True, request, gaussian, bounds)
+
+
+def log_prob(params: Params, action: ArrayLike) -> Array:
+    """The log-density of each action `[..., D]`, or `-inf` beyond a bound.
+
+    Example:
+        >>> far = ps.truncated_normal.Params([101.0], [0.0])
+        >>> print(f"{ps.truncated_normal.log_prob(far, [1.0]):.4f}")
+        4.6053
+    """
+    function = "truncated_normal.log_prob"
+    gaussian, bounds = _validate(function, params)
+    return _log_prob(function, gaussian, bounds, as_action(function, "action", action, gaussian))
+
+
+def entropy(params: Params) -> Array:
+    """The entropy in nats.
+
+    Example:
+        >>> print(f"{ps.truncated_normal.entropy(ps.truncated_normal.Params([0.0], [0.0])):.4f}")
+        0.6828
+    """
+    return _entropy("truncated_normal.entropy", *_validate("truncated_normal.entropy", params))
+
+
+def kl(p: Params, q: Params) -> Array:
+    """KL(p || q), or `+inf` where `p` reaches beyond the bounds of `q`. The batch axes broadcast.
+
+    Example:
+        >>> p, q = (ps.truncated_normal.Params([0.0], 0.0, low=x) for x in (0, -1))
+        >>> print(f"{ps.truncated_normal.kl(p, q):.4f} {ps.truncated_normal.kl(q, p)}")
+        0.6931 inf
+    """
+    function = "truncated_normal.kl"
+    first, second = _validate(function, p, "p"), _validate(function, q, "q")
+    common_shape(function, p=first[0].shape, q=second[0].shape)
+    return _kl(function, *first, *second)
+
+
+def mode(params: Params) -> Array:
+    """The mean, clipped to the bounds.
+
+    Example:
+        >>> print(ps.truncated_normal.mode(ps.truncated_normal.Params([0.5, 3.0], 0.0)))
+        [0.5 1. ]
+    """
+    return _mode("truncated_normal.mode", *_validate("truncated_normal.mode", params))
+
+
+def output_size(size: int) -> int:
+    """A mean and a `log_std` for each of `size` dimensions.
+
+    Example:
+        >>> ps.truncated_normal.output_size(3)
+        6
+    """
+    return _gaussian.output_size("truncated_normal.output_size", size)
+
+
+def from_output(
+    flat: ArrayLike, size: int, *, low: ArrayLike | None = None, high: ArrayLike | None = None
+) -> Params:
+    """As `ps.normal.from_output`, but fitted to the interval where that is finite.
+
+    There, tanh keeps the mean within the bounds, and the standard deviation is in units of half
+    their distance. Any given bounds are broadcast to the full shape.
+
+    Example:
+        >>> params = ps.truncated_normal.from_output([0.0, 0.0], 1, low=0, high=10)
+        >>> print(params.mean, jnp.exp(params.log_std).round())
+        [5.] [5.]
+    """
+    function = "truncated_normal.from_output"
+    unit = Params(*_gaussian.from_output(function, flat, size), low, high)
+    gaussian, bounds = _validate(function, unit)
+    return with_full_bounds(Params(*_fitted(gaussian, bounds), low, high), bounds)
+
+
+def _validate(function: str, params: Params, name: str = "params") -> tuple[Gaussian, Bounds]:
+    gaussian = as_gaussian(function, name, params, Params)
+    return gaussian, as_bounds(function, params, gaussian.shape, gaussian.action_dtype)
+
+
+@jax.jit
+def _fitted(unit: Gaussian, bounds: Bounds) -> Gaussian:
+    mean, log_std, low, high = alike(*unit, *bounds)
+    finite = jnp.isfinite(low) & jnp.isfinite(high)
+    interval = Bounds(jnp.where(finite, low, -1), jnp.where(finite, high, 1))
+    mean = jnp.where(finite, interval.centre + interval.radius * jnp.tanh(mean), mean)
+    log_std += jnp.log(interval.radius)
+    return Gaussian(mean.astype(unit.action_dtype), log_std.astype(unit.action_dtype))
+
+
+class _Anchored(NamedTuple):
+    """A law as `_truncation` sees it. `slope` is negative where the mean lies above the bounds."""
+
+    interval: Bounds
+    log_std: Array
+    anchor: Array
+    slope: Array
+    left_width: Array
+    right_width: Array
+    left_mass: Array
+    right_mass: Array
+
+    @property
+    def log_mass(self) -> Array:
+        return jnp.log(self.left_mass + self.right_mass) + self.log_std
+
+    def moments(self) -> tuple[Array, Array]:
+        return _truncation.moments(self.slope, self.left_width, self.right_width)
+
+    def at(self, like: Array) -> "_Anchored":
+        return jax.tree.map(lambda x: laid_out_like(x, like), self)
+
+
+def _anchored(function: str, gaussian: Gaussian, bounds: Bounds) -> _Anchored:
+    mean, log_std = gaussian.computed()
+    interval = bounds.inward(function, gaussian.action_dtype, mean, endless=True)
+    below, above, anchor = mean < interval.low, mean > interval.high, interval.clip(mean)
+
+    def in_stds(distance: Array, is_zero: Array, limit: float) -> Array:
+        # What is set aside stays out of the product, where it could make a gradient 0 * inf.
+        far = ~is_zero & (standardise(distance, log_std) > limit)
+        return jnp.where(far, limit, standardise(jnp.where(far | is_zero, 0, distance), log_std))
+
+    outside = jnp.where(below, anchor - mean, mean - anchor)
+    slope = in_stds(outside, ~(below | above), float(jnp.finfo(mean.dtype).max) ** 0.8)
+    left = in_stds(anchor - interval.low, below, _truncation.FARTHEST)
+    right = in_stds(interval.high - anchor, above, _truncation.FARTHEST)
+    masses = computed_once([_truncation.mass(slope, width) for width in (left, right)])
+    return _Anchored(
+        interval, log_std, anchor, jnp.where(above, -slope, slope), left, right, *masses
+    )
+
+
+_jit = functools.partial(jax.jit, static_argnums=0)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _sample(
+    function: str, scored: bool, request: Request, gaussian: Gaussian, bounds: Bounds
+) -> tuple[Array, Array | None]:
+    uniforms = request.uniforms(gaussian.shape)
+    law = _anchored(function, gaussian, bounds).at(uniforms)
+    uniforms = laid_out_like(uniforms.astype(law.anchor.dtype), law.anchor)
+    past_anchor = uniforms * law.right_mass - (1 - uniforms) * law.left_mass
+    to_left = past_anchor < 0
+    sign = jnp.where(to_left, -1, jnp.ones_like(uniforms))
+    distance = sign * _truncation.quantile(
+        sign * law.slope,
+        jnp.where(to_left, law.left_width, law.right_width),
+        lax.stop_gradient(sign * past_anchor),
+        jnp.where(to_left, uniforms, 1 - uniforms) * (law.left_mass + law.right_mass),
+    )
+    distance = computed_once(distance)
+    action = law.interval.clip(law.anchor + jnp.exp(law.log_std) * distance)
+    action = action.astype(gaussian.action_dtype)
+    if not scored:
+        return action, None
+    if jnp.finfo(action.dtype).bits < 32:
+        rounded = standardise(_gaussian.as_rounded(action) - law.anchor, law.log_std)
+        distance += lax.stop_gradient(rounded - distance)
+    return action, (_truncation.log_density(law.slope, distance) - law.log_mass).sum(-1)
+
+
+@_jit
+def _log_prob(function: str, gaussian: Gaussian, bounds: Bounds, action: Array) -> Array:
+    law = _anchored(function, gaussian, bounds).at(action)
+    beyond = law.interval.excludes(function, gaussian.action_dtype, action)
+    x, anchor, log_std, slope, log_mass = alike(
+        law.interval.clip(action), law.anchor, law.log_std, law.slope, law.log_mass
+    )
+    logs = _truncation.log_density(slope, standardise(x - anchor, log_std)) - log_mass
+    return jnp.where(beyond, -jnp.inf, logs.sum(-1))
+
+
+@_jit
+def _entropy(function: str, gaussian: Gaussian, bounds: Bounds) -> Array:
+    law = _anchored(function, gaussian, bounds)
+    mean, square = law.moments()
+    return (law.log_mass + law.slope * mean + 0.5 * square).sum(-1)
+
+
+@_jit
+def _kl(function: str, p: Gaussian, p_bounds: Bounds, q: Gaussian, q_bounds: Bounds) -> Array:
+    first, second = _anchored(function, p, p_bounds), _anchored(function, q, q_bounds)
+    first, second = first.at(second.anchor), second.at(first.anchor)
+    mean, square = first.moments()
+    # A distance `d` for `p` is the distance `shift + ratio * d` for `q`.
+    shift = standardise(first.anchor - second.anchor, second.log_std)
+    ratio = jnp.exp(first.log_std - second.log_std)
+    terms = (
+        (second.log_mass - first.log_mass - _truncation.log_density(second.slope, shift))
+        + (ratio * (second.slope + shift) - first.slope) * mean
+        + 0.5 * (ratio * ratio - 1) * square
+    )
+    dtype = coarser(p.action_dtype, q.action_dtype)
+    inner, outer = (x.inward(function, dtype, terms, endless=True) for x in (p_bounds, q_bounds))
+    return jnp.where(inner.reaches_beyond(outer), jnp.inf, non_negative(terms.sum(-1)))
+
+
+@_jit
+def _mode(function: str, gaussian: Gaussian, bounds: Bounds) -> Array:
+    law = _anchored(function, gaussian, bounds)
+    return jnp.where(jnp.isnan(law.interval.low), jnp.nan, law.anchor).astype(gaussian.action_dtype)
