@@ -87,6 +87,14 @@ def exp_remainder(x: Array) -> Array:
     return jnp.where(small, series, jnp.exp(x) - 1 - jnp.where(x == jnp.inf, 0, x))
 
 
+def largest_few(x: Array, k: int) -> tuple[Array, Array]:
+    """The `k` largest entries of each row, and their indices; exact, in no stated order.
+
+    `lax.top_k` would gather a sharded batch onto every device.
+    """
+    return lax.approx_max_k(x, k, recall_target=1.0)
+
+
 def non_negative(x: Array) -> Array:
     """Lift a rounding error below zero to zero, and leave every derivative as it is."""
     return x - lax.stop_gradient(jnp.minimum(x, 0))

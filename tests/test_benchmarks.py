@@ -27,7 +27,7 @@ def test_contenders_match_the_reference(case):
         if contender.error:
             result = quick_jit(contender.function)(*contender.arguments)
             assert contender.error(result) < 1e-5
-            assert contender.error(jax.tree.map(lambda x: 0 * x, result)) > 1e-2
+            assert contender.error(jax.tree.map(lambda x: x[::-1], result)) > 1e-2
 
 
 def test_the_command_prints_and_saves_its_rows(monkeypatch, tmp_path, capsys):

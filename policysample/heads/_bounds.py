@@ -53,9 +53,9 @@ class Bounds(NamedTuple):
 
         These keep the digits that an action rescaled to the unit interval would lose.
         """
-        low, high, x = widen_together(*self, action)
-        half_step = Bounds(low, high).radius * (float(jnp.finfo(x.dtype).eps) / 4)
-        above, below = (jnp.log(jnp.where(gap <= 0, half_step, gap)) for gap in (x - low, high - x))
+        half_step = self.radius * (float(jnp.finfo(action.dtype).eps) / 4)
+        gaps = action - self.low, self.high - action
+        above, below = (jnp.log(jnp.where(gap <= 0, half_step, gap)) for gap in gaps)
         return above, below
 
     def excludes(self, function: str, action_dtype: Any, action: Array) -> Array:

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._arguments import as_count, as_float, check_ends_with, common_shape
-from policysample._numerics import alike, computed_once, non_negative, widen
+from policysample._numerics import alike, non_negative, widen
 from policysample._types import Array, ArrayLike, Shape
 from policysample.heads._request import Request, as_output, check_kind
-from policysample.random._elements import normal32
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -60,15 +59,10 @@ def as_action(function: str, name: str, action: ArrayLike, gaussian: Gaussian) -
     return action
 
 
-def standard_noise(request: Request, shape: Shape) -> Array:
-    """float32 standard normals `samples + shape`, numbered batch first."""
-    return computed_once(normal32(request.samples_first(shape)))
-
-
 def draw(request: Request, gaussian: Gaussian) -> tuple[Array, Array]:
     """Reparameterised samples in the computing dtype, and the noise behind them."""
     mean, log_std = gaussian.computed(request.shape)
-    noise = standard_noise(request, gaussian.shape).astype(mean.dtype)
+    noise = request.normals(gaussian.shape).astype(mean.dtype)
     return mean + jnp.exp(log_std) * noise, noise
 
 

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from policysample._arguments import as_float, as_shape
-from policysample._numerics import computed_once
 from policysample._types import Array, ArrayLike, Shape, ShapeLike
 from policysample.random import Key, Stream, _elements
 from policysample.random._keys import stream_of
@@ -36,11 +35,17 @@ class Request:
 
     def uniforms(self, shape: Shape) -> Array:
         """float32 uniforms in (0, 1) for the elements of `samples_first`."""
-        return computed_once(_elements.open_uniform32(self.samples_first(shape)))
+        return self.samples_first(shape).to(_elements.open_uniform32)
 
     def gumbels(self, shape: Shape) -> Array:
         """float32 standard Gumbel numbers for the elements of `samples_first`."""
-        return -jnp.log(-jnp.log(self.uniforms(shape)))
+        return self.samples_first(shape).to(
+            lambda x: -jnp.log(-jnp.log(_elements.open_uniform32(x)))
+        )
+
+    def normals(self, shape: Shape) -> Array:
+        """float32 standard normal numbers for the elements of `samples_first`."""
+        return self.samples_first(shape).to(_elements.normal32)
 
 
 def as_request(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._arguments import as_count, as_logits
-from policysample._numerics import at_least, widen
+from policysample._numerics import at_least, largest_few, widen
 from policysample._softmax import check_rows
 from policysample._types import Array, ArrayLike, ShapeLike
 from policysample.heads._request import Request, as_request
@@ -43,9 +43,9 @@ def _largest(function: str, request: Request, logits: Array, k: int) -> Array:
     logits = jnp.minimum(logits, jnp.finfo(logits.dtype).max)
     noise = request.gumbels(logits.shape).astype(logits.dtype)
     # A large logit would round its noise away. Only those near the k-th compete for a place.
-    kth = lax.top_k(logits, k)[0].min(-1, keepdims=True)
+    kth = largest_few(logits, k)[0].min(-1, keepdims=True)
     shifted = jnp.broadcast_to(logits - jnp.where(kth > -jnp.inf, kth, 0), noise.shape)
-    _, classes = lax.top_k(shifted + noise, k)
+    _, classes = largest_few(shifted + noise, k)
     chosen, noise = (
         jnp.take_along_axis(jnp.broadcast_to(x, noise.shape), classes, -1) for x in (logits, noise)
     )

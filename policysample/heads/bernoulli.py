@@ -9,6 +9,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from policysample._arguments import (
     as_array,
@@ -19,7 +20,17 @@ from policysample._arguments import (
     common_shape,
 )
 from policysample._checks import check
-from policysample._numerics import LOG_ZERO, alike, at_least, exp_non_positive, non_negative, widen
+from policysample._entries import per_entry
+from policysample._numerics import (
+    LOG_ZERO,
+    alike,
+    at_least,
+    computed_once,
+    exp_non_positive,
+    laid_out_like,
+    non_negative,
+    widen,
+)
 from policysample._types import Array, ArrayLike, ShapeLike
 from policysample.heads._request import Request, as_output, as_request
 from policysample.random import Key
@@ -48,7 +59,8 @@ def sample(key: Key, logits: ArrayLike, *, shape: ShapeLike = (), offset: int | 
     """
     function = "bernoulli.sample"
     logits = as_logits(function, "logits", logits)
-    return _sample(function, as_request(function, key, shape, offset, logits.shape), logits)
+    request = as_request(function, key, shape, offset, logits.shape)
+    return _sample(function, False, request, logits)[0]
 
 
 def sample_and_log_prob(
@@ -62,8 +74,7 @@ def sample_and_log_prob(
     """
     function = "bernoulli.sample_and_log_prob"
     logits = as_logits(function, "logits", logits)
-    action = _sample(function, as_request(function, key, shape, offset, logits.shape), logits)
-    return action, _log_prob(function, logits, action)
+    return _sample(function, True, as_request(function, key, shape, offset, logits.shape), logits)
 
 
 def log_prob(logits: ArrayLike, action: ArrayLike) -> Array:
@@ -115,7 +126,8 @@ def mode(logits: ArrayLike) -> Array:
         [0 0 1]
     """
     logits = as_logits("bernoulli.mode", "logits", logits)
-    return _as_action("bernoulli.mode", logits, logits > 0)
+    _nan_rows("bernoulli.mode", logits)
+    return _as_action(logits, logits > 0)
 
 
 def output_size(size: int) -> int:
@@ -144,9 +156,8 @@ def _nan_rows(function: str, logits: Array) -> Array:
     return rows
 
 
-def _as_action(function: str, logits: Array, is_on: Array) -> Array:
-    _nan_rows(function, logits)
-    return jnp.where(jnp.broadcast_to(jnp.isnan(logits), is_on.shape), -1, is_on.astype(jnp.int32))
+def _as_action(logits: Array, is_on: Array) -> Array:
+    return jnp.where(jnp.isnan(logits), -1, is_on.astype(jnp.int32))
 
 
 def _log_odds_of_the_rarer(logits: Array) -> Array:
@@ -158,16 +169,25 @@ def _softplus(x: Array) -> Array:
     return jnp.where(x > 0, x, 0) + jnp.log1p(exp_non_positive(_log_odds_of_the_rarer(x)))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _sample(function: str, request: Request, logits: Array) -> Array:
-    uniforms = request.uniforms(logits.shape)
-    logits = jnp.broadcast_to(widen(logits), uniforms.shape)
-    odds = exp_non_positive(_log_odds_of_the_rarer(logits))
-    # `uniforms >= P(0)`, from the end at which the rarer value keeps its digits.
-    is_on = jnp.where(
-        logits > 0, uniforms >= odds * (1 - uniforms), odds * uniforms >= 1 - uniforms
-    )
-    return _as_action(function, logits, is_on)
+def _log_chance(against: Array) -> Array:
+    """The log-probability of a value with these log-odds against it."""
+    return jnp.where(against < jnp.inf, -_softplus(against), -lax.stop_gradient(against))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _sample(
+    function: str, scored: bool, request: Request, logits: Array
+) -> tuple[Array, Array | None]:
+    def draw(logits: Array, uniforms: Array) -> tuple[Array, Array | None]:
+        odds, rest = exp_non_positive(_log_odds_of_the_rarer(logits)), 1 - uniforms
+        # `uniforms >= P(0)`, from the end at which the rarer value keeps its digits.
+        is_on = jnp.where(logits > 0, uniforms >= odds * rest, odds * uniforms >= rest)
+        action = computed_once(_as_action(logits, is_on))
+        return action, _log_chance(jnp.where(action == 1, -logits, logits)) if scored else None
+
+    _nan_rows(function, logits)
+    action, logs = per_entry(draw, logits, request.uniforms(logits.shape))
+    return action, None if logs is None else logs.sum(-1)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -175,30 +195,31 @@ def _log_prob(function: str, logits: Array, action: Array) -> Array:
     _nan_rows(function, logits)
     valid = (action == 0) | (action == 1)
     check(function, "an action is neither 0 nor 1", lambda: ~valid.all(-1))
-    logits = jnp.broadcast_to(widen(logits), action.shape)
-    against = jnp.where(action == 1, -logits, logits)
-    logs = jnp.where(against == jnp.inf, -jnp.inf, -_softplus(against))
-    return jnp.where(valid & ~jnp.isnan(logits), logs, jnp.nan).sum(-1)
+    logits = laid_out_like(widen(logits), action)
+    against = jnp.where(valid, jnp.where(action == 1, -logits, logits), jnp.nan)
+    return per_entry(_log_chance, against).sum(-1)
 
 
 @jax.jit
 def _entropy(logits: Array) -> Array:
-    log_odds = _log_odds_of_the_rarer(widen(logits))
-    odds = exp_non_positive(log_odds)
-    total = (jnp.log1p(odds) - log_odds * odds / (1 + odds)).sum(-1)
-    return jnp.where(_nan_rows("bernoulli.entropy", logits), jnp.nan, total)
+    def entropy(logits: Array) -> Array:
+        log_odds = _log_odds_of_the_rarer(logits)
+        odds = exp_non_positive(log_odds)
+        return jnp.log1p(odds) - log_odds * odds / (1 + odds)
+
+    bad = _nan_rows("bernoulli.entropy", logits)
+    return jnp.where(bad, jnp.nan, per_entry(entropy, logits).sum(-1))
 
 
 @jax.jit
 def _kl(p: Array, q: Array) -> Array:
-    p, q = alike(p, q)
-    escapes = (jnp.isinf(q) & (p != q)).any(-1)
-    bad = _nan_rows("bernoulli.kl", p) | _nan_rows("bernoulli.kl", q)
-    p, q = (jnp.where(jnp.isinf(q), 0, x) for x in (p, q))
-
     def term(p: Array, q: Array) -> Array:
         log_p = at_least(-_softplus(p), LOG_ZERO)
         return exp_non_positive(log_p) * (log_p + _softplus(q))
 
-    total = non_negative((term(p, q) + term(-p, -q)).sum(-1))
+    p, q = alike(p, q)
+    escapes = (jnp.isinf(q) & (p != q)).any(-1)
+    bad = _nan_rows("bernoulli.kl", p) | _nan_rows("bernoulli.kl", q)
+    p, q = (jnp.where(jnp.isinf(q), 0, x) for x in (p, q))
+    total = non_negative(per_entry(lambda p, q: term(p, q) + term(-p, -q), p, q).sum(-1))
     return jnp.where(bad, jnp.nan, jnp.where(escapes, jnp.inf, total))

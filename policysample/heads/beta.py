@@ -10,10 +10,11 @@ from jax import lax
 
 from policysample._arguments import as_count, as_float, check_ends_with, common_shape
 from policysample._checks import check
+from policysample._entries import per_entry
 from policysample._numerics import alike, laid_out_like, non_negative, widen
 from policysample._types import Array, ArrayLike, Shape, ShapeLike
 from policysample.heads import _beta_law
-from policysample.heads._beta_law import Law, law_of
+from policysample.heads._beta_law import law_of
 from policysample.heads._beta_quantile import logs_at, quantile
 from policysample.heads._bounds import Bounds, as_bounds, coarser, kl_if_equal, with_full_bounds
 from policysample.heads._gaussian import as_rounded
@@ -32,8 +33,8 @@ __all__ = [
     "sample_and_log_prob",
 ]
 
-# `from_output` limits the concentrations to this, which float16 still holds.
-_LARGEST_CONCENTRATION = 6e4
+# `from_output` keeps the log of a concentration below this, so that float16 still holds it.
+_LOG_LIMIT = 11.0
 
 
 class Params(NamedTuple):
@@ -146,17 +147,18 @@ def output_size(size: int) -> int:
 def from_output(
     flat: ArrayLike, size: int, *, low: ArrayLike | None = None, high: ArrayLike | None = None
 ) -> Params:
-    """`1 + softplus` of each half of `[..., 2 * size]`, up to 60000, so the law has one peak.
+    """`1 + exp` of each half of `[..., 2 * size]`, kept smoothly below 60000.
 
+    The law then has one peak, and narrows as fast as a Gaussian does with its `log_std`.
     Any given bounds are broadcast to the full shape.
 
     Example:
-        >>> print(ps.beta.from_output([-100.0, 100.0], 1).beta)
-        [101.]
+        >>> print(ps.beta.from_output([0.0, 0.0], 1).alpha)
+        [2.]
     """
     function = "beta.from_output"
     flat = as_output(function, flat, output_size(size))
-    both = jnp.minimum(1 - logs_at(widen(flat))[1], _LARGEST_CONCENTRATION).astype(flat.dtype)
+    both = (1 + jnp.exp(_LOG_LIMIT * jnp.tanh(widen(flat) / _LOG_LIMIT))).astype(flat.dtype)
     params = Params(both[..., :size], both[..., size:], low, high)
     return with_full_bounds(params, _validate(function, params).bounds)
 
@@ -174,12 +176,12 @@ class _Validated(NamedTuple):
     def action_dtype(self) -> Any:
         return jnp.result_type(self.alpha, self.beta)
 
-    def computed(self, function: str) -> tuple[Law, Bounds]:
+    def computed(self, function: str) -> tuple[Array, Array, Bounds]:
         a, b = alike(self.alpha, self.beta)
         valid = (a > 0) & (b > 0) & jnp.isfinite(a + b)
         check(function, "alpha and beta must be positive and finite", lambda: ~valid.all(-1))
-        law = law_of(*(jnp.where(valid, x, jnp.nan) for x in (a, b)))
-        return law, self.bounds.inward(function, self.action_dtype, a)
+        interval = self.bounds.inward(function, self.action_dtype, a)
+        return jnp.where(valid, a, jnp.nan), jnp.where(valid, b, jnp.nan), interval
 
 
 def _validate(function: str, params: Params, name: str = "params") -> _Validated:
@@ -197,9 +199,12 @@ def _log_width(interval: Bounds) -> Array:
 
 def _between(interval: Bounds, x: Array, y: Array) -> Array:
     """The action a share `x = 1 - y` of the way up, measured from the nearer bound."""
-    low, high, x, y = alike(*interval, x, y)
-    radius = Bounds(low, high).radius
-    return jnp.where(x < y, low + radius * (2 * x), high - radius * (2 * y))
+    low, high = interval
+    return jnp.where(x < y, low + interval.radius * (2 * x), high - interval.radius * (2 * y))
+
+
+def _log_shares(interval: Bounds, action: Array) -> list[Array]:
+    return [gap - _log_width(interval) for gap in interval.log_gaps(action)]
 
 
 _jit = functools.partial(jax.jit, static_argnums=0)
@@ -209,42 +214,44 @@ _jit = functools.partial(jax.jit, static_argnums=0)
 def _sample(
     function: str, scored: bool, request: Request, given: _Validated
 ) -> tuple[Array, Array | None]:
-    law, interval = given.computed(function)
-    logs = logs_at(quantile(*alike(law.a, law.b, request.uniforms(given.shape))))
-    action = _between(interval, *map(jnp.exp, logs)).astype(given.action_dtype)
-    if not scored:
-        return action, None
-    *fields, log_width, log_x, log_y = alike(*law, _log_width(interval), *logs)
-    if jnp.finfo(action.dtype).bits < 32:
-        gaps = Bounds(*alike(*interval, log_x)[:2]).log_gaps(as_rounded(action))
-        log_x, log_y = (
-            x + lax.stop_gradient(gap - log_width - x) for x, gap in zip(logs, gaps, strict=True)
-        )
-    return action, (Law(*fields).log_density(log_x, log_y) - log_width).sum(-1)
+    def draw(a: Array, b: Array, interval: Bounds, uniforms: Array) -> tuple[Array, Array | None]:
+        log_x, log_y = logs_at(quantile(a, b, uniforms))
+        action = _between(interval, jnp.exp(log_x), jnp.exp(log_y)).astype(given.action_dtype)
+        if not scored:
+            return action, None
+        if jnp.finfo(action.dtype).bits < 32:
+            rounded_x, rounded_y = _log_shares(interval, as_rounded(action))
+            log_x += lax.stop_gradient(rounded_x - log_x)
+            log_y += lax.stop_gradient(rounded_y - log_y)
+        return action, law_of(a, b).log_density(log_x, log_y) - _log_width(interval)
+
+    action, logs = per_entry(draw, *given.computed(function), request.uniforms(given.shape))
+    return action, None if logs is None else logs.sum(-1)
 
 
 @_jit
 def _log_prob(function: str, given: _Validated, action: Array) -> Array:
-    law, interval = given.computed(function)
-    log_width = _log_width(interval)
+    def log_density(a: Array, b: Array, interval: Bounds, action: Array) -> Array:
+        return law_of(a, b).log_density(*_log_shares(interval, action)) - _log_width(interval)
+
+    a, b, interval = given.computed(function)
     interval = Bounds(*(laid_out_like(x, action) for x in interval))
-    *fields, log_width, above, below = alike(*law, log_width, *interval.log_gaps(action))
-    logs = Law(*fields).log_density(above - log_width, below - log_width) - log_width
-    return jnp.where(
-        interval.excludes(function, given.action_dtype, action), -jnp.inf, logs.sum(-1)
-    )
+    beyond = interval.excludes(function, given.action_dtype, action)
+    return jnp.where(beyond, -jnp.inf, per_entry(log_density, a, b, interval, action).sum(-1))
 
 
 @_jit
 def _entropy(function: str, given: _Validated) -> Array:
-    law, interval = given.computed(function)
-    return (_beta_law.entropy(law) + _log_width(interval)).sum(-1)
+    def entropy(a: Array, b: Array, interval: Bounds) -> Array:
+        return _beta_law.entropy(law_of(a, b)) + _log_width(interval)
+
+    return per_entry(entropy, *given.computed(function)).sum(-1)
 
 
 @_jit
 def _kl(function: str, p: _Validated, q: _Validated) -> Array:
-    fields = alike(*p.computed(function)[0], *q.computed(function)[0])
-    terms = _beta_law.kl(Law(*fields[:5]), Law(*fields[5:]))
+    pairs = (given.computed(function)[:2] for given in (p, q))
+    terms = per_entry(lambda p, q: _beta_law.kl(law_of(*p), law_of(*q)), *pairs)
     dtype = coarser(p.action_dtype, q.action_dtype)
     first, second = (given.bounds.inward(function, dtype, terms) for given in (p, q))
     return kl_if_equal(function, first, second, non_negative(terms.sum(-1)))
@@ -252,9 +259,7 @@ def _kl(function: str, p: _Validated, q: _Validated) -> Array:
 
 @_jit
 def _mode(function: str, given: _Validated) -> Array:
-    (a, b, *_), interval = given.computed(function)
+    a, b, interval = given.computed(function)
     no_peak = (a <= 1) & (b <= 1)
-    up, down = (
-        jnp.where(no_peak, x >= other, jnp.maximum(x - 1, 0)) for x, other in ((a, b), (b, a))
-    )
+    up, down = (jnp.where(no_peak, x >= y, jnp.maximum(x - 1, 0)) for x, y in ((a, b), (b, a)))
     return _between(interval, up / (up + down), down / (up + down)).astype(given.action_dtype)

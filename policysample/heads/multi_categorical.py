@@ -15,7 +15,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from policysample._arguments import as_index, as_logits, as_shape, check_ends_with, common_shape
-from policysample._numerics import computed_once
 from policysample._types import Array, ArrayLike, Shape, ShapeLike
 from policysample.heads import _choice
 from policysample.heads._request import Request, as_output, as_request, check_kind
@@ -190,7 +189,7 @@ def _total(terms: list[Array]) -> Array:
 @functools.partial(jax.jit, static_argnums=0)
 def _sample(function: str, request: Request, parts: list[Array]) -> Array:
     elements = request.elements(parts[0].shape[:-1], (math.prod(request.shape), len(parts)))
-    uniforms = computed_once(open_uniform32(elements))
+    uniforms = elements.to(open_uniform32)
     choices = [
         _choice.at_uniforms(function, part, uniforms[..., d], request.shape)
         for d, part in enumerate(parts)

@@ -15,7 +15,7 @@ from policysample.heads._correlation import correlation_factor
 from policysample.heads._gaussian import HALF_LOG_TWO_PI
 from policysample.heads._request import Request, as_output, as_request, check_kind
 from policysample.linalg._cholesky import checked_cholesky
-from policysample.linalg._matrices import as_square, diagonal, product
+from policysample.linalg._matrices import as_square, diagonal
 from policysample.linalg._solve import solve
 from policysample.random import Key
 
@@ -196,13 +196,10 @@ def _validate(function: str, params: Params, name: str = "params") -> _Validated
 @jax.jit
 def _sample(request: Request, law: _Validated) -> tuple[Array, Array]:
     mean, lower = widen_together(*law)
-    noise = _gaussian.standard_noise(request, law.shape).astype(mean.dtype)
+    noise = request.normals(law.shape).astype(mean.dtype)
     noise = laid_out_like(noise, diagonal(lower))
-    if lower.shape[:-1] == noise.shape:
-        spread = product(jnp.tril(lower), noise[..., None])[..., 0]
-    else:
-        lower = jnp.expand_dims(jnp.tril(lower), range(noise.ndim + 1 - lower.ndim))
-        spread = jnp.einsum("...ij,...j->...i", lower, noise, precision=lax.Precision.HIGHEST)
+    lower = jnp.expand_dims(jnp.tril(lower), range(noise.ndim + 1 - lower.ndim))
+    spread = jnp.einsum("...ij,...j->...i", lower, noise, precision=lax.Precision.HIGHEST)
     return (jnp.broadcast_to(mean, noise.shape) + spread).astype(law.action_dtype), noise
 
 

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 
 from policysample._arguments import common_shape
-from policysample._numerics import laid_out_like, widen_together
+from policysample._entries import per_entry
+from policysample._numerics import laid_out_like
 from policysample._types import Array, ArrayLike, ShapeLike
 from policysample.heads import _gaussian
 from policysample.heads._bounds import Bounds, as_bounds, coarser, kl_if_equal, with_full_bounds
@@ -194,41 +195,50 @@ def _validate(function: str, params: Params, name: str = "params") -> tuple[Gaus
 _jit = functools.partial(jax.jit, static_argnums=0)
 
 
+def _squashed(interval: Bounds, raw: Array) -> Array:
+    return interval.clip(interval.centre + interval.radius * jnp.tanh(raw))
+
+
+def _log_stretch(interval: Bounds, raw: Array) -> Array:
+    """The change of variables from the raw value to the action."""
+    return log_slope(raw) + jnp.log(interval.radius)
+
+
+def _log_density(gaussian: Gaussian, interval: Bounds, raw: Array) -> Array:
+    return _gaussian.log_density(gaussian, raw) - _log_stretch(interval, raw)
+
+
 @_jit
 def _sample(
     function: str, request: Request, gaussian: Gaussian, bounds: Bounds
 ) -> tuple[Array, Array]:
     raw, noise = _gaussian.draw(request, gaussian)
     interval = bounds.inward(function, gaussian.action_dtype, raw)
-    log_density = _gaussian.log_density_of_noise(gaussian, noise)
-    return _squash(function, gaussian, bounds, raw), _squashed(log_density, interval, raw)
+    action, stretch = per_entry(lambda *x: (_squashed(*x), _log_stretch(*x)), interval, raw)
+    log_density = _gaussian.log_density_of_noise(gaussian, noise) - stretch
+    return action.astype(gaussian.action_dtype), log_density.sum(-1)
 
 
 @_jit
 def _squash(function: str, gaussian: Gaussian, bounds: Bounds, raw: Array) -> Array:
     interval = bounds.inward(function, gaussian.action_dtype, raw)
-    action = interval.centre + interval.radius * jnp.tanh(raw.astype(interval.low.dtype))
-    return interval.clip(action).astype(gaussian.action_dtype)
-
-
-def _squashed(log_density: Array, interval: Bounds, raw: Array) -> Array:
-    """The change of variables from the raw value to the action."""
-    log_density, radius, raw = widen_together(log_density, interval.radius, raw)
-    return (log_density - log_slope(raw) - jnp.log(radius)).sum(-1)
+    return per_entry(_squashed, interval, raw).astype(gaussian.action_dtype)
 
 
 @_jit
 def _log_prob_raw(function: str, gaussian: Gaussian, bounds: Bounds, raw: Array) -> Array:
     interval = bounds.inward(function, gaussian.action_dtype, raw)
-    return _squashed(_gaussian.log_density(gaussian, raw), interval, raw)
+    return per_entry(_log_density, gaussian, interval, raw).sum(-1)
 
 
 @_jit
 def _log_prob(function: str, gaussian: Gaussian, bounds: Bounds, action: Array) -> Array:
+    def log_density(gaussian: Gaussian, interval: Bounds, action: Array) -> Array:
+        return _log_density(gaussian, interval, 0.5 * jnp.subtract(*interval.log_gaps(action)))
+
     interval = bounds.inward(function, gaussian.action_dtype, action)
-    raw = 0.5 * jnp.subtract(*interval.log_gaps(action))
     beyond = interval.excludes(function, gaussian.action_dtype, action)
-    return jnp.where(beyond, -jnp.inf, _log_prob_raw(function, gaussian, bounds, raw))
+    return jnp.where(beyond, -jnp.inf, per_entry(log_density, gaussian, interval, action).sum(-1))
 
 
 @_jit

@@ -12,12 +12,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._arguments import common_shape
-from policysample._numerics import alike, computed_once, laid_out_like, non_negative
+from policysample._entries import per_entry
+from policysample._numerics import alike, non_negative
 from policysample._types import Array, ArrayLike, ShapeLike
-from policysample.heads import _gaussian, _truncation
+from policysample.heads import _gaussian
 from policysample.heads._bounds import Bounds, as_bounds, coarser, with_full_bounds
-from policysample.heads._gaussian import Gaussian, as_action, as_gaussian, standardise
+from policysample.heads._gaussian import Gaussian, as_action, as_gaussian
 from policysample.heads._request import Request, as_request
+from policysample.heads._truncated_law import anchored
 from policysample.random import Key
 
 __all__ = [
@@ -174,110 +176,53 @@ def _fitted(unit: Gaussian, bounds: Bounds) -> Gaussian:
     return Gaussian(mean.astype(unit.action_dtype), log_std.astype(unit.action_dtype))
 
 
-class _Anchored(NamedTuple):
-    """A law as `_truncation` sees it. `slope` is negative where the mean lies above the bounds."""
-
-    interval: Bounds
-    log_std: Array
-    anchor: Array
-    slope: Array
-    left_width: Array
-    right_width: Array
-    left_mass: Array
-    right_mass: Array
-
-    @property
-    def log_mass(self) -> Array:
-        return jnp.log(self.left_mass + self.right_mass) + self.log_std
-
-    def moments(self) -> tuple[Array, Array]:
-        return _truncation.moments(self.slope, self.left_width, self.right_width)
-
-    def at(self, like: Array) -> "_Anchored":
-        return jax.tree.map(lambda x: laid_out_like(x, like), self)
-
-
-def _anchored(function: str, gaussian: Gaussian, bounds: Bounds) -> _Anchored:
-    mean, log_std = gaussian.computed()
-    interval = bounds.inward(function, gaussian.action_dtype, mean, endless=True)
-    below, above, anchor = mean < interval.low, mean > interval.high, interval.clip(mean)
-
-    def in_stds(distance: Array, is_zero: Array, limit: float) -> Array:
-        # What is set aside stays out of the product, where it could make a gradient 0 * inf.
-        far = ~is_zero & (standardise(distance, log_std) > limit)
-        return jnp.where(far, limit, standardise(jnp.where(far | is_zero, 0, distance), log_std))
-
-    outside = jnp.where(below, anchor - mean, mean - anchor)
-    slope = in_stds(outside, ~(below | above), float(jnp.finfo(mean.dtype).max) ** 0.8)
-    left = in_stds(anchor - interval.low, below, _truncation.FARTHEST)
-    right = in_stds(interval.high - anchor, above, _truncation.FARTHEST)
-    masses = computed_once([_truncation.mass(slope, width) for width in (left, right)])
-    return _Anchored(
-        interval, log_std, anchor, jnp.where(above, -slope, slope), left, right, *masses
-    )
-
-
 _jit = functools.partial(jax.jit, static_argnums=0)
+
+
+def _interval(function: str, gaussian: Gaussian, bounds: Bounds) -> Bounds:
+    return bounds.inward(function, gaussian.action_dtype, gaussian.computed().mean, endless=True)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _sample(
     function: str, scored: bool, request: Request, gaussian: Gaussian, bounds: Bounds
 ) -> tuple[Array, Array | None]:
-    uniforms = request.uniforms(gaussian.shape)
-    law = _anchored(function, gaussian, bounds).at(uniforms)
-    uniforms = laid_out_like(uniforms.astype(law.anchor.dtype), law.anchor)
-    past_anchor = uniforms * law.right_mass - (1 - uniforms) * law.left_mass
-    to_left = past_anchor < 0
-    sign = jnp.where(to_left, -1, jnp.ones_like(uniforms))
-    distance = sign * _truncation.quantile(
-        sign * law.slope,
-        jnp.where(to_left, law.left_width, law.right_width),
-        lax.stop_gradient(sign * past_anchor),
-        jnp.where(to_left, uniforms, 1 - uniforms) * (law.left_mass + law.right_mass),
-    )
-    distance = computed_once(distance)
-    action = law.interval.clip(law.anchor + jnp.exp(law.log_std) * distance)
-    action = action.astype(gaussian.action_dtype)
-    if not scored:
-        return action, None
-    if jnp.finfo(action.dtype).bits < 32:
-        rounded = standardise(_gaussian.as_rounded(action) - law.anchor, law.log_std)
-        distance += lax.stop_gradient(rounded - distance)
-    return action, (_truncation.log_density(law.slope, distance) - law.log_mass).sum(-1)
+    dtype = gaussian.action_dtype
+
+    def draw(gaussian: Gaussian, interval: Bounds, uniforms: Array) -> tuple[Array, Array | None]:
+        law = anchored(gaussian, interval)
+        distance = law.quantile(uniforms)
+        action = interval.clip(law.anchor + jnp.exp(law.log_std) * distance).astype(dtype)
+        if jnp.finfo(dtype).bits < 32:
+            distance += lax.stop_gradient(law.distance_to(_gaussian.as_rounded(action)) - distance)
+        return action, law.log_density(distance) if scored else None
+
+    interval = _interval(function, gaussian, bounds)
+    action, logs = per_entry(draw, gaussian, interval, request.uniforms(gaussian.shape))
+    return action, None if logs is None else logs.sum(-1)
 
 
 @_jit
 def _log_prob(function: str, gaussian: Gaussian, bounds: Bounds, action: Array) -> Array:
-    law = _anchored(function, gaussian, bounds).at(action)
-    beyond = law.interval.excludes(function, gaussian.action_dtype, action)
-    x, anchor, log_std, slope, log_mass = alike(
-        law.interval.clip(action), law.anchor, law.log_std, law.slope, law.log_mass
-    )
-    logs = _truncation.log_density(slope, standardise(x - anchor, log_std)) - log_mass
-    return jnp.where(beyond, -jnp.inf, logs.sum(-1))
+    def log_density(gaussian: Gaussian, interval: Bounds, action: Array) -> Array:
+        law = anchored(gaussian, interval)
+        return law.log_density(law.distance_to(interval.clip(action)))
+
+    interval = bounds.inward(function, gaussian.action_dtype, action, endless=True)
+    beyond = interval.excludes(function, gaussian.action_dtype, action)
+    return jnp.where(beyond, -jnp.inf, per_entry(log_density, gaussian, interval, action).sum(-1))
 
 
 @_jit
 def _entropy(function: str, gaussian: Gaussian, bounds: Bounds) -> Array:
-    law = _anchored(function, gaussian, bounds)
-    mean, square = law.moments()
-    return (law.log_mass + law.slope * mean + 0.5 * square).sum(-1)
+    return per_entry(anchored, gaussian, _interval(function, gaussian, bounds)).entropy().sum(-1)
 
 
 @_jit
 def _kl(function: str, p: Gaussian, p_bounds: Bounds, q: Gaussian, q_bounds: Bounds) -> Array:
-    first, second = _anchored(function, p, p_bounds), _anchored(function, q, q_bounds)
-    first, second = first.at(second.anchor), second.at(first.anchor)
-    mean, square = first.moments()
-    # A distance `d` for `p` is the distance `shift + ratio * d` for `q`.
-    shift = standardise(first.anchor - second.anchor, second.log_std)
-    ratio = jnp.exp(first.log_std - second.log_std)
-    terms = (
-        (second.log_mass - first.log_mass - _truncation.log_density(second.slope, shift))
-        + (ratio * (second.slope + shift) - first.slope) * mean
-        + 0.5 * (ratio * ratio - 1) * square
-    )
+    laws = (p, _interval(function, p, p_bounds)), (q, _interval(function, q, q_bounds))
+    first, second = per_entry(lambda *laws: [anchored(*law) for law in laws], *laws)
+    terms = first.kl(second)
     dtype = coarser(p.action_dtype, q.action_dtype)
     inner, outer = (x.inward(function, dtype, terms, endless=True) for x in (p_bounds, q_bounds))
     return jnp.where(inner.reaches_beyond(outer), jnp.inf, non_negative(terms.sum(-1)))
@@ -285,5 +230,6 @@ def _kl(function: str, p: Gaussian, p_bounds: Bounds, q: Gaussian, q_bounds: Bou
 
 @_jit
 def _mode(function: str, gaussian: Gaussian, bounds: Bounds) -> Array:
-    law = _anchored(function, gaussian, bounds)
-    return jnp.where(jnp.isnan(law.interval.low), jnp.nan, law.anchor).astype(gaussian.action_dtype)
+    interval = _interval(function, gaussian, bounds)
+    peak = jnp.where(jnp.isnan(interval.low), jnp.nan, interval.clip(gaussian.computed().mean))
+    return peak.astype(gaussian.action_dtype)

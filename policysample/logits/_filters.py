@@ -15,7 +15,7 @@ from policysample._arguments import (
     common_shape,
 )
 from policysample._checks import check
-from policysample._numerics import at_least, computed_once, widen, widen_together
+from policysample._numerics import at_least, computed_once, largest_few, widen, widen_together
 from policysample._types import Array, ArrayLike
 from policysample.logits._nucleus import smallest_in_nucleus
 
@@ -110,7 +110,7 @@ def _without(x: Array, dropped: Array, p: Array) -> Array:
 @functools.partial(jax.jit, static_argnums=1)
 def _top_k(x: Array, k: int) -> Array:
     # A slice of the result would hide the pattern from XLA, which then sorts the whole row.
-    smallest = lax.top_k(_ranked(x), k)[0].min(-1, keepdims=True)
+    smallest = largest_few(_ranked(x), k)[0].min(-1, keepdims=True)
     return jnp.where(widen(x) < smallest, -jnp.inf, x)
 
 

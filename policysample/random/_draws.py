@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from policysample._arguments import as_dtype, as_shape
-from policysample._numerics import computed_once
 from policysample._types import Array, DTypeLike, Shape, ShapeLike
 from policysample.random import _elements
 from policysample.random._elements import Elements
@@ -119,4 +118,4 @@ def _draw(
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _fill(stream: Stream, convert: _Convert, shape: Shape, dtype: np.dtype) -> Array:
     elements = _elements.in_order(stream, shape, _elements.words_in(dtype))
-    return computed_once(convert(elements, dtype))
+    return elements.to(lambda elements: convert(elements, dtype))

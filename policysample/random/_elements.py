@@ -1,17 +1,19 @@
 """Which word of a stream each element of a draw reads, and the numbers made from words.
 
-Every element computes its own block, so a draw is one elementwise loop that fuses with its
-consumer and shards with no communication.
+Every element computes its own block, so a draw is one elementwise loop that shards with no
+communication.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from policysample._numerics import polynomial
+from policysample._entries import in_whole_vectors
+from policysample._numerics import computed_once, polynomial
 from policysample._types import Array, Shape
 from policysample.random import _philox
 from policysample.random._stream import Stream
@@ -30,6 +32,11 @@ class Elements(NamedTuple):
 
     stream: Stream
     position: Array
+
+    def to(self, convert: Callable[["Elements"], Array]) -> Array:
+        """The number that `convert` makes of each element, computed once."""
+        numbers = in_whole_vectors(lambda x: convert(Elements(self.stream, x)), self.position)
+        return computed_once(numbers)
 
 
 def words_in(dtype: np.dtype) -> int:

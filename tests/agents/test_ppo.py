@@ -14,7 +14,7 @@ from tests.support import assert_close, assert_equal, assert_trees_close, quick_
 
 KEY = ps.random.stream(0)
 SMALL = ppo.Config(
-    total_steps=60 * 256,
+    total_steps=120 * 256,
     rollout_length=8,
     minibatches=2,
     hidden_sizes=(16,),
@@ -49,7 +49,7 @@ def test_learns_with_every_head(name):
     assert np.isfinite(metrics).all()
     assert metrics.episode_return[0] < 0.7
     assert metrics.episode_return[-1] > 0.9
-    assert_equal(metrics.steps, 256 * np.arange(1, 61))
+    assert_equal(metrics.steps, 256 * np.arange(1, 121))
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from policysample._numerics import exp_non_positive, polynomial
+from policysample._numerics import computed_once, exp_non_positive, polynomial
 from policysample._types import Array
 
 # Beyond this many standard deviations, no dtype holds any mass.
@@ -70,7 +70,7 @@ def quantile(slope: Array, width: Array, nearer: Array, farther: Array) -> Array
         here = _excess(slope + distance)
         hazard = slope + distance + here
         distance += _step(target - _decay(slope, distance, start, here), hazard, hazard * here)
-    return jnp.clip(distance, 0, width)
+    return computed_once(jnp.clip(distance, 0, width))
 
 
 @quantile.defjvp
