@@ -57,7 +57,7 @@ def _categorical(key: jax.Array, x: jax.Array) -> _Draw:
 def _multi_categorical(key: jax.Array, params: Any) -> _Draw:
     draws = map(_categorical, jax.random.split(key, len(params.logits)), params.logits)
     actions, log_probs = zip(*draws, strict=True)
-    return jnp.stack(actions, -1), sum(log_probs)
+    return jnp.stack(actions, -1), functools.reduce(jnp.add, log_probs)
 
 
 def _bernoulli(key: jax.Array, x: jax.Array) -> _Draw:

@@ -55,8 +55,8 @@ SUITES: dict[str, list[Case]] = {
     "matrices": [
         matrices.case(work, batch, n)
         for work in matrices.WORKS
-        for n in (1, 2, 3, 6, 8, 9, 12, 16, 24, 25, 32, 64)
-        for batch in (1, 16, 1024, 65536)
-        if batch * n**3 <= 2**28
+        for n in (1, 3, 8, 9, 24, 25, 64)
+        for batch in (1, 256, 65536)
+        if batch * n**3 <= 2**26
     ],
 }

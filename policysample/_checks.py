@@ -90,6 +90,16 @@ def check(
     jax.debug.callback(report, *_first_mapped(rows.any(), row, value, jnp.int32(-1)))
 
 
+def check_no_nan(function: str, **arrays: Array) -> None:
+    """Under `checked`, report the first row of a named array `[..., D]` that holds NaN."""
+    for name, x in arrays.items():
+        check(function, f"{name} holds NaN", functools.partial(_nan_rows, x))
+
+
+def _nan_rows(x: Array) -> Array:
+    return jnp.isnan(jnp.atleast_1d(x)).any(-1)
+
+
 @jax.custom_batching.custom_vmap
 def _first_mapped(found: Array, row: Array, value: Array, call: Array) -> tuple[Array, ...]:
     """Under `vmap`, keep only the first failing call: a mapped callback is unrolled."""

@@ -5,9 +5,10 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from policysample._numerics import alike, computed_once
-from policysample._types import Array, PyTree
+from policysample._types import PyTree
 
 _Result = TypeVar("_Result")
 
@@ -21,18 +22,24 @@ def in_whole_vectors(f: Callable[..., _Result], *arguments: PyTree) -> _Result:
 
     A GPU fuses the padding away.
     """
-    shape = jax.tree.leaves(arguments)[0].shape
+    leaves, structure = jax.tree.flatten(arguments)
+    shape = leaves[0].shape
     if not shape or shape[-1] not in _UNVECTORISED or shape[-1] % _LANES == 0:
         return f(*arguments)
 
-    def padded(x: Array) -> Array:
-        return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -shape[-1] % _LANES)], constant_values=1)
-
-    results = computed_once(f(*computed_once(jax.tree.map(padded, arguments))))
+    # Fillers that rise within (0, 1) are valid as bounds, uniforms and concentrations, so the spare
+    # lanes make no NaN for `jax_debug_nans` to find.
+    fillers = np.linspace(0, 1, len(leaves) + 2)[1:-1]
+    widths = [(0, 0)] * (len(shape) - 1) + [(0, -shape[-1] % _LANES)]
+    padded = [
+        jnp.pad(x, widths, constant_values=filler.astype(x.dtype))
+        for x, filler in zip(leaves, fillers, strict=True)
+    ]
+    results = computed_once(f(*jax.tree.unflatten(structure, computed_once(padded))))
     return jax.tree.map(lambda x: x[..., : shape[-1]], results)
 
 
 def per_entry(f: Callable[..., _Result], *arguments: PyTree) -> _Result:
     """`in_whole_vectors`, once all arrays have one computing dtype, shape and sharding."""
     leaves, structure = jax.tree.flatten(arguments)
-    return in_whole_vectors(f, *structure.unflatten(alike(*leaves)))
+    return in_whole_vectors(f, *jax.tree.unflatten(structure, alike(*leaves)))

@@ -3,6 +3,9 @@
 The arrays of one call must have one shape: `[B, 1]` against `[B]` is an error, not `[B, B]`.
 """
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -169,7 +172,7 @@ def kl_k1(log_p: ArrayLike, log_q: ArrayLike) -> Array:
     """`log_p - log_q`: an unbiased estimate of KL(p || q), for an action drawn from `p`.
 
     In all three estimators, both arguments get the plain gradient of the formula. It does not
-    account for how `p` drew the action.
+    account for how `p` drew the action. An infinite `kl_k2` or `kl_k3` has a zero gradient.
 
     Example:
         >>> print(ps.losses.kl_k1([-1.0], [-3.0]))
@@ -185,7 +188,7 @@ def kl_k2(log_p: ArrayLike, log_q: ArrayLike) -> Array:
         >>> print(ps.losses.kl_k2([-1.0], [-4.0]))
         [4.5]
     """
-    return 0.5 * _log_ratio("losses.kl_k2", log_p, log_q) ** 2
+    return _flat_where_infinite(_half_square, _log_ratio("losses.kl_k2", log_p, log_q))
 
 
 def kl_k3(log_p: ArrayLike, log_q: ArrayLike) -> Array:
@@ -197,13 +200,27 @@ def kl_k3(log_p: ArrayLike, log_q: ArrayLike) -> Array:
         >>> print(f"{ps.losses.kl_k3(0.0, 1e-6):.3e}")
         5.000e-13
     """
-    return exp_remainder(_log_ratio("losses.kl_k3", log_p, log_q))
+    return _flat_where_infinite(exp_remainder, _log_ratio("losses.kl_k3", log_p, log_q))
 
 
 def _log_ratio(function: str, log_p: ArrayLike, log_q: ArrayLike) -> Array:
-    log_p, log_q = alike(*_of_one_shape(function, log_p=log_p, log_q=log_q))
+    return _difference(*alike(*_of_one_shape(function, log_p=log_p, log_q=log_q))[::-1])
+
+
+def _difference(log_prob: Array, other: Array) -> Array:
     # Padding that both policies mask must not turn a masked mean into NaN.
-    return jnp.where((log_p == -jnp.inf) & (log_q == -jnp.inf), 0, log_q - log_p)
+    return jnp.where((log_prob == -jnp.inf) & (other == -jnp.inf), 0, log_prob - other)
+
+
+def _half_square(x: Array) -> Array:
+    return 0.5 * x * x
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _flat_where_infinite(f: Callable[[Array], Array], x: Array) -> Array:
+    """`f(x)`, with no gradient where it is infinite: a term left out would pass back `0 * inf`."""
+    infinite = jnp.isinf(f(x))
+    return jnp.where(infinite, jnp.inf, f(jnp.where(infinite, 0, x)))
 
 
 def _of_one_shape(function: str, **named: ArrayLike) -> list[Array]:
@@ -217,7 +234,7 @@ def _ppo_policy(*arrays: Array) -> Array:
     log_prob, old_log_prob, advantages, low, high = alike(*arrays)
     valid = (low >= 0) & (high >= 0)
     check("losses.ppo_policy", "a clip is negative or NaN", lambda: ~valid)
-    log_ratio = log_prob - old_log_prob
+    log_ratio = _difference(log_prob, old_log_prob)
     limit = jnp.log1p(jnp.where(advantages < 0, -jnp.minimum(low, 1), high))
     clipped = jnp.where(advantages < 0, log_ratio < limit, log_ratio > limit)
     return jnp.where(valid, -advantages, jnp.nan) * jnp.exp(jnp.where(clipped, limit, log_ratio))

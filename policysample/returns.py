@@ -305,7 +305,9 @@ def _group_advantages(
     # Measured from one of their own, equal rewards have a mean of exactly zero.
     shifted = widen(rewards) - rewards.max(axis, keepdims=True, initial=-jnp.inf, where=whole)
     centred = shifted - mean(shifted)
-    scale = jnp.sqrt(mean(centred * centred)) + epsilon if normalise else 1
+    # Squares of rewards could overflow or vanish, and squares of their shares cannot.
+    largest = jnp.abs(centred).max(axis, keepdims=True, initial=0, where=whole)
+    scale = largest * jnp.sqrt(mean((centred / largest) ** 2)) + epsilon if normalise else 1
     return jnp.where(whole & (centred != 0), centred / scale, 0)
 
 

@@ -112,3 +112,17 @@ def test_k3_keeps_its_digits_at_every_ratio():
 def test_a_column_does_not_broadcast_against_a_row(name):
     with raises(ValueError, f"losses.{name}", "(3,), got (3, 1)"):
         getattr(ps.losses, name)(np.zeros(3), np.zeros((3, 1)))
+
+
+@pytest.mark.parametrize(
+    "term",
+    [
+        ps.losses.kl_k1,
+        ps.losses.kl_k2,
+        ps.losses.kl_k3,
+        lambda x, y: ps.losses.ppo_policy(x, y, np.ones(5)),
+    ],
+)
+def test_padding_that_is_left_out_has_a_zero_gradient(term):
+    new, old = np.float32([[-1, -100, -inf, -1, -inf], [-1.1, -1, -1, -inf, -inf]])
+    assert_equal(gradient(lambda x: term(x, old)[0], new)[1:], [0, 0, 0, 0])

@@ -153,6 +153,11 @@ def test_group_advantages_leave_out_truncated_episodes(axis):
     assert_close(found, (centred / (whole.std(axis, keepdims=True) + 1e-6)).filled(0))
 
 
+def test_group_advantages_ignore_the_scale():
+    rewards = np.outer([1, 3], [1e-25, 1, 1e20]).astype(np.float32)
+    assert_close(ps.returns.group_advantages(rewards, epsilon=0), [[-1] * 3, [1] * 3])
+
+
 def test_a_group_with_nothing_to_tell_apart_has_no_advantage():
     assert not ps.returns.group_advantages([1e4 / 3] * 7, epsilon=0).any()
     assert not ps.returns.group_advantages([nan, inf], truncated=[1, 1]).any()

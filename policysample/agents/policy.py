@@ -39,14 +39,15 @@ class Policy(NamedTuple):
         bounds = {name: _bound(self.head, self.spec, name) for name in ("low", "high")}
         given = {name: bound for name, bound in bounds.items() if bound is not None}
         params = self.head.from_output(networks.apply(actor, obs), _size(self.spec), **given)
-        return params if legal is None else jax.tree.map(_masked, self.spec, params, legal)
+        return _masked(legal, self.spec, params)
 
 
 def for_actions(spec: Any, head: Head | None = None) -> Policy:
     """The policy with this head, for one spec or a dict or tuple of them.
 
     The default is `categorical`, `multi_categorical`, `bernoulli` or `tanh_normal`, as each spec
-    needs, in a `Composite` if they are nested.
+    needs, in a `Composite` if they are nested. A `Box` with no finite bound gets `normal`, and one
+    with some gets `truncated_normal`.
 
     Example:
         >>> ps.agents.policy.for_actions(ps.envs.Box(3, -1.0, 1.0)).output_size
@@ -55,12 +56,21 @@ def for_actions(spec: Any, head: Head | None = None) -> Policy:
     if not all(type(part) in _DEFAULT_HEADS for part in jax.tree.leaves(spec)):
         names = ", ".join(kind.__name__ for kind in _DEFAULT_HEADS)
         raise TypeError(f"policy.for_actions: spec must be made of {names}, got {spec!r}")
-    defaults = jax.tree.map(lambda part: _DEFAULT_HEADS[type(part)], spec)
+    defaults = jax.tree.map(_default_head, spec)
     default = defaults if isinstance(defaults, Head) else Composite(defaults)
+    if head is not None and not isinstance(head, Head):
+        raise TypeError(f"policy.for_actions: head must be one such as ps.normal, got {head!r}")
     if head is not None and not _fits(head, spec, default):
         name = getattr(head, "__name__", head)
         raise ValueError(f"policy.for_actions: the head {name} does not fit the actions {spec}")
     return Policy(default if head is None else head, spec)
+
+
+def _default_head(spec: Any) -> Head:
+    finite = np.isfinite(np.hstack([spec.low, spec.high])) if isinstance(spec, Box) else np.True_
+    if finite.all():
+        return _DEFAULT_HEADS[type(spec)]
+    return heads.truncated_normal if finite.any() else heads.normal
 
 
 def _size(spec: Any) -> Any:
@@ -68,7 +78,7 @@ def _size(spec: Any) -> Any:
 
 
 def _fits(head: Head, spec: Any, default: Head) -> bool:
-    """Whether its actions have the shapes and dtypes of the default head's."""
+    """Whether its actions are like the default head's, and it has any bounds that it needs."""
 
     def action_of(head: Head) -> Any:
         flat = jax.ShapeDtypeStruct((head.output_size(_size(spec)),), jnp.float32)
@@ -78,7 +88,17 @@ def _fits(head: Head, spec: Any, default: Head) -> bool:
         found = action_of(head)
     except (TypeError, ValueError):  # It takes another kind of size.
         return False
-    return found == action_of(default)
+    pairs = zip(_parts(head), _parts(default), strict=True)
+    needs_bounds = (heads.tanh_normal, heads.beta)
+    return found == action_of(default) and not any(
+        part in needs_bounds and usual not in needs_bounds for part, usual in pairs
+    )
+
+
+def _parts(head: Head) -> list[Head]:
+    if not isinstance(head, Composite):
+        return [head]
+    return [leaf for part in jax.tree.leaves(head.heads) for leaf in _parts(part)]
 
 
 def _bound(head: Head, spec: Any, name: str) -> Any:
@@ -89,10 +109,18 @@ def _bound(head: Head, spec: Any, name: str) -> Any:
     return np.asarray(getattr(spec, name)) if isinstance(spec, Box) and takes_bounds else None
 
 
-def _masked(spec: Any, params: Any, legal: Any) -> Any:
+def _masked(legal: Any, spec: Any, params: Any) -> Any:
     if legal is None:
         return params
-    if isinstance(spec, MultiDiscrete):
-        parts = zip(params.logits, legal, strict=True)
-        return params._replace(logits=tuple(_masked(None, *part) for part in parts))
-    return logits.mask(params, legal)
+    is_array = isinstance(legal, jax.Array | np.ndarray)
+    if is_array and isinstance(spec, Discrete | MultiBinary):
+        return logits.mask(params, legal)
+    if isinstance(spec, MultiDiscrete) and not is_array and len(legal) == len(spec.size):
+        parts = zip(legal, map(Discrete, spec.size), params.logits, strict=True)
+        return params._replace(logits=tuple(_masked(*part) for part in parts))
+    if is_array or type(spec) in _DEFAULT_HEADS:
+        raise TypeError(
+            f"policy.params: legal does not fit the actions {spec}; Discrete and MultiBinary take "
+            "an array, MultiDiscrete a tuple of arrays, one for each choice, and Box takes None"
+        )
+    return jax.tree.map(_masked, legal, spec, params, is_leaf=lambda x: x is not legal)

@@ -83,9 +83,6 @@ def _remainder(x: Array) -> Array:
     return series + ((x + 0.5) * jnp.log1p(steps / x) - steps) - jnp.log(product)
 
 
-_remainder.defjvps(lambda tangent, _, x: tangent * (_digamma_less_log(x) + 0.5 / x))
-
-
 @jax.jit
 def _digamma_less_log(x: Array) -> Array:
     steps = _shift(x)
@@ -93,3 +90,6 @@ def _digamma_less_log(x: Array) -> Array:
     slopes = [-(2 * i + 1) * term for i, term in enumerate(_STIRLING_SERIES)]
     series = inverse * (inverse * polynomial(inverse * inverse, slopes) - 0.5)
     return series + (jnp.log1p(steps / x) - sum(1 / (x + step) for step in range(steps)))
+
+
+_remainder.defjvps(lambda tangent, _, x: tangent * (_digamma_less_log(x) + 0.5 / x))

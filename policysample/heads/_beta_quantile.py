@@ -6,7 +6,6 @@ depend on its neighbours, and a sharded batch communicate.
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.scipy.special import ndtri
 
@@ -138,6 +137,6 @@ def _log_cdf(law: Law, log_x: Array, log_y: Array) -> _Pair:
             n + share + (a + n) / (a + (2 * n + 1)) * (lead + n * (1 + y)) + tail
         ), None
 
-    terms = np.arange(_TERMS[a.dtype.name], 0, -1, dtype=a.dtype)
+    terms = jnp.arange(_TERMS[a.dtype.name], 0, -1, dtype=a.dtype)
     slope = a / (a + 1) * lead + lax.scan(prepend, jnp.zeros_like(lead), terms)[0]
     return law.log_density_of_logit(log_x, log_y) - jnp.log(slope), slope

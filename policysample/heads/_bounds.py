@@ -9,7 +9,7 @@ from jax import lax
 
 from policysample._arguments import as_float, broadcast_to
 from policysample._checks import check
-from policysample._numerics import laid_out_like, widen_together
+from policysample._numerics import alike, laid_out_like, widen
 from policysample._types import Array, ArrayLike, Shape
 
 
@@ -48,22 +48,27 @@ class Bounds(NamedTuple):
         """`x` within the bounds, with its whole gradient where it lies on one."""
         return jnp.where(x < self.low, self.low, jnp.where(x > self.high, self.high, x))
 
-    def log_gaps(self, action: Array) -> tuple[Array, Array]:
-        """The logs of the distances to both bounds. One on a bound is half a rounding step inside.
+    def log_gaps(self, action: Array, dtype: Any) -> tuple[Array, Array]:
+        """The logs of the distances to both bounds. On one, that is half a step of `dtype`.
 
         These keep the digits that an action rescaled to the unit interval would lose.
         """
-        half_step = self.radius * (float(jnp.finfo(action.dtype).eps) / 4)
-        gaps = action - self.low, self.high - action
-        above, below = (jnp.log(jnp.where(gap <= 0, half_step, gap)) for gap in gaps)
-        return above, below
 
-    def excludes(self, function: str, action_dtype: Any, action: Array) -> Array:
-        """The rows of `action` that lie beyond these inward bounds."""
-        low, high, x = widen_together(*self, action)
-        # A bound may have moved inward by a step, and an action on the given one still counts.
-        step = max(float(jnp.finfo(dtype).eps) for dtype in (action.dtype, action_dtype))
-        beyond = ((x < low - step * jnp.abs(low)) | (x > high + step * jnp.abs(high))).any(-1)
+        def log_gap(gap: Array, bound: Array) -> Array:
+            half_step = jnp.maximum(jnp.abs(bound), self.radius) * (float(jnp.finfo(dtype).eps) / 4)
+            return jnp.log(jnp.where(gap <= 0, half_step, gap))
+
+        return log_gap(action - self.low, self.low), log_gap(self.high - action, self.high)
+
+    def excludes(self, function: str, action: Array) -> Array:
+        """The rows of `action` that lie beyond these bounds, which are as they were given."""
+        low, high, x = alike(*self, action)
+        # An action that is a bound, rounded to the nearest, still counts.
+        slack = max(
+            float(jnp.finfo(action.dtype).eps) / 2, float(jnp.finfo(widen(self.low).dtype).eps)
+        )
+        outside = (x < low - slack * jnp.abs(low)) | (x > high + slack * jnp.abs(high))
+        beyond = outside.any(-1) & (low < high).all(-1)
         check(function, "the action lies beyond the bounds", lambda: beyond)
         return beyond
 

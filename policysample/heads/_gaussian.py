@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._arguments import as_count, as_float, check_ends_with, common_shape
+from policysample._checks import check_no_nan
 from policysample._numerics import alike, non_negative, widen
 from policysample._types import Array, ArrayLike, Shape
 from policysample.heads._request import Request, as_output, check_kind
@@ -49,6 +50,7 @@ def as_gaussian(function: str, name: str, params: Any, kind: type) -> Gaussian:
         raise ValueError(f"{function}: mean must have shape [..., D], got a scalar")
     if log_std.ndim > 0:
         common_shape(function, mean=mean.shape, log_std=log_std.shape)
+    check_no_nan(function, mean=mean, log_std=log_std)
     return Gaussian(mean, log_std)
 
 
@@ -56,6 +58,7 @@ def as_action(function: str, name: str, action: ArrayLike, gaussian: Gaussian) -
     """Actions of shape `samples + batch + (D,)`."""
     action = as_float(function, name, action)
     check_ends_with(function, name, action, gaussian.shape)
+    check_no_nan(function, **{name: action})
     return action
 
 

@@ -8,6 +8,7 @@ from jax import lax
 
 from policysample import logits as logit_maps
 from policysample._arguments import as_float, as_logits, broadcast_to
+from policysample._checks import check
 from policysample._numerics import widen
 from policysample._softmax import check_rows, summarise
 from policysample._types import Array, ArrayLike, ShapeLike
@@ -59,6 +60,7 @@ def relaxed(
     temperature = broadcast_to(function, "temperature", temperature, logits.shape[:-1])
     request = as_request(function, key, shape, offset, logits.shape)
     check_rows(function, logits)
+    check(function, "temperature is negative or NaN", lambda: ~(temperature >= 0))
     return _relaxed(request, logits, temperature, bool(hard))
 
 

@@ -1,5 +1,6 @@
 """The truncated normal, entry by entry, as the two sides of its anchor."""
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -10,6 +11,8 @@ from policysample._types import Array
 from policysample.heads import _truncated_side as side
 from policysample.heads._bounds import Bounds
 from policysample.heads._gaussian import Gaussian, standardise
+
+_STEEPEST = 1e12
 
 
 class Law(NamedTuple):
@@ -69,14 +72,20 @@ def anchored(gaussian: Gaussian, interval: Bounds) -> Law:
     mean, log_std = gaussian
     below, above, anchor = mean < interval.low, mean > interval.high, interval.clip(mean)
 
-    def in_stds(distance: Array, is_zero: Array, limit: float) -> Array:
-        # What is set aside stays out of the product, where it could make a gradient 0 * inf.
-        far = ~is_zero & (standardise(distance, log_std) > limit)
-        return jnp.where(far, limit, standardise(jnp.where(far | is_zero, 0, distance), log_std))
+    outside = jnp.where(below, anchor - mean, jnp.where(above, mean - anchor, 0))
+    steep = standardise(outside, log_std) > _STEEPEST
+    # So far out, the law is exponential, and a narrower Gaussian nearby has the same tail.
+    nearby_log_std = 2 * log_std - jnp.log(jnp.where(steep, outside, 1)) + math.log(_STEEPEST)
+    slope = jnp.where(steep, _STEEPEST, standardise(jnp.where(steep, 0, outside), log_std))
+    log_std = jnp.where(steep, nearby_log_std, log_std)
 
-    outside = jnp.where(below, anchor - mean, mean - anchor)
-    slope = in_stds(outside, ~(below | above), float(jnp.finfo(mean.dtype).max) ** 0.8)
-    left = in_stds(anchor - interval.low, below, side.FARTHEST)
-    right = in_stds(interval.high - anchor, above, side.FARTHEST)
-    masses = computed_once([side.mass(slope, width) for width in (left, right)])
+    def width(distance: Array, is_zero: Array) -> Array:
+        # What is set aside stays out of the product, where it could make a gradient 0 * inf.
+        far = ~is_zero & (standardise(distance, log_std) > side.FARTHEST)
+        return jnp.where(
+            far, side.FARTHEST, standardise(jnp.where(far | is_zero, 0, distance), log_std)
+        )
+
+    left, right = width(anchor - interval.low, below), width(interval.high - anchor, above)
+    masses = computed_once([side.mass(slope, x) for x in (left, right)])
     return Law(log_std, anchor, jnp.where(above, -slope, slope), left, right, *masses)

@@ -10,6 +10,7 @@ distance is the integral of the hazard: the tail's mass falls by `exp(-decay)`.
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -136,7 +137,7 @@ def _excess_series(terms: int) -> tuple[float, ...]:
             return math.sqrt(2 / math.pi) * math.exp(-t * t / 2) / math.erfc(t / math.sqrt(2)) - t
         return functools.reduce(lambda tail, n: n / (t + tail), range(1000, 0, -1), 0.0)
 
-    def scaled(points: np.ndarray) -> np.ndarray:
+    def scaled(points: np.ndarray) -> Any:
         return np.array([exact(t) * (t + _PIVOT) for t in _PIVOT * (1 + points) / (1 - points)])
 
     chebyshev = np.polynomial.chebyshev

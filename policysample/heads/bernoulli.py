@@ -2,18 +2,18 @@
 
 A `-inf` logit is always 0 and a `+inf` one always 1, so `ps.logits.mask` keeps a switch off. The
 other value then has log-probability `-inf`, and entropy and gradients stay finite. A NaN logit
-gives action -1, and makes its row's scores NaN.
+gives action -1, and makes its row's scores and its own gradient NaN.
 """
 
 import functools
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from policysample._arguments import (
     as_array,
     as_count,
+    as_index,
     as_logits,
     as_real,
     check_ends_with,
@@ -87,11 +87,13 @@ def log_prob(logits: ArrayLike, action: ArrayLike) -> Array:
         [-199.    1.]
     """
     function = "bernoulli.log_prob"
-    logits, action = as_logits(function, "logits", logits), as_array(function, "action", action)
-    if action.dtype != jnp.bool_:
-        as_real(function, "action", action)
-    check_ends_with(function, "action", action, logits.shape)
-    return _log_prob(function, logits, action)
+    logits, switches = as_logits(function, "logits", logits), as_array(function, "action", action)
+    if jnp.issubdtype(switches.dtype, jnp.integer):
+        switches = as_index(function, "action", action)
+    elif switches.dtype != jnp.bool_:
+        as_real(function, "action", switches)
+    check_ends_with(function, "action", switches, logits.shape)
+    return _log_prob(function, logits, switches)
 
 
 def entropy(logits: ArrayLike) -> Array:
@@ -126,7 +128,7 @@ def mode(logits: ArrayLike) -> Array:
         [0 0 1]
     """
     logits = as_logits("bernoulli.mode", "logits", logits)
-    _nan_rows("bernoulli.mode", logits)
+    _check("bernoulli.mode", logits)
     return _as_action(logits, logits > 0)
 
 
@@ -150,10 +152,13 @@ def from_output(flat: ArrayLike, size: int) -> Array:
     return as_output("bernoulli.from_output", flat, output_size(size))
 
 
-def _nan_rows(function: str, logits: Array) -> Array:
-    rows = jnp.isnan(logits).any(-1)
-    check(function, "logits hold NaN", lambda: rows)
-    return rows
+def _check(function: str, logits: Array) -> None:
+    check(function, "logits hold NaN", lambda: jnp.isnan(logits).any(-1))
+
+
+def _nan_mark(logits: Array) -> Array:
+    """Zero, but NaN in value and in gradient at a NaN logit, which the formulas would hide."""
+    return jnp.where(jnp.isnan(logits), logits, 0) ** 2
 
 
 def _as_action(logits: Array, is_on: Array) -> Array:
@@ -171,7 +176,7 @@ def _softplus(x: Array) -> Array:
 
 def _log_chance(against: Array) -> Array:
     """The log-probability of a value with these log-odds against it."""
-    return jnp.where(against < jnp.inf, -_softplus(against), -lax.stop_gradient(against))
+    return jnp.where(against == jnp.inf, -jnp.inf, _nan_mark(against) - _softplus(against))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -185,14 +190,14 @@ def _sample(
         action = computed_once(_as_action(logits, is_on))
         return action, _log_chance(jnp.where(action == 1, -logits, logits)) if scored else None
 
-    _nan_rows(function, logits)
+    _check(function, logits)
     action, logs = per_entry(draw, logits, request.uniforms(logits.shape))
     return action, None if logs is None else logs.sum(-1)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _log_prob(function: str, logits: Array, action: Array) -> Array:
-    _nan_rows(function, logits)
+    _check(function, logits)
     valid = (action == 0) | (action == 1)
     check(function, "an action is neither 0 nor 1", lambda: ~valid.all(-1))
     logits = laid_out_like(widen(logits), action)
@@ -205,10 +210,10 @@ def _entropy(logits: Array) -> Array:
     def entropy(logits: Array) -> Array:
         log_odds = _log_odds_of_the_rarer(logits)
         odds = exp_non_positive(log_odds)
-        return jnp.log1p(odds) - log_odds * odds / (1 + odds)
+        return jnp.log1p(odds) - log_odds * odds / (1 + odds) + _nan_mark(logits)
 
-    bad = _nan_rows("bernoulli.entropy", logits)
-    return jnp.where(bad, jnp.nan, per_entry(entropy, logits).sum(-1))
+    _check("bernoulli.entropy", logits)
+    return per_entry(entropy, logits).sum(-1)
 
 
 @jax.jit
@@ -219,7 +224,9 @@ def _kl(p: Array, q: Array) -> Array:
 
     p, q = alike(p, q)
     escapes = (jnp.isinf(q) & (p != q)).any(-1)
-    bad = _nan_rows("bernoulli.kl", p) | _nan_rows("bernoulli.kl", q)
+    _check("bernoulli.kl", p)
+    _check("bernoulli.kl", q)
+    marks = (_nan_mark(p) + _nan_mark(q)).sum(-1)
     p, q = (jnp.where(jnp.isinf(q), 0, x) for x in (p, q))
     total = non_negative(per_entry(lambda p, q: term(p, q) + term(-p, -q), p, q).sum(-1))
-    return jnp.where(bad, jnp.nan, jnp.where(escapes, jnp.inf, total))
+    return jnp.where(escapes, jnp.inf, total) + marks

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._arguments import as_count, as_float, check_ends_with, common_shape
-from policysample._checks import check
+from policysample._checks import check, check_no_nan
 from policysample._entries import per_entry
-from policysample._numerics import alike, laid_out_like, non_negative, widen
+from policysample._numerics import alike, non_negative, widen
 from policysample._types import Array, ArrayLike, Shape, ShapeLike
 from policysample.heads import _beta_law
 from policysample.heads._beta_law import law_of
@@ -99,6 +99,7 @@ def log_prob(params: Params, action: ArrayLike) -> Array:
     function = "beta.log_prob"
     given, action = _validate(function, params), as_float(function, "action", action)
     check_ends_with(function, "action", action, given.shape)
+    check_no_nan(function, action=action)
     return _log_prob(function, given, action)
 
 
@@ -203,8 +204,8 @@ def _between(interval: Bounds, x: Array, y: Array) -> Array:
     return jnp.where(x < y, low + interval.radius * (2 * x), high - interval.radius * (2 * y))
 
 
-def _log_shares(interval: Bounds, action: Array) -> list[Array]:
-    return [gap - _log_width(interval) for gap in interval.log_gaps(action)]
+def _log_shares(interval: Bounds, action: Array, dtype: Any) -> list[Array]:
+    return [gap - _log_width(interval) for gap in interval.log_gaps(action, dtype)]
 
 
 _jit = functools.partial(jax.jit, static_argnums=0)
@@ -220,7 +221,7 @@ def _sample(
         if not scored:
             return action, None
         if jnp.finfo(action.dtype).bits < 32:
-            rounded_x, rounded_y = _log_shares(interval, as_rounded(action))
+            rounded_x, rounded_y = _log_shares(interval, as_rounded(action), action.dtype)
             log_x += lax.stop_gradient(rounded_x - log_x)
             log_y += lax.stop_gradient(rounded_y - log_y)
         return action, law_of(a, b).log_density(log_x, log_y) - _log_width(interval)
@@ -232,11 +233,13 @@ def _sample(
 @_jit
 def _log_prob(function: str, given: _Validated, action: Array) -> Array:
     def log_density(a: Array, b: Array, interval: Bounds, action: Array) -> Array:
-        return law_of(a, b).log_density(*_log_shares(interval, action)) - _log_width(interval)
+        return law_of(a, b).log_density(*_log_shares(interval, action, dtype)) - _log_width(
+            interval
+        )
 
     a, b, interval = given.computed(function)
-    interval = Bounds(*(laid_out_like(x, action) for x in interval))
-    beyond = interval.excludes(function, given.action_dtype, action)
+    dtype = coarser(given.action_dtype, action.dtype)
+    beyond = given.bounds.excludes(function, action)
     return jnp.where(beyond, -jnp.inf, per_entry(log_density, a, b, interval, action).sum(-1))
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._arguments import as_count, as_float, check_ends_with, common_shape
+from policysample._checks import check_no_nan
 from policysample._numerics import laid_out_like, non_negative, widen, widen_together
 from policysample._types import Array, ArrayLike, Shape, ShapeLike
 from policysample.heads import _gaussian
@@ -190,6 +191,7 @@ def _validate(function: str, params: Params, name: str = "params") -> _Validated
     mean = as_float(function, "mean", params.mean)
     lower = as_square(function, "scale_tril", params.scale_tril)
     common_shape(function, **{"mean": mean.shape, "the rows of scale_tril": lower.shape[:-1]})
+    check_no_nan(function, mean=mean)
     return _Validated(mean, lower)
 
 

@@ -234,10 +234,13 @@ def _log_prob_raw(function: str, gaussian: Gaussian, bounds: Bounds, raw: Array)
 @_jit
 def _log_prob(function: str, gaussian: Gaussian, bounds: Bounds, action: Array) -> Array:
     def log_density(gaussian: Gaussian, interval: Bounds, action: Array) -> Array:
-        return _log_density(gaussian, interval, 0.5 * jnp.subtract(*interval.log_gaps(action)))
+        return _log_density(
+            gaussian, interval, 0.5 * jnp.subtract(*interval.log_gaps(action, dtype))
+        )
 
+    dtype = coarser(gaussian.action_dtype, action.dtype)
     interval = bounds.inward(function, gaussian.action_dtype, action)
-    beyond = interval.excludes(function, gaussian.action_dtype, action)
+    beyond = bounds.excludes(function, action)
     return jnp.where(beyond, -jnp.inf, per_entry(log_density, gaussian, interval, action).sum(-1))
 
 

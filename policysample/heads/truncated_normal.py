@@ -1,7 +1,7 @@
 """A diagonal Gaussian restricted to `[low, high]`.
 
 It stays right with the mean thousands of standard deviations outside the interval, and with an
-interval far narrower than one of them.
+interval far narrower than one of them, down to 1e-30.
 """
 
 import functools
@@ -158,7 +158,8 @@ def from_output(
     function = "truncated_normal.from_output"
     unit = Params(*_gaussian.from_output(function, flat, size), low, high)
     gaussian, bounds = _validate(function, unit)
-    return with_full_bounds(Params(*_fitted(gaussian, bounds), low, high), bounds)
+    mean, log_std = _fitted(gaussian, bounds)
+    return with_full_bounds(Params(mean, log_std, low, high), bounds)
 
 
 def _validate(function: str, params: Params, name: str = "params") -> tuple[Gaussian, Bounds]:
@@ -209,7 +210,7 @@ def _log_prob(function: str, gaussian: Gaussian, bounds: Bounds, action: Array) 
         return law.log_density(law.distance_to(interval.clip(action)))
 
     interval = bounds.inward(function, gaussian.action_dtype, action, endless=True)
-    beyond = interval.excludes(function, gaussian.action_dtype, action)
+    beyond = bounds.excludes(function, action)
     return jnp.where(beyond, -jnp.inf, per_entry(log_density, gaussian, interval, action).sum(-1))
 
 

@@ -52,7 +52,7 @@ def _lightest_kept(weights: Array, allowance: Array) -> Array:
         bits = jnp.where(below_low <= allowance, low, bits)
         return jnp.where(below_high <= allowance, high, bits), None
 
-    bits, _ = lax.scan(settle, jnp.zeros_like(allowance, jnp.int32), _PLACES)
+    bits, _ = lax.scan(settle, jnp.zeros_like(allowance, jnp.int32), jnp.asarray(_PLACES))
     return lax.bitcast_convert_type(bits, weights.dtype)
 
 

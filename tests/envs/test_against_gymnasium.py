@@ -32,6 +32,7 @@ def spin_up(obs, rng):
         ("Pendulum-v1", spin_up, "truncated"),
     ],
 )
+@pytest.mark.slow
 def test_step_for_step(name, policy, ending):
     env, theirs, rng = ps.envs.make(name), gymnasium.make(name), np.random.default_rng(0)
     step, endings = jax.jit(env.step), []

@@ -60,6 +60,10 @@ def test_derivatives_at_even_odds():
 def test_bad_values():
     assert_equal(ps.bernoulli.sample(KEY, [nan, inf]), [-1, 1])
     assert np.isnan(ps.bernoulli.log_prob([0], [[2], [-1], [0.5]])).all()
+    assert np.isnan(ps.bernoulli.log_prob([0], np.array([2**32 + 1])))
+    head = ps.bernoulli
+    for score in (head.entropy, lambda x: head.log_prob(x, [1, 1]), lambda x: head.kl(x, [0, 0])):
+        assert_equal(np.isnan(gradient(score, [nan, 1.0])), [True, False])
     with raises(ps.CheckError, "bernoulli.log_prob: an action is neither 0 nor 1, in row 1"):
         ps.checked(ps.bernoulli.log_prob)([0], [[1], [2]])
     with raises(ps.CheckError, "bernoulli.sample: logits hold NaN, in row 1"):

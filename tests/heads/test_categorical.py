@@ -105,6 +105,7 @@ def test_scores_and_gradient_agree_with_float64(classes, dtype):
 
 
 @pytest.mark.parametrize("classes", [2, 45])
+@pytest.mark.slow
 def test_a_bad_row_that_the_loss_leaves_out_has_zero_derivatives(classes):
     x = padded([[0, 1], [nan, 0], [inf, 0], [-inf, -inf]], classes)
 
@@ -129,6 +130,7 @@ def test_a_bad_row_that_the_loss_leaves_out_has_zero_derivatives(classes):
 
 
 @pytest.mark.parametrize("classes", [4, 23])
+@pytest.mark.slow
 def test_derivatives_under_a_mask(classes):
     legal = np.arange(2 * classes).reshape(2, classes) % 3 > 0
 

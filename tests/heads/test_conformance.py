@@ -181,6 +181,7 @@ def test_16_bit_parameters_are_computed_in_float32(subject, dtype):
         assert_close(found, expected, float(jnp.finfo(dtype).eps) * is_continuous)
 
 
+@pytest.mark.slow
 def test_x64_changes_no_draw_and_no_dtype(subject):
     flat, other = inputs(subject)
     expected = compiled(subject)(KEY, flat, other)
@@ -197,6 +198,7 @@ def test_x64_changes_no_draw_and_no_dtype(subject):
     assert_trees_close(wide, expected["sample"], 1e-5)
 
 
+@pytest.mark.slow
 def test_any_finite_output_gives_finite_results(subject):
     flat = np.vstack([scale * subject.flat(20) for scale in (0, 1, 10, 1e4)])
 

@@ -13,6 +13,7 @@ KEY = ps.random.stream(0)
 
 
 @pytest.mark.parametrize("size", [1, 6, 17, 32])
+@pytest.mark.slow
 def test_a_factor_from_a_network(size):
     @jax.jit
     def scores(flat):

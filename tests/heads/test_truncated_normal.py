@@ -107,6 +107,16 @@ def test_std_underflows():
     assert_close(gradient(log_prob, [0.5], [-110.0], argnums=(0, 1)), [[0], [-1]])
 
 
+def test_std_underflows_outside_the_interval():
+    def entropy(mean, log_std):
+        return head.entropy(Params(mean, log_std))
+
+    mean, log_std = np.full((4, 1), 3, np.float32), np.float32([[-20], [-30], [-75], [-110]])
+    assert_close(entropy(mean, log_std), 1 + 2 * log_std[:, 0] - np.log(2))
+    slopes = gradient(entropy, mean, log_std, argnums=(0, 1))
+    assert_close(np.hstack(slopes), [[-0.5, 2]] * 4, 1e-5)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 def test_bounds_are_exact(dtype):
     params = Params(np.array([1e6, 0], dtype), np.zeros(2, dtype), [-inf, -1], 0.1)

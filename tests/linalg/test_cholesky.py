@@ -93,6 +93,7 @@ def test_a_failure_is_no_error_for_try_cholesky():
 
 
 @both_paths
+@pytest.mark.slow
 def test_derivatives(n):
     def f(a):
         return linalg.cholesky(a), linalg.logdet(a), linalg.det(a[..., :2, :2])

@@ -77,6 +77,7 @@ def test_a_shared_matrix_is_not_copied():
 
 
 @both_paths
+@pytest.mark.slow
 def test_derivatives(n):
     assert_derivatives(lambda system: solutions(*system), (easy_factors(1, n=n), normals(2, n)))
 

@@ -95,6 +95,7 @@ def test_repeated_eigenvalues():
 
 
 @both_paths
+@pytest.mark.slow
 def test_the_projector_onto_a_repeated_eigenvalue_has_the_right_gradient(n):
     a = with_spectrum([[2] * (n - 1) + [3]] * 200).astype("f4")
     weights = normals(1, n, n)
@@ -116,6 +117,7 @@ def test_scale(scale):
 
 
 @both_paths
+@pytest.mark.slow
 def test_derivatives(n):
     assert_derivatives(linalg.eigh, easy_batch(2, n=n), symmetric(2, n, n))
     repeated = with_spectrum([np.ones(n), 1 + np.arange(n) // 2])

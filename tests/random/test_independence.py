@@ -54,6 +54,7 @@ def assert_uncorrelated(columns):
 
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+@pytest.mark.slow
 def test_related_keys_are_uncorrelated(family):
     def draws(i):
         keys = jax.tree.map(lambda *parts: jnp.stack(parts), *family(i))

@@ -81,6 +81,7 @@ def test_normal(given, expected):
 
 
 @cases("categorical")
+@pytest.mark.slow
 def test_categorical(given, expected):
     logits = tensor(given["logits"])
     found = tf.stateless_categorical(logits, given["num_samples"], seed(given), given["dtype"])
@@ -95,6 +96,7 @@ def test_categorical_errors(given, expected):
 
 
 @cases("multinomial")
+@pytest.mark.slow
 def test_multinomial(given, expected):
     stream = ps.random.stream(*given["seed"])
     for call, result in zip(given["calls"], expected["results"], strict=True):
