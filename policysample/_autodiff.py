@@ -32,6 +32,11 @@ def mark_bad(gradient: Array, bad: Array, used: Array) -> Array:
     return jnp.where(jnp.expand_dims(bad, event_axes), jnp.expand_dims(mark, event_axes), gradient)
 
 
+def with_gradient_of(x: Array, value: Array) -> Array:
+    """Exactly `value`, with the derivatives of `x`."""
+    return jax.lax.stop_gradient(value) + (x - jax.lax.stop_gradient(x))
+
+
 def forward_mode(f: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
     """Return `f` fit for `jax.jvp` and `jax.jacfwd`, by transposing its VJP.
 

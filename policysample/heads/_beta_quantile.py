@@ -7,7 +7,6 @@ depend on its neighbours, and a sharded batch communicate.
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.scipy.special import ndtri
 
 from policysample._numerics import computed_once
 from policysample._types import Array
@@ -34,7 +33,7 @@ def logs_at(logit: Array) -> _Pair:
 @jax.custom_jvp
 def quantile(a: Array, b: Array, uniforms: Array) -> Array:
     """For arrays of one shape and dtype. `uniforms` count as constants."""
-    by_series = _by_series(a, b, ndtri(uniforms))
+    by_series = _by_series(a, b, _normal_at(uniforms))
     return computed_once(jnp.where(_is_nearly_normal(a, b), by_series, _by_search(a, b, uniforms)))
 
 
@@ -44,7 +43,7 @@ def _quantile_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> _P
     (a, b, uniforms), (a_dot, b_dot, _) = primals, tangents
     logit, one = quantile(a, b, uniforms), jnp.ones_like(a)
     upper = logit > jnp.log((a + 1) / (b + 1))
-    logs, noise = computed_once((logs_at(jnp.where(upper, -logit, logit)), ndtri(uniforms)))
+    logs, noise = computed_once((logs_at(jnp.where(upper, -logit, logit)), _normal_at(uniforms)))
 
     def forms(a: Array, b: Array) -> tuple[Array, ...]:
         return _by_series(a, b, noise), *_log_cdf(_reflected(law_of(a, b), upper), *logs)
@@ -58,6 +57,11 @@ def _quantile_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> _P
     # Taken forward, the two partials leave nothing of the loop for a backward pass to store.
     to_a, to_b = jax.vmap(partial)(jnp.array([True, False]))
     return logit, to_a * a_dot + to_b * b_dot
+
+
+def _normal_at(uniforms: Array) -> Array:
+    # Under jax 0.10.2, `ndtri` refuses an explicitly sharded array.
+    return 2**0.5 * lax.erf_inv(2 * uniforms - 1)
 
 
 def _is_nearly_normal(a: Array, b: Array) -> Array:

@@ -91,6 +91,8 @@ def standardise(distance: Array, log_std: Array) -> Array:
     """`distance / std`, in two halves so that a distance of 0 gives 0 when std underflows."""
     largest = math.log(jnp.finfo(log_std.dtype).max) - 1
     half = jnp.exp(jnp.minimum(-0.5 * log_std, largest))
+    # The gradient to `log_std` is zero there too, but would come out as `inf * 0`.
+    half = jnp.where((distance == 0) & jnp.isinf(half * half), lax.stop_gradient(half), half)
     return distance * half * half
 
 

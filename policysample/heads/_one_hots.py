@@ -8,6 +8,7 @@ from jax import lax
 
 from policysample import logits as logit_maps
 from policysample._arguments import as_float, as_logits, broadcast_to
+from policysample._autodiff import with_gradient_of
 from policysample._checks import check
 from policysample._numerics import widen
 from policysample._softmax import check_rows, summarise
@@ -92,4 +93,4 @@ def _probs(logits: Array) -> Array:
 
 def _one_hot_with_gradient(action: Array, probs: Array) -> Array:
     classes = lax.broadcasted_iota(jnp.int32, probs.shape, probs.ndim - 1)
-    return (classes == action[..., None]) + (probs - lax.stop_gradient(probs))
+    return with_gradient_of(probs, classes == action[..., None])

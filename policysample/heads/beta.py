@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from policysample._arguments import as_count, as_float, check_ends_with, common_shape
+from policysample._autodiff import with_gradient_of
 from policysample._checks import check, check_no_nan
 from policysample._entries import per_entry
 from policysample._numerics import alike, non_negative, widen
@@ -221,9 +221,8 @@ def _sample(
         if not scored:
             return action, None
         if jnp.finfo(action.dtype).bits < 32:
-            rounded_x, rounded_y = _log_shares(interval, as_rounded(action), action.dtype)
-            log_x += lax.stop_gradient(rounded_x - log_x)
-            log_y += lax.stop_gradient(rounded_y - log_y)
+            rounded = _log_shares(interval, as_rounded(action), action.dtype)
+            log_x, log_y = map(with_gradient_of, (log_x, log_y), rounded)
         return action, law_of(a, b).log_density(log_x, log_y) - _log_width(interval)
 
     action, logs = per_entry(draw, *given.computed(function), request.uniforms(given.shape))

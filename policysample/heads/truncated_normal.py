@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from policysample._arguments import common_shape
+from policysample._autodiff import with_gradient_of
 from policysample._entries import per_entry
 from policysample._numerics import alike, non_negative
 from policysample._types import Array, ArrayLike, ShapeLike
@@ -195,7 +195,7 @@ def _sample(
         distance = law.quantile(uniforms)
         action = interval.clip(law.anchor + jnp.exp(law.log_std) * distance).astype(dtype)
         if jnp.finfo(dtype).bits < 32:
-            distance += lax.stop_gradient(law.distance_to(_gaussian.as_rounded(action)) - distance)
+            distance = with_gradient_of(distance, law.distance_to(_gaussian.as_rounded(action)))
         return action, law.log_density(distance) if scored else None
 
     interval = _interval(function, gaussian, bounds)
