@@ -100,16 +100,25 @@ def non_negative(x: Array) -> Array:
     return x - lax.stop_gradient(jnp.minimum(x, 0))
 
 
-@jax.custom_jvp
+def floored(x: Array) -> Array:
+    """`x`, or in place of NaN and of all below it, a finite number whose `exp_of_floored` is 0."""
+    return at_least(x, -88.0 if x.dtype == jnp.float32 else LOG_ZERO)
+
+
 def exp_non_positive(x: Array) -> Array:
     """`exp(x)` for `x <= 0`. In float32 it is exact at 0, and zero below -88 and at NaN.
 
     On CPU, `jnp.exp` costs twice as much, and XLA will not repeat it in a second loop:
     it writes the result to memory.
     """
+    return exp_of_floored(floored(x))
+
+
+@jax.custom_jvp
+def exp_of_floored(x: Array) -> Array:
+    """`exp_non_positive`, for a caller that needs `floored(x)` as well."""
     if x.dtype != jnp.float32:
-        return jnp.exp(at_least(x, LOG_ZERO))
-    x = at_least(x, -88.0)
+        return jnp.exp(x)
     exponent = lax.round(x * (1 / np.log(2)).item(), lax.RoundingMethod.TO_NEAREST_EVEN)
     remainder = x - exponent * _LN2_HIGH - exponent * _LN2_LOW
     # Adding 2**23 leaves the biased exponent in the low bits, with no float-to-int conversion.
@@ -117,4 +126,4 @@ def exp_non_positive(x: Array) -> Array:
     return polynomial(remainder, _EXP_SERIES) * lax.bitcast_convert_type(biased << 23, jnp.float32)
 
 
-exp_non_positive.defjvps(lambda tangent, out, _: tangent * out)
+exp_of_floored.defjvps(lambda tangent, out, _: tangent * out)

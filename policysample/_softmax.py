@@ -9,10 +9,10 @@ from jax import lax
 
 from policysample._checks import check
 from policysample._numerics import (
-    LOG_ZERO,
-    at_least,
     computed_once,
     exp_non_positive,
+    exp_of_floored,
+    floored,
     pairwise,
     widen,
 )
@@ -97,8 +97,8 @@ def _summarise_jvp(
 
 def probs_and_logs(logits: Array, top: Array, log_mass: Array) -> tuple[Array, Array]:
     """Probabilities, zero in empty and bad rows, and logs that are safe to multiply by them."""
-    logs = at_least((widen(logits) - top) - log_mass, LOG_ZERO)
-    return exp_non_positive(logs), logs
+    logs = floored((widen(logits) - top) - log_mass)
+    return exp_of_floored(logs), logs
 
 
 @jax.jit
@@ -120,6 +120,6 @@ def _largest_on_cpu(logits: Array) -> Array:
 
 @jax.jit
 def _mass_and_moment(logits: Array, top: Array) -> tuple[Array, Array]:
-    shifted = at_least(widen(logits) - top, LOG_ZERO)
-    weights = exp_non_positive(shifted)
+    shifted = floored(widen(logits) - top)
+    weights = exp_of_floored(shifted)
     return weights, weights * shifted

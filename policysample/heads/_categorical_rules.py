@@ -11,7 +11,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._autodiff import is_used, mark_bad
-from policysample._numerics import at_least, computed_once, non_negative, widen
+from policysample._numerics import (
+    at_least,
+    computed_once,
+    exp_of_floored,
+    floored,
+    non_negative,
+    widen,
+)
 from policysample._row_sums import sum_pair
 from policysample._softmax import Summary, probs_and_logs, summarise
 from policysample._types import Array
@@ -54,12 +61,14 @@ def _score_backward(
     if with_entropy:
         used |= is_used(of_entropy)
         slope = jnp.where(summary.bad | summary.empty, 0, of_entropy)
-        base += slope * summary.entropy
-    base = mark_bad(base, summary.bad, used)
-    base, slope, of_log_prob = computed_once((base[..., None], slope[..., None], of_log_prob))
-    probs, logs = summary.probs_and_logs(logits)
-    weight = base + slope * logs if with_entropy else base
-    gradient = _spread(of_log_prob, actions, probs) - probs * weight
+        base += slope * (summary.entropy - summary.log_mass)
+    # Dividing these two by the mass spares every class a step.
+    share = jnp.exp(-summary.log_mass)
+    for_row = (mark_bad(base * share, summary.bad, used), slope * share, summary.top)
+    base, slope, top, of_log_prob = computed_once([*(x[..., None] for x in for_row), of_log_prob])
+    shifted = floored(widen(logits) - top)
+    factor = base + slope * shifted if with_entropy else base
+    gradient = _spread(of_log_prob, actions, shifted) - exp_of_floored(shifted) * factor
     return gradient.astype(logits.dtype), None
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._numerics import computed_once
+from policysample._numerics import computed_once, pairwise
 from policysample._types import Array
 from policysample.linalg._crossovers import EIGH, by_size
 from policysample.linalg._jacobi import diagonalise
@@ -14,6 +14,8 @@ from policysample.linalg._matrices import positions
 
 # Entries that tie in exact arithmetic differ by rounding, which must not decide a sign.
 _NEARLY = 0.9999
+# Up to this size, the reductions of the sign rule would add a tenth to the time.
+_UNROLLED_SIGN_RULE = 16
 
 
 class Decomposition(NamedTuple):
@@ -67,6 +69,13 @@ def _scaled(a: Array, axes: tuple[int, int]) -> tuple[Array, Array, Array]:
 
 
 def _with_sign_rule(vectors: Array, axis: int) -> Array:
+    if vectors.shape[axis] <= _UNROLLED_SIGN_RULE:
+        entries = jnp.split(vectors, vectors.shape[axis], axis)
+        large = _NEARLY * pairwise(jnp.maximum, [jnp.abs(entry) for entry in entries])
+        first = entries[-1]
+        for entry in reversed(entries[:-1]):
+            first = jnp.where(jnp.abs(entry) >= large, entry, first)
+        return jnp.where(computed_once(first < 0), 0 - vectors, vectors)
     sizes = jnp.abs(vectors)
     is_large = sizes >= _NEARLY * sizes.max(axis, keepdims=True)
     # The least code is the first large entry's, and it is odd if that entry is negative.

@@ -36,6 +36,9 @@ def factor(a: Array) -> Factor:
     """Factor the symmetric matrices whose lower triangles `a` holds."""
     if a.size == 0:
         return Factor(a, jnp.zeros(a.shape[:-2], bool), jnp.full(a.shape[:-2], -1, jnp.int32))
+    if a.shape[-1] == 1:
+        bad = ~((a > 0) & (a < jnp.inf))[..., 0, 0]
+        return Factor(jnp.sqrt(unless(bad, 1, a)), bad, bad.astype(jnp.int32) - 1)
     lower, bad, pivot = by_size(FACTOR, a.shape[-1], column_by_column, library_factor, a)
     return Factor(unless(bad, identity_like(a), lower), bad, jnp.where(bad, pivot, -1))
 

@@ -19,7 +19,7 @@ def substitute(lower: Array, b: Array, *, transpose: bool = False) -> Array:
 
 def invert(lower: Array) -> Array:
     """The inverse, which is lower triangular too."""
-    return substitute(lower, identity_like(lower))
+    return 1 / lower if lower.shape[-1] == 1 else substitute(lower, identity_like(lower))
 
 
 def row_by_row(transpose: bool, lower: Array, b: Array) -> Array:
