@@ -1,11 +1,15 @@
 """Settings for every test and doctest."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import pytest
 
 import policysample as ps
 
+# Tests run in several processes, and the first would otherwise take most of a GPU's memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

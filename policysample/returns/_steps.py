@@ -1,0 +1,89 @@
+"""A validated trajectory, and sums along it that stop where an episode does."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from policysample._arguments import (
+    as_flags,
+    as_float,
+    as_scalar_or_like,
+    check_same_shape,
+)
+from policysample._numerics import alike
+from policysample._types import Array, ArrayLike
+
+
+class Steps(NamedTuple):
+    rewards: Array
+    next_values: Array
+    terminated: Array
+    truncated: Array
+    gamma: Array
+
+    @property
+    def stops(self) -> Array:
+        """Steps that the next entry does not follow from."""
+        time = lax.broadcasted_iota(jnp.int32, self.rewards.shape, 0)
+        return self.terminated | self.truncated | (time == len(time) - 1)
+
+    def one_step(self, share: Array | float = 1.0) -> Array:
+        """The reward, and a share of the discounted next value."""
+        rewards, next_values, gamma = alike(self.rewards, self.next_values, self.gamma)
+        return rewards + scaled(jnp.where(self.terminated, 0, gamma * share), next_values)
+
+    def decays(self, lam: Array | float = 1.0) -> Array:
+        """How much of the next entry each step takes on."""
+        return jnp.where(self.stops, 0, alike(self.gamma, self.rewards)[0] * lam)
+
+
+def as_steps(
+    function: str,
+    rewards: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    gamma: ArrayLike,
+) -> Steps:
+    rewards = as_float(function, "rewards", rewards)
+    if rewards.ndim == 0:
+        raise ValueError(f"{function}: rewards must have shape [T, ...], got a scalar")
+    terminated = as_flags(function, "terminated", terminated)
+    truncated = as_flags(function, "truncated", truncated)
+    check_same_shape(function, rewards=rewards, terminated=terminated, truncated=truncated)
+    next_values = as_scalar_or_like(function, "next_values", next_values, rewards)
+    gamma = as_scalar_or_like(function, "gamma", gamma, rewards)
+    return lax.stop_gradient(Steps(rewards, next_values, terminated, truncated, gamma))
+
+
+def as_per_step(function: str, steps: Steps, **named: ArrayLike) -> list[Array]:
+    arrays = {name: as_float(function, name, value) for name, value in named.items()}
+    check_same_shape(function, rewards=steps.rewards, **arrays)
+    return lax.stop_gradient(list(arrays.values()))
+
+
+def as_rates(function: str, steps: Steps, **named: ArrayLike) -> list[Array]:
+    rates = [as_scalar_or_like(function, name, x, steps.rewards) for name, x in named.items()]
+    return lax.stop_gradient(rates)
+
+
+def scaled(weight: Array, x: Array) -> Array:
+    """`weight * x`, in which no NaN passes a weight of zero."""
+    return jnp.where(weight == 0, 0, weight * x)
+
+
+def shifted_back(x: Array, steps: int) -> Array:
+    return jnp.concatenate([x[steps:], jnp.zeros_like(x[:steps])])
+
+
+def sum_backwards(terms: Array, decays: Array) -> Array:
+    """`x[t] = terms[t] + decays[t] * x[t + 1]`."""
+
+    def step(later: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        total = now[0] + scaled(now[1], later)
+        return total, total
+
+    terms, decays = alike(terms, decays)
+    last = jnp.zeros_like(terms.sum(0))  # Unlike plain zeros, this is sharded as `terms` is.
+    return lax.scan(step, last, (terms, decays), reverse=True)[1]

@@ -1,0 +1,213 @@
+"""Returns and advantages for each step of a trajectory."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from policysample._arguments import (
+    as_count,
+)
+from policysample._numerics import alike
+from policysample._types import Array, ArrayLike
+from policysample.returns._steps import (
+    Steps,
+    as_per_step,
+    as_rates,
+    as_steps,
+    scaled,
+    shifted_back,
+    sum_backwards,
+)
+
+
+class VTrace(NamedTuple):
+    """The critic's targets, and the importance-weighted advantages for the policy gradient.
+
+    Example:
+        >>> ps.returns.VTrace._fields
+        ('targets', 'advantages')
+    """
+
+    targets: Array
+    advantages: Array
+
+
+def gae(
+    *,
+    rewards: ArrayLike,
+    values: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    gamma: ArrayLike,
+    lam: ArrayLike,
+) -> Array:
+    """Generalised advantage estimates. Add `values` for a critic's targets.
+
+        delta[t] = rewards[t] + gamma * next_values[t] - values[t]
+        A[t] = delta[t] + gamma * lam * A[t + 1]
+
+    Args:
+        rewards: the reward for the action at step `t`, for `t` in `[0, T)`.
+        values: the value of the observation that this action was chosen for.
+        next_values: the value of the observation it led to, before any reset.
+        terminated: whether that observation is terminal.
+        truncated: whether the episode was cut off there.
+        gamma: the discount; a scalar, or one for each step.
+        lam: the trace's decay; a scalar, or one for each step.
+
+    Example:
+        >>> print(ps.returns.gae(
+        ...     rewards=[1, 1, 1], values=[1, 2, 10], next_values=[2, 4, 6],
+        ...     terminated=[0, 0, 0], truncated=[0, 1, 0], gamma=0.5, lam=0.5))
+        [ 1.25  1.   -6.  ]
+    """
+    function = "returns.gae"
+    steps = as_steps(function, rewards, next_values, terminated, truncated, gamma)
+    return _gae(
+        steps, *as_per_step(function, steps, values=values), *as_rates(function, steps, lam=lam)
+    )
+
+
+def discounted(
+    *,
+    rewards: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    gamma: ArrayLike,
+) -> Array:
+    """Discounted returns, `G[t] = rewards[t] + gamma * G[t + 1]`.
+
+    `next_values` is read only at a time limit and at the last step. With no critic, pass 0.
+
+    Example:
+        >>> print(ps.returns.discounted(
+        ...     rewards=[1, 1, 1], next_values=8, terminated=[0, 1, 0], truncated=[0, 0, 0],
+        ...     gamma=0.5))
+        [1.5 1.  5. ]
+    """
+    steps = as_steps("returns.discounted", rewards, next_values, terminated, truncated, gamma)
+    return _lambda_return(steps, 1.0)
+
+
+def n_step(
+    *,
+    rewards: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    gamma: ArrayLike,
+    n: int,
+) -> Array:
+    """The discounted rewards of steps `[t, t + n)`, plus `gamma**n * next_values[t + n - 1]`.
+
+    A window stops early at the end of its episode or of the arrays. `n` is static.
+
+    Example:
+        >>> print(ps.returns.n_step(
+        ...     rewards=[1, 1, 1], next_values=[2, 4, 8], terminated=[0, 0, 1],
+        ...     truncated=[0, 0, 0], gamma=0.5, n=2))
+        [2.5 1.5 1. ]
+    """
+    steps = as_steps("returns.n_step", rewards, next_values, terminated, truncated, gamma)
+    n = as_count("returns.n_step", "n", n, least=1)
+    return _n_step(steps, min(n, max(len(steps.rewards), 1)))
+
+
+def lambda_return(
+    *,
+    rewards: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    gamma: ArrayLike,
+    lam: ArrayLike,
+) -> Array:
+    """`G[t] = rewards[t] + gamma * ((1 - lam) * next_values[t] + lam * G[t + 1])`.
+
+    Example:
+        >>> print(ps.returns.lambda_return(
+        ...     rewards=[1, 1], next_values=[2, 4], terminated=[0, 0], truncated=[0, 0],
+        ...     gamma=0.5, lam=0.5))
+        [2.25 3.  ]
+    """
+    function = "returns.lambda_return"
+    steps = as_steps(function, rewards, next_values, terminated, truncated, gamma)
+    return _lambda_return(steps, *as_rates(function, steps, lam=lam))
+
+
+def vtrace(
+    *,
+    rewards: ArrayLike,
+    values: ArrayLike,
+    next_values: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    log_ratios: ArrayLike,
+    gamma: ArrayLike,
+    lam: ArrayLike,
+    clip_rho: ArrayLike = 1.0,
+    clip_c: ArrayLike = 1.0,
+) -> VTrace:
+    """V-trace (Espeholt et al., 2018), for actions that another policy took.
+
+        rho, c = min(ratio, clip_rho), min(ratio, clip_c)
+        E[t] = rho[t] * delta[t] + gamma * lam * c[t] * E[t + 1]
+        targets[t] = values[t] + E[t]
+        advantages[t] = rho[t] * (delta[t] + gamma * lam * E[t + 1])
+
+    `log_ratios` is each action's log-probability under the learner's policy, less that under the
+    policy that took it. `delta` is as in `gae`. The paper has `lam = 1`.
+
+    Example:
+        >>> print(ps.returns.vtrace(
+        ...     rewards=[1, 1], values=[1, 2], next_values=[2, 4], terminated=[0, 0],
+        ...     truncated=[0, 0], log_ratios=[0, -jnp.inf], gamma=0.5, lam=1).targets)
+        [2. 2.]
+    """
+    function = "returns.vtrace"
+    steps = as_steps(function, rewards, next_values, terminated, truncated, gamma)
+    return _vtrace(
+        steps,
+        *as_per_step(function, steps, values=values, log_ratios=log_ratios),
+        *as_rates(function, steps, lam=lam, clip_rho=clip_rho, clip_c=clip_c),
+    )
+
+
+@jax.jit
+def _gae(steps: Steps, values: Array, lam: Array) -> Array:
+    one_step, values, lam = alike(steps.one_step(), values, lam)
+    return sum_backwards(one_step - values, steps.decays(lam))
+
+
+@jax.jit
+def _lambda_return(steps: Steps, lam: Array) -> Array:
+    lam, _ = alike(lam, steps.rewards)
+    return sum_backwards(steps.one_step(jnp.where(steps.stops, 1, 1 - lam)), steps.decays(lam))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _n_step(steps: Steps, n: int) -> Array:
+    """Prepend spans of 1, 2, 4 and so on steps to a one-step return, as the bits of `n - 1` say."""
+    total = steps.one_step()
+    terms, decays = steps.one_step(steps.stops), steps.decays()
+    for span in (1 << bit for bit in range((n - 1).bit_length())):
+        if (n - 1) & span:
+            total = terms + scaled(decays, shifted_back(total, span))
+        terms, decays = (
+            terms + scaled(decays, shifted_back(terms, span)),
+            decays * shifted_back(decays, span),
+        )
+    return total
+
+
+@jax.jit
+def _vtrace(steps: Steps, *arrays: Array) -> VTrace:
+    one_step, values, log_ratios, lam, clip_rho, clip_c = alike(steps.one_step(), *arrays)
+    rho, c = (jnp.minimum(jnp.exp(log_ratios), clip) for clip in (clip_rho, clip_c))
+    deltas, decays = one_step - values, steps.decays(lam)
+    errors = sum_backwards(rho * deltas, c * decays)
+    return VTrace(values + errors, rho * (deltas + scaled(decays, shifted_back(errors, 1))))
