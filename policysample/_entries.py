@@ -20,7 +20,7 @@ _LANES = 8
 def in_whole_vectors(f: Callable[..., _Result], *arguments: PyTree) -> _Result:
     """`f(*arguments)` for an elementwise `f`, with the last axis padded where that is faster.
 
-    A GPU fuses the padding away.
+    Only a CPU is made to store the padded arrays.
     """
     leaves, structure = jax.tree.flatten(arguments)
     shape = leaves[0].shape

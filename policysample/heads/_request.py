@@ -39,9 +39,7 @@ class Request:
 
     def gumbels(self, shape: Shape) -> Array:
         """float32 standard Gumbel numbers for the elements of `samples_first`."""
-        return self.samples_first(shape).to(
-            lambda x: -jnp.log(-jnp.log(_elements.open_uniform32(x)))
-        )
+        return self.samples_first(shape).to(_elements.gumbel32)
 
     def normals(self, shape: Shape) -> Array:
         """float32 standard normal numbers for the elements of `samples_first`."""

@@ -92,10 +92,8 @@ def gumbel(key: Key, shape: ShapeLike = (), dtype: DTypeLike = jnp.float32) -> A
 
 def _gumbel(elements: Elements, dtype: np.dtype) -> Array:
     if dtype == jnp.float64:
-        inside = _uniform(elements, dtype) + 2.0**-53
-    else:
-        inside = _elements.open_uniform32(elements)
-    return -jnp.log(-jnp.log(inside)).astype(dtype)
+        return -jnp.log(-jnp.log(_uniform(elements, dtype) + 2.0**-53))
+    return _elements.gumbel32(elements).astype(dtype)
 
 
 def _draw(

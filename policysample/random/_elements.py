@@ -105,6 +105,11 @@ def open_uniform32(elements: Elements) -> Array:
     return to_float32(word(elements)) + 2.0**-24
 
 
+def gumbel32(elements: Elements) -> Array:
+    """The Gumbel quantile at each open uniform."""
+    return -jnp.log(-jnp.log(open_uniform32(elements)))
+
+
 def normal32(elements: Elements) -> Array:
     """Box-Muller on pairs of words, the sine first."""
     first, turns = map(to_float32, word_pair(elements))
