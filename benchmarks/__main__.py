@@ -41,7 +41,7 @@ def main(argv: list[str] | None = None) -> None:
     print(report.header(options.torch))
     rows = []
     for case in cases:
-        for mapped in (False, True):
+        for mapped in (False, True) if case.maps else (False,):
             row = report.measure(
                 case, mapped=mapped, rounds=options.rounds, with_torch=options.torch
             )

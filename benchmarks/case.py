@@ -15,11 +15,15 @@ CHECKED_ROWS = 64
 
 @dataclasses.dataclass(frozen=True)
 class Contender:
-    """A function, its arguments, and its result's distance from the float64 reference."""
+    """A function, its arguments, and its result's distance from the float64 reference.
+
+    One that `updates` returns its first argument's successor, and may write over it.
+    """
 
     function: Callable[..., Any]
     arguments: Sequence[Any]
     error: Callable[[Any], float] | None = None
+    updates: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,18 +32,19 @@ class Race:
 
     ours: Contender
     peers: dict[str, Contender]
-    floor: Contender
+    floor: Contender | None = None
     torch: Contender | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """A named row. `build(mapped)` makes its race, batched or as `vmap` over single rows."""
+    """A named row. `build(mapped)` makes its race, batched or, if it `maps`, under `vmap`."""
 
     work: str
     shape: str
     build: Callable[[bool], Race]
     must: float = 0.9
+    maps: bool = True
 
 
 def keys(impl: str, rows: int, mapped: bool) -> jax.Array:

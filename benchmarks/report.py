@@ -16,7 +16,7 @@ _COLUMNS = {
     "ratio": 6,
     "must": 11,
     "floor, us": 9,
-    "compile, s": 10,
+    "compile, s: ours, peer": 22,
     "temp, MB": 8,
     "error": 5,
 }
@@ -26,7 +26,7 @@ def measure(case: Case, *, mapped: bool, rounds: int, with_torch: bool) -> dict[
     """Every contender's figures, and our ratio to the fastest plain-JAX peer."""
     race = case.build(mapped)
     contenders = {"ours": race.ours, "floor": race.floor, **race.peers}
-    timers = {name: jax_timer(contender) for name, contender in contenders.items()}
+    timers = {name: jax_timer(contender) for name, contender in contenders.items() if contender}
     if with_torch and race.torch:
         timers["torch"] = torch_timer(race.torch)
     interleave(list(timers.values()), rounds)
@@ -64,10 +64,10 @@ def line(row: dict[str, Any]) -> str:
         f"{_time(figures[row['fastest_peer']])} {row['fastest_peer']}",
         f"{row['ratio']:.1f}x" if row["ratio"] >= 2 else f"{row['ratio']:.2f}x",
         f"{row['must']:g}x" + ("" if row["met"] else " MISSED"),
-        f"{figures['floor']['microseconds']:.1f}",
-        f"{ours['compile_seconds']:.2f}",
+        f"{figures['floor']['microseconds']:.1f}" if "floor" in figures else "",
+        f"{ours['compile_seconds']:.2f}, {figures[row['fastest_peer']]['compile_seconds']:.2f}",
         f"{ours['temporary_bytes'] / 1e6:.2f}",
-        f"{ours['error']:.0e}",
+        "" if ours["error"] is None else f"{ours['error']:.0e}",
     ]
     return _line(cells + ([_time(figures["torch"])] if "torch" in figures else []))
 

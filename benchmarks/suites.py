@@ -1,6 +1,6 @@
 """The rows that are run together. `must` is the least ratio to the fastest peer that we accept."""
 
-from benchmarks import filtering, heads, matrices, sampling, scoring
+from benchmarks import data, filtering, heads, matrices, sampling, scoring
 from benchmarks.case import Case
 
 SUITES: dict[str, list[Case]] = {
@@ -58,5 +58,21 @@ SUITES: dict[str, list[Case]] = {
         for n in (1, 3, 8, 9, 24, 25, 64)
         for batch in (1, 256, 65536)
         if batch * n**3 <= 2**26
+    ],
+    "data": [
+        *(
+            data.epoch(*shape, same_shuffle=same)
+            for same in (False, True)
+            for shape in [(4096, 4, 512), (65536, 64, 2048), (8192, 7056, 256)]
+        ),
+        *(
+            data.replay(work, obs, dtype, capacity * factor, frames)
+            for work in ("add", "sample")
+            for obs, dtype, capacity, frames in [
+                ((17,), "float32", 100_000, 1),
+                ((84, 84), "uint8", 10_000, 4),
+            ]
+            for factor in (1, 10)
+        ),
     ],
 }

@@ -45,8 +45,12 @@ def jax_timer(contender: Contender) -> Timer:
     function, arguments = contender.function, tuple(contender.arguments)
     jax.clear_caches()
     start = time.perf_counter()
-    compiled = jax.jit(function).lower(*arguments).compile()
+    donated = (0,) if contender.updates else ()
+    compiled = jax.jit(function, donate_argnums=donated).lower(*arguments).compile()
     compile_seconds = time.perf_counter() - start
+    memory: Any = compiled.memory_analysis()
+    if contender.updates:
+        return Timer(_in_place(function, *arguments), compile_seconds, memory.temp_size_in_bytes)
     result = jax.block_until_ready(compiled(*arguments))
     error = contender.error(result) if contender.error else None
 
@@ -56,7 +60,6 @@ def jax_timer(contender: Contender) -> Timer:
 
     quick = any(_seconds_a_call(call_by_call, 1) < _LOOP_BELOW_SECONDS for _ in range(3))
     run = _in_a_loop(function, arguments, result) if quick else call_by_call
-    memory: Any = compiled.memory_analysis()
     return Timer(run, compile_seconds, memory.temp_size_in_bytes, error)
 
 
@@ -75,6 +78,22 @@ def _in_a_loop(
     carry = (arguments, result, jnp.zeros(2))
     compiled = jax.jit(loop).lower(1, carry).compile()
     return lambda calls: jax.block_until_ready(compiled(calls, carry))
+
+
+def _in_place(function: Callable[..., Any], state: Any, *rest: Any) -> Callable[[int], object]:
+    def step(_: int, carry: Any) -> Any:
+        state, rest = lax.optimization_barrier(carry)
+        return function(state, *rest), rest
+
+    loop = jax.jit(
+        lambda state, *args: lax.fori_loop(0, args[0], step, (state, args[1:]))[0], donate_argnums=0
+    )
+
+    def run(calls: int) -> None:
+        nonlocal state
+        state = jax.block_until_ready(loop(state, calls, *rest))
+
+    return run
 
 
 def torch_timer(contender: Contender) -> Timer:

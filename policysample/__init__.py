@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from policysample import envs, linalg, logits, losses, random, returns, tf_compat
+from policysample import envs, lazy, linalg, logits, losses, random, replay, returns, tf_compat
 from policysample._autodiff import forward_mode
 from policysample._checks import CheckError, checked
 from policysample.heads import (
@@ -34,6 +34,7 @@ __all__ = [
     "envs",
     "forward_mode",
     "gather",
+    "lazy",
     "linalg",
     "log_softmax",
     "logits",
@@ -43,6 +44,7 @@ __all__ = [
     "multivariate_normal",
     "normal",
     "random",
+    "replay",
     "returns",
     "tanh_normal",
     "tf_compat",

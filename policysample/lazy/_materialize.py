@@ -1,0 +1,101 @@
+"""Read the rows of lazy tensors, and run their plans."""
+
+import collections
+import functools
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from policysample._types import Array, PyTree, Shape
+from policysample.lazy import _ids
+from policysample.lazy._host import HostRows, Loose, collate
+from policysample.lazy._recipe import Recipe, is_numeric
+from policysample.lazy._tensor import Tensor, is_tensor, refuse_tracing
+
+# For each host source, the ids that were read, in ascending order, and their rows.
+Reads: TypeAlias = dict[HostRows, tuple[np.ndarray, Any]]
+
+
+def materialize(t: PyTree) -> PyTree:
+    """The data of a lazy tensor, or of every one in a pytree. Other leaves pass through.
+
+    Each row of a host source is read once, however many of the tensors hold it. Host rows come
+    back as NumPy arrays unless a plan has run on them, and as a list if they are ragged.
+    A row whose traced id was out of range holds NaN, or -1 cast to its dtype.
+
+    Example:
+        >>> t = ps.lazy.of(jnp.arange(10.0))
+        >>> print(*ps.lazy.materialize((t[:2], t[jnp.array([9, 9])])))
+        [0. 1.] [9. 9.]
+    """
+    return finish(t, read(wanted_rows("lazy.materialize", t)))
+
+
+def wanted_rows(function: str, tree: PyTree) -> dict[HostRows, list[np.ndarray]]:
+    """The ids that these tensors need from each host source."""
+    wanted = collections.defaultdict(list)
+    for t in filter(is_tensor, jax.tree.leaves(tree, is_tensor)):
+        for host in t._recipe.hosts:
+            wanted[host].append(np.ravel(t.ids))
+    # While a program is staged, even this is traced. The rows would be frozen into the program.
+    if wanted and _ids.is_traced(jax.lax.iota(jnp.int32, 0)):
+        refuse_tracing(function)
+    return wanted
+
+
+def read(wanted: dict[HostRows, list[np.ndarray]]) -> Reads:
+    """All the host's work, and none of JAX's."""
+    distinct = {host: np.unique(np.concatenate(parts)) for host, parts in wanted.items()}
+    return {host: (ids, host.read(ids)) for host, ids in distinct.items()}
+
+
+def finish(tree: PyTree, reads: Reads) -> PyTree:
+    """Replace each tensor by its data, given what was read for it."""
+    return jax.tree.map(lambda t: _rows(t, reads) if is_tensor(t) else t, tree, is_leaf=is_tensor)
+
+
+def _rows(t: Tensor, reads: Reads) -> PyTree:
+    recipe, shape, ids = t._recipe, t.ids.shape, t.ids.ravel()
+    if recipe.hosts:
+        return _host_rows(recipe, ids, shape, reads)
+    rows = jax.tree.map(lambda x: recipe.gather(x, ids), recipe.source)
+    if recipe.functions:
+        rows = jax.vmap(recipe.transform)(rows)
+    # Marked last, so that no transform can hide the mark or take a NaN gradient from it.
+    if not t._sound and (isinstance(ids, jax.Array) or (ids == _ids.BAD).any()):
+        rows = jax.tree.map(lambda x: _marked(x, ids), rows)
+    return jax.tree.map(functools.partial(_arranged, shape), rows)
+
+
+@jax.jit
+def _marked(rows: Array, ids: Array) -> Array:
+    if jnp.issubdtype(rows.dtype, jax.dtypes.prng_key):
+        return rows
+    mark = jnp.array(jnp.nan if jnp.issubdtype(rows.dtype, jnp.inexact) else -1).astype(rows.dtype)
+    return jnp.where(jnp.expand_dims(ids == _ids.BAD, range(1, rows.ndim)), mark, rows)
+
+
+def _host_rows(recipe: Recipe, ids: np.ndarray, shape: Shape, reads: Reads) -> PyTree:
+    def picked(host: HostRows) -> Any:
+        known, rows = reads[host]
+        places = np.searchsorted(known, ids)
+        return rows[places] if host.is_array else Loose(rows[i] for i in places)
+
+    columns = recipe.over_source(picked, lambda x: recipe.gather(x, ids))
+    rows = jax.tree.map(lambda x: collate(x.rows) if isinstance(x, Loose) else x, columns)
+    if recipe.functions and is_numeric(rows):
+        rows = jax.vmap(recipe.transform)(rows)
+    elif recipe.functions:
+        one_by_one = [jax.tree.map(lambda x, i=i: x[i], columns) for i in range(len(ids))]
+        rows = collate([recipe.transform(row) for row in one_by_one])
+    return jax.tree.map(functools.partial(_arranged, shape), rows)
+
+
+def _arranged(shape: Shape, rows: Any) -> Any:
+    """Give a flat batch the shape of the ids; for loose rows, as nested lists."""
+    if not isinstance(rows, Loose):
+        return rows.reshape(shape + rows.shape[1:])
+    cells = np.fromiter(rows.rows, object, len(rows.rows))
+    return cells.reshape(shape).tolist()

@@ -1,0 +1,109 @@
+"""One pass over lazy tensors, in a random order."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from policysample import random
+from policysample._arguments import as_count
+from policysample._types import Array, PyTree
+from policysample.lazy import _ids, _shuffle
+from policysample.lazy._tensor import is_tensor, refuse_tracing, require_tensor
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Minibatches:
+    """A sequence of lazy minibatches, from `minibatches`. Iterate over it, index it, or `scan` it.
+
+    Example:
+        >>> batches = ps.lazy.minibatches(jax.random.key(0), ps.lazy.of(jnp.arange(6)), 2)
+        >>> add = lambda total, batch: (total + ps.lazy.materialize(batch).sum(), None)
+        >>> print(batches.scan(add, 0)[0])
+        15
+    """
+
+    _tensors: PyTree
+    _keys: Array
+    _rows: int = dataclasses.field(metadata={"static": True})
+    _size: int = dataclasses.field(metadata={"static": True})
+    _count: int = dataclasses.field(metadata={"static": True})
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[PyTree]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, i: Any) -> PyTree:
+        function = "lazy.Minibatches"
+        if isinstance(i, slice) or np.ndim(i):
+            raise TypeError(f"{function}: an index must be one integer, got {i!r}")
+        i = _ids.positions(function, i, len(self), from_end=True)
+        if _ids.is_traced(i):
+            self._require_equal_sizes("a traced index")
+            order = self._order(i * self._size + jnp.arange(self._size))
+            return self._take(jnp.where(i == _ids.BAD, self._rows, order))
+        start = int(i) * self._size
+        return self._take(self._order(np.arange(start, min(start + self._size, self._rows))))
+
+    def __repr__(self) -> str:
+        return f"lazy.Minibatches({len(self)} of size {self._size}, from {self._tensors!r})"
+
+    def scan(self, f: Callable[[Any, PyTree], tuple[Any, Any]], init: Any) -> tuple[Any, Any]:
+        """`lax.scan(f, init, minibatches)`, in which only the ids are sliced."""
+        self._require_equal_sizes("scan")
+        tensors, structure = jax.tree.flatten(self._tensors, is_tensor)
+        if any(t._recipe.hosts for t in tensors):
+            refuse_tracing("lazy.Minibatches.scan")
+        order = self._order(jnp.arange(len(self) * self._size)).reshape(len(self), self._size)
+
+        def step(carry: Any, ids: list[Any]) -> tuple[Any, Any]:
+            batch = (dataclasses.replace(t, _ids=i) for t, i in zip(tensors, ids, strict=True))
+            return f(carry, jax.tree.unflatten(structure, batch))
+
+        return lax.scan(step, init, [_ids.take(t._ids, order) for t in tensors])
+
+    def _order(self, positions: Any) -> Array:
+        return _shuffle.shuffled(self._keys, positions, self._rows)
+
+    def _take(self, order: Array) -> PyTree:
+        return jax.tree.map(lambda t: t[order], self._tensors, is_leaf=is_tensor)
+
+    def _require_equal_sizes(self, use: str) -> None:
+        if len(self) * self._size > self._rows:
+            raise ValueError(
+                f"lazy.Minibatches: {use} needs minibatches of one size, but {self._size} does "
+                f"not divide {self._rows} rows; pass drop_remainder=True"
+            )
+
+
+def minibatches(
+    key: random.Key, t: PyTree, size: int, *, drop_remainder: bool = False
+) -> Minibatches:
+    """Every row of `t` once, in a random order, `size` rows at a time. It shuffles ids, not data.
+
+    `t` may be a pytree of tensors of one length, which are shuffled alike. The last minibatch is
+    short if `size` does not divide the length, or left out with `drop_remainder`.
+    The order depends on the key's first 64 words and on the length alone.
+
+    Example:
+        >>> t = ps.lazy.of(jnp.zeros((10, 3)))
+        >>> [batch.shape for batch in ps.lazy.minibatches(jax.random.key(0), t, 4)]
+        [(4, 3), (4, 3), (2, 3)]
+    """
+    function = "lazy.minibatches"
+    size = as_count(function, "size", size, least=1)
+    tensors = jax.tree.leaves(t, is_tensor)
+    for tensor in tensors or [t]:
+        require_tensor(function, tensor)
+    rows, *others = lengths = sorted({len(tensor) for tensor in tensors})
+    if others:
+        raise ValueError(f"{function}: the tensors must have equal lengths, got {lengths}")
+    count = rows // size if drop_remainder else -(-rows // size)
+    return Minibatches(t, _shuffle.round_keys(key), rows, size, count)

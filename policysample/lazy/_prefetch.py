@@ -1,0 +1,73 @@
+"""Read host rows ahead of their use."""
+
+import collections
+import itertools
+import threading
+from collections.abc import Generator, Iterable
+from concurrent.futures import Future
+
+from policysample._arguments import as_count
+from policysample._types import PyTree
+from policysample.lazy import _materialize
+
+
+def prefetch(batches: Iterable[PyTree], depth: int = 2) -> Generator[PyTree, None, None]:
+    """`materialize` each of `batches`, while up to `depth` later ones are read in the background.
+
+    Reads happen in order and never two at once. A reader's error is raised where its batch would
+    have come. Plans run in the caller's thread. A thread lasts for one read, so a loop that is
+    abandoned leaves none waiting.
+
+    Example:
+        >>> batches = ps.lazy.minibatches(jax.random.key(0), ps.lazy.of(range(100)), 25)
+        >>> print(sum(batch.sum() for batch in ps.lazy.prefetch(batches)))
+        4950
+    """
+    return _prefetch(iter(batches), as_count("lazy.prefetch", "depth", depth, least=1))
+
+
+def _prefetch(batches: Iterable[PyTree], depth: int) -> Generator[PyTree, None, None]:
+    pending: collections.deque[_Read] = collections.deque()
+    stopped = threading.Event()
+
+    def fill() -> None:
+        for batch in itertools.islice(batches, depth + 1 - len(pending)):
+            pending.append(_Read(batch, pending[-1].thread if pending else None, stopped))
+
+    try:
+        fill()
+        while pending:
+            yield pending[0].result()
+            pending.popleft()
+            fill()
+    finally:
+        stopped.set()
+        for read in pending:
+            read.thread.join()
+
+
+class _Read:
+    """One batch's read, in a thread that waits for the one before."""
+
+    def __init__(
+        self, batch: PyTree, before: threading.Thread | None, stopped: threading.Event
+    ) -> None:
+        wanted = _materialize.wanted_rows("lazy.prefetch", batch)
+        rows: Future[_materialize.Reads] = Future()
+
+        def run() -> None:
+            if before is not None:
+                before.join()
+            try:
+                rows.set_result({} if stopped.is_set() else _materialize.read(wanted))
+            except BaseException as error:
+                stopped.set()
+                rows.set_exception(error)
+
+        self._batch, self._rows = batch, rows
+        self.thread = threading.Thread(target=run, name="policysample.lazy.prefetch")
+        self.thread.start()
+
+    def result(self) -> PyTree:
+        self.thread.join()
+        return _materialize.finish(self._batch, self._rows.result())

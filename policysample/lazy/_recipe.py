@@ -1,0 +1,138 @@
+"""How a row is made from its id: a source, and a plan of transforms."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from policysample._types import Array, PyTree, Shape
+from policysample.lazy import _ids
+from policysample.lazy._host import HostRows
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(frozen=True, eq=False)
+class Recipe:
+    """A pytree of arrays and `HostRows`, its batch axes, and what is done to each of its rows.
+
+    `rebuilt` says that it has passed through a transformation, which replaces arrays by others,
+    so that their identity no longer tells which source they are.
+    """
+
+    source: PyTree
+    batch_shape: Shape
+    functions: tuple[Callable[..., Any], ...] = ()
+    arguments: tuple[tuple[Any, ...], ...] = ()
+    rebuilt: bool = False
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return (self.source, self.arguments), (self.batch_shape, self.functions)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, children: Any) -> "Recipe":
+        (batch_shape, functions), (source, arguments) = static, children
+        return cls(source, batch_shape, functions, arguments, rebuilt=True)
+
+    @property
+    def hosts(self) -> list[HostRows]:
+        """The parts of the source that stay on the host."""
+        return [part for part in jax.tree.leaves(self.source, _is_host) if _is_host(part)]
+
+    def over_source(self, on_host: Callable[[HostRows], Any], other: Callable[[Any], Any]) -> Any:
+        """The source, with each part replaced."""
+        return jax.tree.map(
+            lambda x: on_host(x) if _is_host(x) else other(x), self.source, is_leaf=_is_host
+        )
+
+    def transform(self, row: PyTree) -> PyTree:
+        """Run the plan on one row."""
+        for function, arguments in zip(self.functions, self.arguments, strict=True):
+            row = function(row, *arguments)
+        return row
+
+    def row_type(self) -> PyTree:
+        """Something with the shapes and dtypes of a finished row."""
+
+        def of_array(x: Any) -> jax.ShapeDtypeStruct:
+            dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
+            return jax.ShapeDtypeStruct(x.shape[len(self.batch_shape) :], dtype)
+
+        row = self.over_source(HostRows.example, of_array)
+        if not self.functions:
+            return row
+        return jax.eval_shape(self.transform, row) if is_numeric(row) else self.transform(row)
+
+    def gather(self, x: Any, ids: Any) -> Array:
+        """The rows of one array of the source. A bad id gives some row."""
+        if x.shape[: len(self.batch_shape)] != self.batch_shape:
+            raise ValueError(
+                f"lazy.materialize: the source must still have the batch axes {self.batch_shape}, "
+                f"got shape {x.shape}; vmap and scan slice a tensor's source with its ids, so map "
+                "over ids and index the tensor inside"
+            )
+        if isinstance(x, np.ndarray) and not _ids.is_traced(ids):  # Send only these rows.
+            return jnp.asarray(x[np.unravel_index(np.maximum(ids, 0), self.batch_shape)])
+        return _gather(x, ids, len(self.batch_shape))
+
+
+def _is_host(part: object) -> bool:
+    return isinstance(part, HostRows)
+
+
+def is_numeric(tree: PyTree) -> bool:
+    """Whether JAX can trace all of it."""
+    leaves = jax.tree.leaves(tree)
+    return all(hasattr(x, "dtype") and getattr(x.dtype, "kind", "") not in [*"OSU"] for x in leaves)
+
+
+@jax.jit(static_argnums=2)
+def _gather(x: Array, ids: Array, batch_axes: int) -> Array:
+    row_shape = x.shape[batch_axes:]
+    if not x.size:
+        return jnp.zeros(ids.shape + row_shape, x.dtype)
+    rows = x.reshape(-1, math.prod(row_shape))  # One long inner loop copies fastest.
+    return rows.at[ids].get(mode="clip", wrap_negative_indices=False).reshape(ids.shape + row_shape)
+
+
+def difference(ours: Recipe, theirs: Recipe) -> str | None:
+    """What sets two recipes apart, as far as can be told without their values."""
+    by_value = ours.rebuilt or theirs.rebuilt
+
+    def same(x: Any, y: Any) -> bool:
+        if x is y or (np.isscalar(x) and np.isscalar(y)):
+            return x is y or x == y
+        return by_value and np.shape(x) == np.shape(y)
+
+    def alike(a: PyTree, b: PyTree) -> bool:
+        structures = {jax.tree.structure(a), jax.tree.structure(b)}
+        return len(structures) == 1 and all(map(same, jax.tree.leaves(a), jax.tree.leaves(b)))
+
+    if ours.batch_shape != theirs.batch_shape or not alike(ours.source, theirs.source):
+        return "source"
+    if ours.functions != theirs.functions or not alike(ours.arguments, theirs.arguments):
+        return "plan"
+    return None
+
+
+def agreement(ours: Recipe, theirs: Recipe, ids: Any) -> Any:
+    """For each id, whether two recipes with no `difference` make the same row.
+
+    This reads those rows, but only of arrays that a transformation has replaced.
+    """
+    agree = np.ones(ids.shape, bool)
+    for x, y in zip(*map(jax.tree.leaves, (ours.source, theirs.source)), strict=True):
+        if x is not y:
+            equal = _equal(ours.gather(x, ids), theirs.gather(y, ids))
+            agree = agree & equal.all(range(ids.ndim, equal.ndim))
+    for x, y in zip(*map(jax.tree.leaves, (ours.arguments, theirs.arguments)), strict=True):
+        if x is not y and not (np.isscalar(x) and np.isscalar(y)):
+            agree = agree & _equal(x, y).all()
+    return agree
+
+
+def _equal(x: Any, y: Any) -> Array:
+    return jnp.asarray((x == y) | ((x != x) & (y != y)))

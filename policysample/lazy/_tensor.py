@@ -1,0 +1,179 @@
+"""The lazy tensor, and the operations on its ids."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from policysample._checks import check
+from policysample._types import PyTree
+from policysample.lazy import _ids, _recipe
+from policysample.lazy._ids import Ids
+from policysample.lazy._recipe import Recipe
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, eq=False)
+class _HostIds:
+    """Hides ids from tracing, so that `materialize` is reached and can say what is wrong."""
+
+    ids: Ids
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Tensor:
+    """Row ids, a shared source and a plan. Make one with `of`.
+
+    `t[index]` and `t.at[index].set(other)` take an integer, a slice, an array of integers or a
+    mask, as NumPy does on the first axis. An id that is known to be out of range raises
+    `IndexError`. A traced one marks its row, and `set` skips it.
+
+    Example:
+        >>> t = ps.lazy.of(jnp.zeros((100, 3)))[::10]
+        >>> t
+        lazy.Tensor(10 rows of float32[100, 3])
+        >>> len(t), t.shape
+        (10, (10, 3))
+    """
+
+    _ids: Ids
+    _recipe: Recipe
+    # No id is bad, so no row needs a mark. It is dropped at a transformation, so that it never
+    # changes the structure of a scan's carry.
+    _sound: bool = False
+
+    def tree_flatten(self) -> tuple[Any, None]:
+        return (_HostIds(self._ids) if self._recipe.hosts else self._ids, self._recipe), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Any) -> "Tensor":
+        ids, recipe = children
+        return cls(ids.ids if isinstance(ids, _HostIds) else ids, recipe)
+
+    @property
+    def ids(self) -> Any:
+        """Each row's place in the source, with its batch axes counted in row-major order."""
+        return _ids.spelled_out(self._ids)
+
+    @property
+    def shape(self) -> PyTree:
+        """The shape that `materialize` gives, or a pytree of them. Ragged rows count as row 0."""
+        batch = _ids.shape_of(self._ids)
+        return jax.tree.map(lambda x: batch + np.shape(x), self._recipe.row_type())
+
+    @property
+    def dtype(self) -> PyTree:
+        """The dtype that `materialize` gives, or a pytree of them."""
+        return jax.tree.map(lambda x: getattr(x, "dtype", np.dtype("O")), self._recipe.row_type())
+
+    @property
+    def at(self) -> "_At":
+        """`t.at[index].set(other)` is a copy of `t` with the rows of `other` at `index`."""
+        return _At(self, None)
+
+    def __len__(self) -> int:
+        if not (shape := _ids.shape_of(self._ids)):
+            raise TypeError("lazy.Tensor: one row has no length and no index; use lazy.map")
+        return shape[0]
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return (self[i] for i in range(len(self)))
+
+    def __getitem__(self, index: Any) -> "Tensor":
+        if isinstance(index, slice) and _ids.shape_of(self._ids):
+            return dataclasses.replace(self, _ids=self._ids[index])
+        where = self._positions("lazy.Tensor", index)
+        sound = self._sound and not _ids.is_traced(where)
+        return Tensor(_ids.take(self._ids, where), self._recipe, sound)
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("lazy.Tensor: it holds no data; call lazy.materialize(t) for an array")
+
+    def __repr__(self) -> str:
+        def describe(x: Any) -> str:
+            return f"{x.dtype}{list(x.shape)}" if hasattr(x, "dtype") else type(x).__name__
+
+        source = self._recipe.over_source(
+            lambda host: _Text(f"host {describe(host.source) if host.is_array else _named(host)}"),
+            lambda x: _Text(describe(x)),
+        )
+        shape = (len(self._ids),) if isinstance(self._ids, range) else np.shape(self._ids)
+        rows = f"{' x '.join(map(str, shape))} rows" if shape else "a row"
+        names = (getattr(f, "__name__", type(f).__name__) for f in self._recipe.functions)
+        return f"lazy.Tensor({rows} of {source!r}{''.join(f' -> {name}' for name in names)})"
+
+    def _positions(self, function: str, index: Any) -> Any:
+        if isinstance(index, slice):
+            return np.arange(*index.indices(len(self)))
+        if isinstance(index, tuple | str) or index is None or index is Ellipsis:
+            raise TypeError(
+                f"{function}: an index selects rows, got {index!r}; use lazy.map within a row"
+            )
+        if self._recipe.hosts and _ids.is_traced(index):
+            refuse_tracing(function)
+        return _ids.positions(function, index, len(self), from_end=True)
+
+    def _adopt(self, function: str, other: "Tensor") -> Any:
+        """The ids of `other`, for use with this tensor's source and plan."""
+        require_tensor(function, other)
+        cause = _recipe.difference(self._recipe, other._recipe)
+        agree = cause is None and _recipe.agreement(self._recipe, other._recipe, other.ids)
+        if _ids.is_traced(agree):
+            check(function, "the tensors differ in source or plan", lambda: ~jnp.asarray(agree))
+            return jnp.where(agree, other.ids, _ids.BAD)
+        if not np.all(agree):
+            raise ValueError(
+                f"{function}: the tensors must have the same {cause or 'source and plan'}, got "
+                f"{self!r} and {other!r}; derive both from one tensor, or materialize them first"
+            )
+        return other.ids
+
+
+class _Text(str):
+    __repr__ = str.__str__
+
+
+def _named(host: Any) -> str:
+    return f"{type(host.source).__name__}[{host.shape[0]}]"
+
+
+@dataclasses.dataclass(frozen=True)
+class _At:
+    tensor: Tensor
+    index: Any
+
+    def __getitem__(self, index: Any) -> "_At":
+        return _At(self.tensor, index)
+
+    def set(self, other: Tensor) -> Tensor:
+        function, tensor = "lazy.Tensor.at[].set", self.tensor
+        where, new = tensor._positions(function, self.index), tensor._adopt(function, other)
+        wanted = where.shape + tensor.ids.shape[1:]
+        if new.shape not in (wanted, (), (1,) * len(wanted)):
+            raise ValueError(
+                f"{function}: other must be one row or have rows of shape {wanted}, got {new.shape}"
+            )
+        return Tensor(_ids.put(tensor.ids, where, new), tensor._recipe)
+
+
+def is_tensor(x: object) -> bool:
+    """For `is_leaf`."""
+    return isinstance(x, Tensor)
+
+
+def require_tensor(function: str, x: object) -> None:
+    """Refuse anything else."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{function}: expected a lazy tensor, got {type(x).__name__}; use lazy.of")
+
+
+def refuse_tracing(function: str) -> NoReturn:
+    """The error for a host source in traced code."""
+    raise TypeError(
+        f"{function}: a host source cannot be read inside jit, scan or vmap; materialize the rows "
+        "outside and pass them in, or load the source with jnp.asarray"
+    )

@@ -1,0 +1,149 @@
+"""The ring buffer against a plain list of episodes."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from scipy import stats
+
+import policysample as ps
+from policysample import replay
+from tests.support import SIGNIFICANCE, assert_close, assert_equal, quick_jit, raises
+
+KEY, ENVS, LENGTH, GAMMA = ps.random.stream(0), 3, 20, 0.5
+
+
+def experience(seed, steps, ends, cuts):
+    """Every observation is another number, and an action is its step's number."""
+    rng, number = np.random.default_rng(seed), np.arange(steps * ENVS).reshape(steps, ENVS)
+    terminated, truncated = rng.random((2, steps, ENVS)) < np.reshape([ends, cuts], (2, 1, 1))
+    return {
+        "obs": number.astype(np.float32),
+        "action": number,
+        "reward": rng.standard_normal((steps, ENVS)),
+        "terminated": terminated,
+        "truncated": truncated,
+        "final_obs": np.where(terminated | truncated, -1.0 - number, number + ENVS),
+    }
+
+
+def empty(length=LENGTH):
+    return replay.init(obs=np.zeros(ENVS), action=np.zeros(ENVS, int), capacity=length * ENVS)
+
+
+def plain_transition(data, t, env, n_step, frames):
+    steps = [{name: x[i, env] for name, x in data.items()} for i in range(len(data["obs"]))]
+    first = t
+    while first and not (steps[first - 1]["terminated"] or steps[first - 1]["truncated"]):
+        first -= 1
+    seen = [steps[first]["obs"]] * frames + [step["obs"] for step in steps[first : t + 1]]
+    obs, reward, discount = seen[-frames:], 0, 1
+    for step in steps[t : t + n_step]:
+        reward += discount * step["reward"]
+        discount *= 0 if step["terminated"] else GAMMA
+        seen.append(seen[-1] if step["terminated"] else step["final_obs"])
+        if step["terminated"] or step["truncated"]:
+            break
+    return obs, t * ENVS + env, reward, discount, step["terminated"], seen[-frames:]
+
+
+@functools.partial(quick_jit, static_argnums=(1, 2))
+def sample_after_each_step(data, n_step, frames):
+    def step(buffer, fields):
+        buffer = replay.add(buffer, **fields)
+        window = {"n_step": n_step, "frames": frames}
+        batch = replay.sample(KEY, buffer, 1200, gamma=GAMMA, **window)
+        return buffer, (batch, replay.size(buffer, **window))
+
+    return lax.scan(step, empty(), data)[1]
+
+
+@pytest.mark.parametrize(("n_step", "frames"), [(1, 1), (3, 4), (5, 2)])
+@pytest.mark.parametrize(("ends", "cuts"), [(0, 0), (0.2, 0), (0.1, 0.1), (0.1, 0.5), (0, 1)])
+def test_agrees_with_a_list(ends, cuts, n_step, frames):
+    data = experience(n_step, 70, ends, cuts)
+    batches, sizes = jax.device_get(sample_after_each_step(data, n_step, frames))
+    plain = functools.cache(lambda i: plain_transition(data, *divmod(i, ENVS), n_step, frames))
+    for added, size in enumerate(sizes, 1):
+        batch = jax.tree.map(lambda x, added=added: x[added - 1], batches)
+        oldest = added - LENGTH + frames - 1 if added > LENGTH else 0
+        whole = max(added - n_step - oldest, 0) * ENVS
+        cut_off = (data["truncated"] & ~data["terminated"])[max(added - LENGTH, 0) : added].sum(0)
+        assert size == whole if cut_off.max() <= 3 else size <= whole
+        if size == 0:
+            assert np.isnan([batch.reward, batch.discount, batch.obs[:, 0]]).all()
+            continue
+        numbers, places = np.unique(batch.action, return_index=True)
+        assert_equal(numbers, np.arange(-size, 0) + (added - n_step) * ENVS)
+        for found, expected in zip(batch, zip(*map(plain, numbers), strict=True), strict=True):
+            assert_close(found[places], expected)
+    assert sizes.any()
+
+
+def filled(data):
+    return lax.scan(lambda buffer, step: (replay.add(buffer, **step), None), empty(), data)[0]
+
+
+def test_draws_are_uniform_and_ignore_the_batch_size():
+    buffer = filled(experience(0, 50, 0.1, 0.05))
+    many, few = (replay.sample(KEY, buffer, size, gamma=GAMMA) for size in (20_000, 5))
+    assert stats.chisquare(np.unique(many.action, return_counts=True)[1]).pvalue > SIGNIFICANCE
+    assert_equal(few.obs, many.obs[:5])
+
+
+def test_buffers_under_vmap_equal_a_loop():
+    def run(data):
+        return replay.sample(KEY, filled(data), 8, gamma=GAMMA, n_step=2, frames=2)
+
+    runs = [experience(seed, 30, 0.1, 0.2) for seed in (0, 1)]
+    together = quick_jit(jax.vmap(run))(jax.tree.map(lambda *x: np.stack(x), *runs))
+    for found, expected in zip(together, quick_jit(run)(runs[1]), strict=True):
+        assert_close(found[1], expected)
+
+
+def test_frames_are_stored_once_and_added_in_place():
+    frame = jnp.zeros((8, 84, 84), jnp.uint8)
+    flags = jnp.zeros(8, bool)
+    buffer = jax.eval_shape(lambda: replay.init(obs={"x": frame}, action=flags, capacity=8000))
+    stored = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(buffer))
+    assert stored <= 1.1 * 8000 * 84 * 84
+
+    def step(buffer, obs, flags):
+        fields = dict.fromkeys(("action", "terminated", "truncated"), flags)
+        buffer = replay.add(buffer, obs=obs, final_obs=obs, reward=flags * 1.0, **fields)
+        return buffer, replay.sample(KEY, buffer, 4, gamma=GAMMA, frames=4, n_step=3)
+
+    compiled = jax.jit(step, donate_argnums=0).lower(buffer, {"x": frame}, flags).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < stored / 100
+
+
+def test_sampling_too_early_is_named_under_checked():
+    with raises(ps.CheckError, "replay.sample", "no whole window yet"):
+        ps.checked(replay.sample)(KEY, empty(), 4, gamma=GAMMA)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"reward": np.zeros((3, 1))}, ValueError, "reward must have shape (3,), got (3, 1)"),
+        ({"action": np.full(3, 0.5)}, TypeError, "action must fit dtype int32, got float32"),
+        ({"final_obs": {"x": 1}}, TypeError, "final_obs must be a rectangular array"),
+        ({"truncated": False}, ValueError, "truncated must have shape (3,)"),
+    ],
+)
+def test_a_step_must_fit(changes, error, message):
+    step = {name: x[0] for name, x in experience(0, 1, 0, 0).items()}
+    with raises(error, message):
+        replay.add(empty(), **{**step, **changes})
+
+
+def test_sizes_must_fit():
+    with raises(ValueError, "two steps of each of the 3 environments"):
+        empty(1)
+    with raises(ValueError, "one leading axis of environments"):
+        replay.init(obs=np.zeros(4), action=0, capacity=100)
+    with raises(ValueError, "n_step + frames must be at most the 20 steps"):
+        replay.sample(KEY, empty(), 4, gamma=GAMMA, n_step=17, frames=4)
