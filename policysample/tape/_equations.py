@@ -1,0 +1,166 @@
+"""One equation of a jaxpr at a time, run and differentiated by JAX's own rules.
+
+This is the only file that uses `jax.extend`.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.extend import core
+
+from policysample._types import Array
+
+_Flags = tuple[bool, ...]
+# Calls that have no derivative rule of their own, by the parameter that holds their body.
+_BODIES = {"jit": "jaxpr", "closed_call": "call_jaxpr", "remat2": "jaxpr"}
+
+
+def is_literal(atom: Any) -> bool:
+    """Whether this input of an equation is a number and not a variable."""
+    return isinstance(atom, core.Literal)
+
+
+def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A jaxpr and its constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def body_of(equation: Any) -> Any:
+    """The jaxpr of a call that the tape looks inside, or None."""
+    return equation.params.get(_BODIES.get(equation.primitive.name))
+
+
+def name_of(equation: Any) -> str:
+    """The primitive's name, or that of a function with a custom rule."""
+    if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+        return str(opened(equation.params["call_jaxpr"])[0].debug_info.func_name).strip("_")
+    return str(equation.primitive.name)
+
+
+def is_float(x: Any) -> bool:
+    """Whether it can carry a gradient."""
+    return bool(jnp.issubdtype(x.dtype, jnp.inexact))
+
+
+class Rule:
+    """An equation as functions of arrays. Equal equations share one, and so its compiled code."""
+
+    def __init__(self, equation: Any) -> None:
+        self._equation = equation
+        types = tuple(atom.aval for atom in equation.invars)
+        params = tuple((name, _hashable(x)) for name, x in equation.params.items())
+        self._identity = (equation.primitive, params, types, equation.ctx)
+        # With x64 off, a program may still hold 64-bit values, from a local `jax.enable_x64`.
+        dtypes = {str(atom.aval.dtype) for atom in (*equation.invars, *equation.outvars)}
+        self._is_wide = not dtypes.isdisjoint(("int64", "uint64", "float64", "complex128"))
+        self.run = self._in_its_precision(jax.jit(self._run))
+        self.pull_back = self._in_its_precision(jax.jit(self._pull_back, static_argnums=0))
+        self.active_outputs = functools.cache(self._in_its_precision(self._active_outputs))
+        self.add = self._in_its_precision(jnp.add)
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Rule) and self._identity == other._identity
+
+    def _in_its_precision(self, f: Callable[..., Any]) -> Callable[..., Any]:
+        def wide(*args: Any) -> Any:
+            with jax.enable_x64():
+                return f(*args)
+
+        return wide if self._is_wide else f
+
+    def _run(self, inputs: Sequence[Array]) -> list[Array]:
+        ins, outs = (
+            [core.Var(atom.aval) for atom in atoms]
+            for atoms in (self._equation.invars, self._equation.outvars)
+        )
+        alone = self._equation.replace(invars=ins, outvars=outs)
+        about = core.DebugInfo("tape", name_of(alone), None, None)
+        return jax.core.eval_jaxpr(
+            core.Jaxpr([], ins, outs, [alone], alone.effects, about), [], *inputs
+        )
+
+    def _of_active(self, active: _Flags, inputs: Sequence[Array], moving: dict[int, Array]) -> Any:
+        return self._run([moving[i] if active[i] else x for i, x in enumerate(inputs)])
+
+    def _active_outputs(self, active: _Flags) -> _Flags:
+        """The outputs for which JAX would carry a tangent, if these inputs had one."""
+        seen: set[int] = set()
+
+        def linearize(inputs: list[Array]) -> None:
+            def watched(moving: dict[int, Array]) -> list[Array]:
+                outputs = enumerate(self._of_active(active, inputs, moving))
+                return [_tangent_spy(seen, i)(y) for i, y in outputs if is_float(y)]
+
+            jax.vjp(watched, {i: x for i, x in enumerate(inputs) if active[i]})
+
+        if any(active):
+            types = (atom.aval for atom in self._equation.invars)
+            jax.eval_shape(linearize, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in types])
+        return tuple(i in seen for i in range(len(self._equation.outvars)))
+
+    def _pull_back(
+        self, active: _Flags, inputs: Sequence[Array], sensitivities: Sequence[Array | None]
+    ) -> list[Array | None]:
+        """Each input's share of the outputs' sensitivities.
+
+        None is JAX's symbolic zero. An array of zeros would turn an infinite slope into NaN.
+        """
+        seen: set[int] = set()
+
+        def watched(moving: dict[int, Array]) -> list[Array]:
+            spied = {i: _cotangent_spy(seen, i)(x) for i, x in moving.items()}
+            outputs = zip(self._of_active(active, inputs, spied), sensitivities, strict=True)
+            return [y for y, sensitivity in outputs if sensitivity is not None]
+
+        _, backward = jax.vjp(watched, {i: x for i, x in enumerate(inputs) if active[i]})
+        (shares,) = backward([part for part in sensitivities if part is not None])
+        return [shares[i] if i in seen else None for i in range(len(inputs))]
+
+
+def _hashable(param: Any) -> Any:
+    """Some custom rules cannot be hashed. Their id will do, since a `Rule` keeps them alive."""
+    try:
+        hash(param)
+    except TypeError:
+        return id(param)
+    return param
+
+
+def rule_for(equation: Any) -> Rule:
+    """The rule that an equal equation got, if there has been one."""
+    return _shared(Rule(equation))
+
+
+@functools.lru_cache(maxsize=2048)
+def _shared(rule: Rule) -> Rule:
+    return rule
+
+
+def _tangent_spy(seen: set[int], name: int) -> Callable[[Array], Array]:
+    def rule(primals: tuple[Array], tangents: tuple[Any]) -> tuple[Array, Any]:
+        if not isinstance(tangents[0], SymbolicZero):
+            seen.add(name)
+        return primals[0], tangents[0]
+
+    spy = jax.custom_jvp(lambda x: x)
+    spy.defjvp(rule, symbolic_zeros=True)
+    return spy
+
+
+def _cotangent_spy(seen: set[int], name: int) -> Callable[[Array], Array]:
+    def backward(_: None, cotangent: Any) -> tuple[Any]:
+        if isinstance(cotangent, SymbolicZero):
+            return (None,)
+        seen.add(name)
+        return (cotangent,)
+
+    spy = jax.custom_vjp(lambda x: x)
+    spy.defvjp(lambda x: (x.value, None), backward, symbolic_zeros=True)
+    return spy

@@ -1,0 +1,150 @@
+"""Decide which operation to name for a non-finite loss or gradient, and say it in words."""
+
+import dataclasses
+import itertools
+from typing import Literal
+
+import numpy as np
+
+from policysample.tape import _blame, _blocked, _remedies
+from policysample.tape._blame import Entry, Step
+from policysample.tape._graph import Graph, Node, Value
+from policysample.tape._places import printable
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Fault:
+    """Where a NaN or an infinity was born. `op`, `file` and `line` are those of `node`.
+
+    Attributes:
+        node: the operation that made it, or the first to use an argument that held it. None if
+            the loss is itself an argument or a constant.
+        direction: "forward" if it spoils the loss, and "backward" if only a gradient.
+        number: NaN, inf or -inf.
+        index: its place in the array. `row` is the first axis of that.
+        argument: the path of the argument that held it, if one did.
+        parameter: the path of the argument whose gradient it spoils; None if it spoils the loss.
+        remedy: advice, if the pattern is well known.
+        path: the nodes that it passed through, from `node` on.
+
+    Example:
+        >>> t = ps.tape.record(lambda x: jnp.sqrt(x).sum(), jnp.array([4.0, 0.0]))
+        >>> fault = ps.tape.first_nonfinite(t)
+        >>> fault.op, fault.direction, fault.row
+        ('sqrt', 'backward', 1)
+    """
+
+    node: Node | None
+    direction: Literal["forward", "backward"]
+    number: float
+    index: tuple[int, ...]
+    argument: str | None = None
+    parameter: str | None = None
+    remedy: str | None = None
+    path: tuple[Node, ...] = ()
+
+    @property
+    def op(self) -> str | None:
+        return self.node.op if self.node else None
+
+    @property
+    def file(self) -> str | None:
+        return self.node.file if self.node else None
+
+    @property
+    def line(self) -> int | None:
+        return self.node.line if self.node else None
+
+    @property
+    def row(self) -> int | None:
+        return self.index[0] if self.index else None
+
+    def __repr__(self) -> str:
+        number = "NaN" if np.isnan(self.number) else f"{self.number}"
+        origin = (
+            f"in the argument {self.argument}" if self.argument else f"in the {self.direction} pass"
+        )
+        entry = f", in row {self.row} (index {list(self.index)})" if self.index else ""
+        reaches = f"the gradient of {self.parameter}" if self.parameter else "the loss"
+        lines = [f"{number} {origin}{entry}, reaches {reaches}"]
+        if self.node:
+            lines += [
+                f"  {'used' if self.argument else 'made'} by {self.node!r}",
+                f"    {self.node.source}",
+            ]
+        if self.remedy:
+            lines.append(f"  remedy: {self.remedy}")
+        return "\n".join(printable(line) for line in lines if line.strip())
+
+
+def find_fault(graph: Graph, loss: Value) -> Fault | None:
+    """The fault behind the loss if it has one, or else behind the first spoiled gradient."""
+    if _blame.first_bad(loss.data) is not None:
+        return _explain(*_blame.forward(Entry(loss, ())))
+    for leaf in graph.parameters():
+        if (
+            leaf.sensitivity is not None
+            and (index := _blame.first_bad(leaf.sensitivity)) is not None
+        ):
+            steps, spoiler = _blame.backward(Entry(leaf, index))
+            earlier, given = _blame.forward(spoiler) if spoiler else ([], None)
+            fault = _explain(steps + earlier, given)
+            dropped = None if given else _dropped_branch(graph, loss, steps[-1])
+            remedy = dropped or fault.remedy
+            return dataclasses.replace(
+                fault, direction="backward", parameter=leaf.argument, remedy=remedy
+            )
+    return None
+
+
+def _explain(steps: list[Step], given: Entry | None) -> Fault:
+    """`steps` lead from the damage back to its origin, which is `given` if no node made it."""
+    origin = _blame.number_at(given.value.data, given.index) if given else steps[-1].number
+    argument = given.value.argument if given else None
+    steps = steps[::-1]
+    first_nan = next((i for i, step in enumerate(steps) if np.isnan(step.number)), None)
+    # An infinity that the user wrote is a mask, as is the log of one. Only its misuse is a fault.
+    if np.isinf(origin) and first_nan is not None:
+        is_product = steps[first_nan].node.op in ("mul", "dot_general")
+        is_mask = given and (origin < 0 or not argument)
+        if is_mask or (is_product and origin < 0 and steps[0].node.op == "log"):
+            remedy = _remedies.MASKED_PRODUCT if is_product else _remedies.MASK_MISUSED
+            return _fault(steps[first_nan:], remedy)
+    if given is None:
+        return _fault(steps, _remedies.for_node(steps[0].node))
+    remedy = _remedies.MASK_IN_LOSS if origin == -np.inf else _remedies.BAD_ARGUMENT
+    if not steps:
+        return Fault(None, "forward", origin, given.index, argument)
+    if argument:
+        changes = {"number": origin, "index": given.index, "argument": argument}
+        return dataclasses.replace(_fault(steps, remedy), **changes)  # type: ignore[arg-type]
+    # A library function writes a NaN to mark a bad row.
+    marked = np.isnan(origin) and steps[0].node._place.is_ours
+    return _fault(steps, _remedies.for_node(steps[0].node) if marked else remedy)
+
+
+def _fault(steps: list[Step], remedy: str | None) -> Fault:
+    born = steps[0]
+    # A library function may reshape the batch inside, so the index is taken where the entry leaves.
+    inside = itertools.takewhile(lambda s: s.node.call and s.node._place == born.node._place, steps)
+    leaving = [step for step in inside if step.index] or [born]
+    node = (
+        leaving[-1].node
+        if born.node.op in ("convert_element_type", "broadcast_in_dim")
+        else born.node
+    )
+    path = tuple(step.node for step in steps)
+    return Fault(node, "forward", born.number, leaving[-1].index, remedy=remedy, path=path)
+
+
+def _dropped_branch(graph: Graph, loss: Value, born: Step) -> str | None:
+    """A remedy, if a `where` leaves out the result of the elementwise operation at fault."""
+    output, *others = born.node._outputs
+    if others or {np.shape(x.data) for x in born.node._inputs} - {()} != {output.data.shape} - {()}:
+        return None
+    entries = np.zeros(output.data.shape, bool)
+    entries[born.index] = True
+    if _blocked.has_gradient(output, entries):
+        return None
+    cause, node = _blocked.obstacle(output, entries, _blocked.ancestors(graph, loss))
+    return _remedies.for_dropped_branch(node) if node and cause == "where" else None

@@ -1,0 +1,221 @@
+"""A function's jaxpr as a flat graph of values, and the reverse sweep over it."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from policysample._types import Array, PyTree
+from policysample.tape import _equations
+from policysample.tape._equations import Rule, is_float
+from policysample.tape._places import Frame, Place, place_of, printable
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Value:
+    """An array in the graph. It is `active` if JAX would carry a tangent from the arguments."""
+
+    data: Any
+    active: bool = False
+    maker: "Node | None" = None
+    argument: str | None = None
+    users: list["Node"] = dataclasses.field(default_factory=list)
+    sensitivity: Array | None = None
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Node:
+    """One operation. `value` and `sensitivity` are tuples where it has several outputs.
+
+    Attributes:
+        index: its place in `Tape.nodes`.
+        op: the name of JAX's primitive, or of a function with a custom derivative.
+
+    Example:
+        >>> (node,) = ps.tape.record(jnp.exp, 0.0).nodes
+        >>> print(node.op, node.value, node.sensitivity)
+        exp 1.0 1.0
+    """
+
+    index: int
+    op: str
+    _place: Place
+    _rule: Rule
+    _inputs: list[Value]
+    _outputs: list[Value]
+
+    @property
+    def value(self) -> Any:
+        """What it computed."""
+        return _one_or_all([output.data for output in self._outputs])
+
+    @property
+    def sensitivity(self) -> Any:
+        """The derivative of the loss with respect to `value`, or None if none reaches it."""
+        return _one_or_all([output.sensitivity for output in self._outputs])
+
+    @property
+    def parents(self) -> list["Node"]:
+        """The nodes whose values it takes."""
+        return list(dict.fromkeys(x.maker for x in self._inputs if x.maker))
+
+    @property
+    def call(self) -> str | None:
+        """The library function that the user's line called, if the operation is part of one."""
+        return self._place.call
+
+    @property
+    def file(self) -> str:
+        """The user's file."""
+        return self._frame.file
+
+    @property
+    def line(self) -> int:
+        """The line in it."""
+        return self._frame.line
+
+    @property
+    def source(self) -> str:
+        """That line's text."""
+        return self._frame.source
+
+    @property
+    def _frame(self) -> Frame:
+        return self._place.frames[-1] if self._place.frames else Frame("", "<unknown>", 0)
+
+    @property
+    def _label(self) -> str:
+        return self.op if self.call in (None, self.op) else f"{self.op} in {self.call}"
+
+    def __repr__(self) -> str:
+        return printable(f"{self._label} at {self.file}:{self.line}")
+
+    def _shares(self, inputs: Sequence[Any], sensitivities: Sequence[Any]) -> list[Array | None]:
+        return self._rule.pull_back(tuple(x.active for x in self._inputs), inputs, sensitivities)
+
+
+def _one_or_all(parts: list[Any]) -> Any:
+    return parts[0] if len(parts) == 1 else tuple(parts)
+
+
+class Graph(NamedTuple):
+    """Nodes in the order that they ran, and `Value`s shaped like the arguments and the result."""
+
+    nodes: list[Node]
+    arguments: tuple[PyTree, ...]
+    result: PyTree
+
+    def parameters(self) -> list[Value]:
+        """The arguments' leaves that get a gradient."""
+        return [leaf for leaf in jax.tree.leaves(self.arguments) if leaf.active]
+
+
+def build(
+    function: str, f: Callable[..., Any], args: tuple[Any, ...], argnums: int | Sequence[int] | None
+) -> Graph:
+    """Trace `f` and run it, an equation at a time. What is not an array or a float stays static."""
+    chosen = range(len(args)) if argnums is None else np.atleast_1d(argnums).tolist()
+    if not all(isinstance(i, int) and 0 <= i < len(args) for i in chosen):
+        raise ValueError(
+            f"{function}: argnums must count among {len(args)} arguments, got {argnums}"
+        )
+    named, structure = jax.tree.flatten_with_path(args)
+    values = {}
+    for i, (path, leaf) in enumerate(named):
+        if isinstance(leaf, jax.Array | np.ndarray | np.generic | float):
+            data = jnp.asarray(leaf)
+            active = is_float(data) and path[0].idx in chosen
+            values[i] = Value(data, active, argument=jax.tree_util.keystr(path))
+
+    def of_arrays(arrays: dict[int, Array]) -> Any:
+        leaves = (arrays.get(i, leaf) for i, (_, leaf) in enumerate(named))
+        return f(*jax.tree.unflatten(structure, leaves))
+
+    arrays = {i: value.data for i, value in values.items()}
+    jaxpr, shapes = jax.make_jaxpr(of_arrays, return_shape=True)(arrays)
+    nodes: list[Node] = []
+    outputs = _run(jaxpr, list(values.values()), nodes)
+    if any(isinstance(x.data, jax.core.Tracer) for x in (*outputs, *values.values())):
+        raise TypeError(f"{function}: it needs values, so it must go outside jit, vmap and grad")
+    arguments = jax.tree.unflatten(structure, map(values.get, range(len(named))))
+    return Graph(nodes, arguments, jax.tree.unflatten(jax.tree.structure(shapes), outputs))
+
+
+class _Call:
+    """A jaxpr that is being run: its remaining equations, and the values of its variables."""
+
+    def __init__(
+        self, jaxpr: Any, inputs: list[Value], place: Place, targets: Sequence[Any]
+    ) -> None:
+        self.jaxpr, constants = _equations.opened(jaxpr)
+        self.equations: Iterator[Any] = iter(self.jaxpr.eqns)
+        self.place, self.targets = place, targets
+        variables = (*self.jaxpr.constvars, *self.jaxpr.invars)
+        values = (
+            *(Value(x if isinstance(x, jax.Array) else np.asarray(x)) for x in constants),
+            *inputs,
+        )
+        self.values = dict(zip(variables, values, strict=True))
+
+    def read(self, atoms: Sequence[Any]) -> list[Value]:
+        return [
+            Value(np.asarray(x.val, x.aval.dtype)) if _equations.is_literal(x) else self.values[x]
+            for x in atoms
+        ]
+
+
+def _run(jaxpr: Any, inputs: list[Value], nodes: list[Node]) -> list[Value]:
+    calls = [_Call(jaxpr, inputs, Place(), ())]
+    while True:
+        call = calls[-1]
+        if (equation := next(call.equations, None)) is None:
+            outputs = calls.pop().read(call.jaxpr.outvars)
+            if not calls:
+                return outputs
+            calls[-1].values.update(zip(call.targets, outputs, strict=True))
+            continue
+        inputs, place = call.read(equation.invars), place_of(equation, call.place)
+        if (body := _equations.body_of(equation)) is not None:
+            calls.append(_Call(body, inputs, place, equation.outvars))
+            continue
+        rule = _equations.rule_for(equation)
+        node = Node(len(nodes), _equations.name_of(equation), place, rule, inputs, [])
+        active = rule.active_outputs(tuple(x.active for x in inputs))
+        for data, is_active in zip(rule.run([x.data for x in inputs]), active, strict=True):
+            node._outputs.append(Value(data, is_active, node))
+        for x in dict.fromkeys(inputs):
+            x.users.append(node)
+        call.values.update(zip(equation.outvars, node._outputs, strict=True))
+        nodes.append(node)
+
+
+def require_scalar(function: str, name: str, result: Any) -> Value:
+    """The loss, if it is one."""
+    if not isinstance(result, Value):
+        raise TypeError(
+            f"{function}: {name} must be a scalar, got a {type(result).__name__}; use has_aux=True "
+            "for a loss with other results, and tape.by_term for a dict of terms"
+        )
+    if result.data.shape or not jnp.issubdtype(result.data.dtype, jnp.floating):
+        raise TypeError(
+            f"{function}: {name} must be a floating-point scalar, got "
+            f"{result.data.dtype}{list(result.data.shape)}; take its mean or its sum"
+        )
+    return result
+
+
+def sweep(graph: Graph, loss: Value) -> dict[Value, Array]:
+    """The sensitivity of each value that has one. A node comes after all its users, and once."""
+    found = {loss: jnp.ones_like(loss.data)} if loss.active else {}
+    for node in reversed(graph.nodes):
+        sensitivities = [found.get(output) for output in node._outputs]
+        if all(part is None for part in sensitivities):
+            continue
+        shares = node._shares([x.data for x in node._inputs], sensitivities)
+        for x, share in zip(node._inputs, shares, strict=True):
+            if share is not None:
+                found[x] = node._rule.add(found[x], share) if x in found else share
+    return found

@@ -1,0 +1,60 @@
+"""What to do about well-known faults."""
+
+from policysample.tape._graph import Node
+
+MASKED_PRODUCT = (
+    "this is 0 * inf, as in p * log(p) under a mask; use ps.categorical.entropy or .kl, or replace "
+    "the infinite entries with jnp.where before multiplying"
+)
+MASK_IN_LOSS = "a masked entry reaches the loss; is the action legal under this mask?"
+MASK_MISUSED = "an infinite mask went into arithmetic; does every row have a legal entry?"
+BAD_ARGUMENT = "it was not finite when it came in, so look at what made it"
+
+_ROOT = (
+    "a root's slope is infinite at 0, and it has no value below; add a small number inside it, "
+    "and for a norm write jnp.sqrt((x**2).sum(-1) + 1e-12)"
+)
+_LOG = (
+    "log needs a positive number; take log-probabilities from ps.log_softmax or a head's log_prob, "
+    "and not as the log of a probability"
+)
+_MATRIX = (
+    "the matrix is not positive definite; add a small multiple of the identity, or learn a factor "
+    "as ps.multivariate_normal.from_output does; ps.linalg.try_cholesky names the pivot"
+)
+_ANGLE = "its slope is infinite at -1 and 1, and it has no value beyond; clip to just inside them"
+_BY_NAME = {
+    **dict.fromkeys(("log", "log1p"), _LOG),
+    **dict.fromkeys(("sqrt", "rsqrt", "pow"), _ROOT),
+    **dict.fromkeys(("cholesky", "logdet", "det", "from_covariance"), _MATRIX),
+    **dict.fromkeys(("acos", "asin"), _ANGLE),
+    **dict.fromkeys(
+        ("exp", "expm1", "exp2"),
+        "it overflowed; clip the exponent first, as ps.losses.ppo_policy does for a ratio",
+    ),
+    "atanh": (
+        "tanh saturated at -1 or 1; keep the value from before it, with "
+        "ps.tanh_normal.sample_and_log_prob or log_prob_raw"
+    ),
+    "div": "the divisor is 0 or tiny; add a small number to it, or subtract logs instead",
+    "eigh": "JAX's gradient is not finite at repeated eigenvalues; use ps.linalg.eigh or sqrtm",
+    "convert_element_type": "the value is too large for this dtype; stay in float32",
+}
+
+
+def for_node(node: Node) -> str | None:
+    """The remedy for a fault that this node made from finite numbers."""
+    known = _BY_NAME.get(node.op) or _BY_NAME.get(str(node.call))
+    if known is None and node.op in ("scan", "cond", "while"):
+        return f"it is inside this {node.op}; record the body alone to see its line"
+    if known is None and node.call and node._place.is_ours:
+        return "run the function under ps.checked, which names the cause"
+    return known
+
+
+def for_dropped_branch(where: Node) -> str:
+    """The remedy for a value that the loss leaves out, but whose slope is not finite."""
+    return (
+        f"{where!r} leaves this value out, but its gradient is 0 * NaN; make the input safe first, "
+        "as in jnp.where(ok, f(jnp.where(ok, x, 1)), other)"
+    )

@@ -1,0 +1,100 @@
+"""How hard each term of a loss pulls on each group of parameters, and in which direction."""
+
+import collections
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from policysample._arguments import as_count
+from policysample.tape import _graph, _views
+from policysample.tape._places import printable
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Terms:
+    """What `by_term` found. It prints as a table.
+
+    Attributes:
+        values: each term's value.
+        norms: `norms[group][term]` is the length of that term's gradient for that group.
+        cosines: `cosines[group][term, other]`, in either order; NaN if either gradient is zero.
+
+    Example:
+        >>> ps.tape.by_term(lambda x: {"up": -2 * x, "down": x}, 1.0)
+        group  |up|  |down|  cos(up, down)
+        [0]    2     1       -1
+    """
+
+    values: dict[str, float]
+    norms: dict[str, dict[str, float]]
+    cosines: dict[str, dict[tuple[str, str], float]]
+
+    def __repr__(self) -> str:
+        pairs = list(itertools.combinations(self.values, 2))
+        table = [["group", *(f"|{a}|" for a in self.values), *(f"cos({a}, {b})" for a, b in pairs)]]
+        for group, norms in self.norms.items():
+            cosines = (
+                f"{self.cosines[group][a, b]:.2g}" if norms[a] and norms[b] else ""
+                for a, b in pairs
+            )
+            table.append([group, *(f"{norm:.3g}" for norm in norms.values()), *cosines])
+        return "\n".join(_views.aligned([list(map(printable, cells)) for cells in table]))
+
+
+def by_term(
+    f: Callable[..., Mapping[str, Any]],
+    *args: Any,
+    argnums: int | Sequence[int] | None = None,
+    depth: int = 1,
+) -> Terms:
+    """For a dict of scalar loss terms, their gradients' norms and cosines in each parameter group.
+
+    A group is what lies `depth` levels down an argument. `argnums` is as in `record`.
+
+    Example:
+        >>> terms = lambda p: {"policy": 3 * p["actor"], "value": p["critic"] ** 2}
+        >>> ps.tape.by_term(terms, {"actor": 1.0, "critic": 1.0}).norms["[0]['actor']"]
+        {'policy': 3.0, 'value': 0.0}
+    """
+    function = "tape.by_term"
+    depth = as_count(function, "depth", depth)
+
+    def in_order(*args: Any) -> Any:
+        if not isinstance(terms := f(*args), Mapping):
+            raise TypeError(
+                f"{function}: f must return a dict of terms, got {type(terms).__name__}"
+            )
+        return collections.OrderedDict(terms)  # JAX would sort a plain dict.
+
+    graph = _graph.build(function, in_order, args, argnums)
+    terms = {
+        name: _graph.require_scalar(function, f"the term {name!r}", x)
+        for name, x in graph.result.items()
+    }
+    sweeps = []
+    for term in terms.values():
+        found = _graph.sweep(graph, term)
+        sweeps.append({leaf: found[leaf] for leaf in graph.parameters() if leaf in found})
+
+    products: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros((len(terms),) * 2))
+    for path, leaf in jax.tree.leaves_with_path(graph.arguments):
+        if leaf.active:
+            gradients = np.zeros((len(terms), leaf.data.size))
+            for row, found in zip(gradients, sweeps, strict=True):
+                row[:] = np.ravel(np.asarray(found.get(leaf, 0)))
+            with np.errstate(invalid="ignore"):
+                products[jax.tree_util.keystr(path[: depth + 1])] += gradients @ gradients.T
+
+    norms, cosines = {}, {}
+    for group, gram in products.items():
+        norms[group] = length = dict(zip(terms, np.sqrt(gram.diagonal()).tolist(), strict=True))
+        cosines[group] = {
+            (a, b): float(gram[i, j]) / (length[a] * length[b] or math.nan)
+            for (i, a), (j, b) in itertools.permutations(enumerate(terms), 2)
+        }
+    return Terms({name: float(x.data) for name, x in terms.items()}, norms, cosines)
