@@ -1,6 +1,6 @@
 """The rows that are run together. `must` is the least ratio to the fastest peer that we accept."""
 
-from benchmarks import data, filtering, heads, matrices, sampling, scoring
+from benchmarks import agents, data, filtering, heads, matrices, sampling, scoring
 from benchmarks.case import Case
 
 SUITES: dict[str, list[Case]] = {
@@ -58,6 +58,13 @@ SUITES: dict[str, list[Case]] = {
         for n in (1, 3, 8, 9, 24, 25, 64)
         for batch in (1, 256, 65536)
         if batch * n**3 <= 2**26
+    ],
+    "agents": [
+        agents.training("ppo", "CartPole-v1", 32, 2**15),
+        agents.training("ppo", "CartPole-v1", 4096, 2**19),
+        agents.training("ppo", "Pendulum-v1", 32, 2**15),
+        agents.training("sac", "Pendulum-v1", 1, 2000),
+        agents.training("sac", "Pendulum-v1", 8, 9000),
     ],
     "data": [
         *(

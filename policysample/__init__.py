@@ -3,7 +3,18 @@
 import importlib
 from types import ModuleType
 
-from policysample import envs, lazy, linalg, logits, losses, random, replay, returns, tf_compat
+from policysample import (
+    envs,
+    lazy,
+    linalg,
+    logits,
+    losses,
+    random,
+    replay,
+    returns,
+    tape,
+    tf_compat,
+)
 from policysample._autodiff import forward_mode
 from policysample._checks import CheckError, checked
 from policysample.heads import (
@@ -47,13 +58,14 @@ __all__ = [
     "replay",
     "returns",
     "tanh_normal",
+    "tape",
     "tf_compat",
     "truncated_normal",
 ]
 
 
 def __getattr__(name: str) -> ModuleType:
-    # The agents import optax, so they load on first use.
-    if name == "agents":
-        return importlib.import_module("policysample.agents")
+    # These import optax and matplotlib, so they load on first use.
+    if name in ("agents", "plot"):
+        return importlib.import_module(f"policysample.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

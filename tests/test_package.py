@@ -38,8 +38,8 @@ assert policysample.agents.ppo.train
 
 
 def test_every_public_name_is_documented_with_an_example():
-    assert not [name for name, x in public_objects(ps) if ">>>" not in (x.__doc__ or "")]
-    assert not [name for name, x in public_objects(ps.agents) if not x.__doc__]
+    for module in (ps, ps.agents, ps.plot):
+        assert not [name for name, x in public_objects(module) if ">>>" not in (x.__doc__ or "")]
 
 
 def test_agents_use_only_the_public_api():

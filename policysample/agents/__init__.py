@@ -1,5 +1,5 @@
 """Agents as pure functions, written with the library's public API alone."""
 
-from policysample.agents import networks, policy, ppo, rollout
+from policysample.agents import checkpoint, networks, policy, ppo, rollout, sac
 
-__all__ = ["networks", "policy", "ppo", "rollout"]
+__all__ = ["checkpoint", "networks", "policy", "ppo", "rollout", "sac"]

@@ -1,13 +1,11 @@
-"""PPO's hyperparameters, and the values that each may take."""
+"""PPO's hyperparameters."""
 
 import dataclasses
-import math
 import numbers
+from typing import Any
 
+from policysample.agents._limits import MAX_STEPS, check_config, require
 from policysample.heads import Head
-
-# Steps are counted in int32, and a run is rounded up to whole updates.
-MAX_STEPS = 10**9
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,27 +53,20 @@ class Config:
     reward_scale: float = 0.1
 
     def __post_init__(self) -> None:
-        # A list would make the config unhashable, and so unfit for `static_argnums`.
-        object.__setattr__(self, "hidden_sizes", tuple(self.hidden_sizes))
-        for name in ("total_steps", "num_envs", "rollout_length", "epochs", "minibatches"):
-            _require(name, getattr(self, name), numbers.Integral, 1, MAX_STEPS)
-        for width in self.hidden_sizes:
-            _require("each of hidden_sizes", width, numbers.Integral, 1, math.inf)
-        for name in ("gamma", "lam"):
-            _require(name, getattr(self, name), numbers.Real, 0, 1)
-        for name in ("learning_rate", "max_grad_norm", "clip", "entropy_weight", "reward_scale"):
-            _require(name, getattr(self, name), numbers.Real, 0, math.inf)
-        for name in ("clip_high", "value_clip"):
-            if getattr(self, name) is not None:
-                _require(name, getattr(self, name), numbers.Real, 0, math.inf)
-        _require("num_envs * rollout_length", self.batch_size, numbers.Integral, 1, MAX_STEPS)
+        limits = ("max_grad_norm", "clip", "clip_high", "value_clip")
+        check_config(
+            "ppo",
+            self,
+            counts=("total_steps", "num_envs", "rollout_length", "epochs", "minibatches"),
+            fractions=("gamma", "lam"),
+            sizes=(*limits, "learning_rate", "entropy_weight", "reward_scale"),
+        )
+        require("ppo", "num_envs * rollout_length", self.batch_size, numbers.Integral, 1, MAX_STEPS)
         if self.batch_size % self.minibatches:
             raise ValueError(
                 f"ppo.Config: minibatches must divide num_envs * rollout_length = "
                 f"{self.batch_size}, got {self.minibatches}"
             )
-        if self.head is not None and not isinstance(self.head, Head):
-            raise TypeError(f"ppo.Config: head must be one such as ps.normal, got {self.head!r}")
 
     @property
     def batch_size(self) -> int:
@@ -87,10 +78,6 @@ class Config:
         """Updates in a whole run."""
         return -(-self.total_steps // self.batch_size)
 
-
-def _require(name: str, value: float, kind: type, lowest: float, highest: float) -> None:
-    if not isinstance(value, kind):
-        noun = "an integer" if kind is numbers.Integral else "a number"
-        raise TypeError(f"ppo.Config: {name} must be {noun}, got {value!r}")
-    if not lowest <= value <= highest:
-        raise ValueError(f"ppo.Config: {name} must lie in [{lowest}, {highest}], got {value}")
+    def steps_after(self, updates: Any) -> Any:
+        """Environment steps, once this many updates are done."""
+        return updates * self.batch_size

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,9 +12,17 @@ from policysample import random
 
 __all__ = ["Layer", "apply", "init"]
 
+Activation = Callable[[jax.Array], jax.Array]
+
 
 class Layer(NamedTuple):
-    """Weights `[inputs, outputs]` and a bias `[outputs]`."""
+    """Weights `[inputs, outputs]` and a bias `[outputs]`.
+
+    Example:
+        >>> layer = ps.agents.networks.Layer(jnp.eye(2), jnp.ones(2))
+        >>> print(ps.agents.networks.apply([layer], jnp.zeros((1, 2))))
+        [[1. 1.]]
+    """
 
     weights: jax.Array
     bias: jax.Array
@@ -41,8 +49,10 @@ def init(key: random.Key, sizes: Sequence[int], *, output_scale: float = 1.0) ->
     return layers
 
 
-def apply(layers: Sequence[Layer], obs: jax.Array) -> jax.Array:
-    """Outputs `[B, outputs]` for observations `[B, ...]`, with tanh between the layers.
+def apply(
+    layers: Sequence[Layer], obs: jax.Array, *, activation: Activation = jnp.tanh
+) -> jax.Array:
+    """Outputs `[B, outputs]` for observations `[B, ...]`, with `activation` between the layers.
 
     Example:
         >>> layers = ps.agents.networks.init(jax.random.key(0), [4, 8, 2])
@@ -51,5 +61,5 @@ def apply(layers: Sequence[Layer], obs: jax.Array) -> jax.Array:
     """
     x = obs.reshape(len(obs), math.prod(obs.shape[1:])).astype(jnp.float32)
     for i, (weights, bias) in enumerate(layers):
-        x = jnp.matmul(jnp.tanh(x) if i else x, weights, precision="highest") + bias[None]
+        x = jnp.matmul(activation(x) if i else x, weights, precision="highest") + bias[None]
     return x

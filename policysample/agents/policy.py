@@ -10,7 +10,7 @@ import numpy as np
 
 from policysample import heads, logits
 from policysample.agents import networks
-from policysample.envs import Box, Discrete, MultiBinary, MultiDiscrete
+from policysample.envs import Box, Discrete, MultiBinary, MultiDiscrete, Timestep
 from policysample.heads import Composite, Head
 
 __all__ = ["Policy", "for_actions"]
@@ -24,10 +24,26 @@ _DEFAULT_HEADS: dict[type, Head] = {
 
 
 class Policy(NamedTuple):
-    """A head, and the action space that it is used for."""
+    """A head, the action space that it is used for, and the actor's activation.
+
+    Example:
+        >>> ps.agents.policy.for_actions(ps.envs.Discrete(3)).head is ps.categorical
+        True
+    """
 
     head: Head
     spec: Any
+    activation: networks.Activation = jnp.tanh
+
+    @property
+    def keeps_to_bounds(self) -> bool:
+        """Whether no action can lie beyond a finite bound."""
+        pairs = zip(_parts(self.head), jax.tree.leaves(self.spec), strict=True)
+        return all(
+            _bound(head, spec, "low") is not None or _default_head(spec) is heads.normal
+            for head, spec in pairs
+            if isinstance(spec, Box)
+        )
 
     @property
     def output_size(self) -> int:
@@ -38,11 +54,17 @@ class Policy(NamedTuple):
         """The head's parameters for a batch of observations, with illegal actions masked."""
         bounds = {name: _bound(self.head, self.spec, name) for name in ("low", "high")}
         given = {name: bound for name, bound in bounds.items() if bound is not None}
-        params = self.head.from_output(networks.apply(actor, obs), _size(self.spec), **given)
-        return _masked(legal, self.spec, params)
+        outputs = networks.apply(actor, obs, activation=self.activation)
+        return _masked(legal, self.spec, self.head.from_output(outputs, _size(self.spec), **given))
+
+    def greedy(self, actor: Sequence[networks.Layer], timestep: Timestep) -> Any:
+        """The likeliest legal action for each of a batch of timesteps."""
+        return self.head.mode(self.params(actor, timestep.obs, timestep.legal))
 
 
-def for_actions(spec: Any, head: Head | None = None) -> Policy:
+def for_actions(
+    spec: Any, head: Head | None = None, *, activation: networks.Activation = jnp.tanh
+) -> Policy:
     """The policy with this head, for one spec or a dict or tuple of them.
 
     The default is `categorical`, `multi_categorical`, `bernoulli` or `tanh_normal`, as each spec
@@ -63,7 +85,7 @@ def for_actions(spec: Any, head: Head | None = None) -> Policy:
     if head is not None and not _fits(head, spec, default):
         name = getattr(head, "__name__", head)
         raise ValueError(f"policy.for_actions: the head {name} does not fit the actions {spec}")
-    return Policy(default if head is None else head, spec)
+    return Policy(default if head is None else head, spec, activation)
 
 
 def _default_head(spec: Any) -> Head:

@@ -1,6 +1,7 @@
 """Proximal policy optimisation (Schulman et al., 2017).
 
-`env` and `config` are static: `jax.jit(ppo.train, static_argnums=(1, 2))`.
+`env` and `config` are static: `jax.jit(ppo.train, static_argnums=(1, 2))`. Given a `mesh`,
+its devices share the environments and each minibatch, and the results are those of one device.
 """
 
 import functools
@@ -10,25 +11,51 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jax.sharding import Mesh
 
-from policysample import losses, random, returns
-from policysample.agents import networks, rollout
-from policysample.agents._ppo_config import MAX_STEPS, Config
+from policysample import lazy, losses, random, returns
+from policysample.agents import _placement, networks, rollout
+from policysample.agents._limits import MAX_STEPS
+from policysample.agents._ppo_config import Config
 from policysample.agents.policy import Policy, for_actions
-from policysample.envs import Env, Timestep
+from policysample.envs import Env
 
-__all__ = ["MAX_STEPS", "Config", "Metrics", "Params", "State", "evaluate", "init", "step", "train"]
+__all__ = [
+    "MAX_STEPS",
+    "Batch",
+    "Config",
+    "Metrics",
+    "Params",
+    "State",
+    "collect",
+    "evaluate",
+    "init",
+    "loss",
+    "make_policy",
+    "step",
+    "train",
+]
 
 
 class Params(NamedTuple):
-    """The two networks."""
+    """The two networks.
+
+    Example:
+        >>> ps.agents.ppo.Params._fields
+        ('actor', 'critic')
+    """
 
     actor: list[networks.Layer]
     critic: list[networks.Layer]
 
 
 class State(NamedTuple):
-    """All that changes in training."""
+    """All that changes in training.
+
+    Example:
+        >>> ps.agents.ppo.State._fields
+        ('params', 'optimiser', 'envs', 'updates')
+    """
 
     params: Params
     optimiser: optax.OptState
@@ -48,6 +75,10 @@ class Metrics(NamedTuple):
         entropy: the policy's, in nats.
         approx_kl: an estimate of KL(rollout policy || policy).
         clip_fraction: the share of probability ratios outside the clip range.
+
+    Example:
+        >>> ps.agents.ppo.Metrics._fields[:3]
+        ('steps', 'episodes', 'episode_return')
     """
 
     steps: jax.Array
@@ -60,7 +91,14 @@ class Metrics(NamedTuple):
     clip_fraction: jax.Array
 
 
-class _Batch(NamedTuple):
+class Batch(NamedTuple):
+    """Steps of a rollout, with what the policy and the critic of that time made of them.
+
+    Example:
+        >>> ps.agents.ppo.Batch._fields
+        ('obs', 'legal', 'action', 'log_prob', 'value', 'advantage')
+    """
+
     obs: jax.Array
     legal: Any
     action: Any
@@ -69,7 +107,9 @@ class _Batch(NamedTuple):
     advantage: jax.Array
 
 
-def train(key: random.Key, env: Env, config: Config) -> tuple[State, Metrics]:
+def train(
+    key: random.Key, env: Env, config: Config, *, mesh: Mesh | None = None
+) -> tuple[State, Metrics]:
     """`init`, then `config.updates` times `step`, all with this key. Metrics are `[updates]`.
 
     Example:
@@ -79,62 +119,108 @@ def train(key: random.Key, env: Env, config: Config) -> tuple[State, Metrics]:
         >>> jax.eval_shape(jax.vmap(train), seeds)[1].episode_return.shape
         (3, 2)
     """
-    state = init(key, env, config)
-    return lax.scan(lambda state, _: step(key, state, env, config), state, length=config.updates)
+    task: dict[str, Any] = {"env": env, "config": config, "mesh": mesh}
+    state = init(key, **task)
+    return lax.scan(lambda state, _: step(key, state, **task), state, length=config.updates)
 
 
-def init(key: random.Key, env: Env, config: Config) -> State:
-    """Fresh networks, and environments at the start of an episode."""
+def make_policy(env: Env, config: Config) -> Policy:
+    """The policy for this environment, or a `ValueError` if the head does not fit its actions.
+
+    Example:
+        >>> ps.agents.ppo.make_policy(ps.envs.CartPole(), ps.agents.ppo.Config()).output_size
+        2
+    """
+    return for_actions(env.action_spec, config.head)
+
+
+def init(key: random.Key, env: Env, config: Config, *, mesh: Mesh | None = None) -> State:
+    """Fresh networks, and environments at the start of an episode.
+
+    Example:
+        >>> init = lambda key: ps.agents.ppo.init(key, ps.envs.CartPole(), ps.agents.ppo.Config())
+        >>> jax.eval_shape(init, jax.random.key(0)).envs.timestep.obs.shape
+        (32, 4)
+    """
+    _check_mesh(mesh, config)
     actor_key, critic_key, env_key = random.split(key, 3)
     envs = rollout.reset(env_key, env, config.num_envs)
     sizes = (envs.timestep.obs[0].size, *config.hidden_sizes)
-    outputs = for_actions(env.action_spec, config.head).output_size
+    outputs = make_policy(env, config).output_size
     params = Params(
         # Small first outputs make the first policy nearly the same in every state.
         actor=networks.init(actor_key, (*sizes, outputs), output_scale=0.01),
         critic=networks.init(critic_key, (*sizes, 1)),
     )
-    return State(params, _optimiser(config).init(params), envs, jnp.int32(0))
+    return _placed(State(params, _optimiser(config).init(params), envs, jnp.int32(0)), mesh)
 
 
-def step(key: random.Key, state: State, env: Env, config: Config) -> tuple[State, Metrics]:
-    """One rollout and one update. The update count is folded into `key`, so one key will do."""
-    policy = for_actions(env.action_spec, config.head)
+def step(
+    key: random.Key, state: State, env: Env, config: Config, *, mesh: Mesh | None = None
+) -> tuple[State, Metrics]:
+    """One rollout and one update. The update count is folded into `key`, so one key will do.
+
+    Example:
+        >>> ppo, task = ps.agents.ppo, (ps.envs.CartPole(), ps.agents.ppo.Config())
+        >>> first = lambda key: ppo.step(key, ppo.init(key, *task), *task)
+        >>> jax.eval_shape(first, jax.random.key(0))[1].entropy.shape
+        ()
+    """
+    policy = make_policy(env, config)
     rollout_key, shuffle_key = random.split(random.fold_in(key, state.updates))
-    envs, batch = _collect(rollout_key, state, env, policy, config)
+    envs, batch = collect(rollout_key, state, env, config, mesh=mesh)
+    # Every device holds the whole rollout, so that the minibatches are those of one device.
+    steps = lazy.of(_placement.replicate(batch, mesh), batch_axes=2)
 
-    def descend(carry: tuple[Params, optax.OptState], rows: jax.Array) -> tuple[Any, Any]:
+    def descend(carry: tuple[Params, optax.OptState], rows: lazy.Tensor) -> tuple[Any, Any]:
         params, optimiser = carry
-        minibatch = jax.tree.map(lambda x: x[rows], batch)
-        gradients, figures = jax.grad(_loss, has_aux=True)(params, minibatch, policy, config)
+        minibatch = _placement.split(lazy.materialize(rows), mesh)
+        gradients, figures = jax.grad(loss, has_aux=True)(params, minibatch, policy, config)
+        gradients = _placement.replicate(gradients, mesh)
         clipped = Params(*(_clip_norm(part, config.max_grad_norm) for part in gradients))
         changes, optimiser = _optimiser(config).update(clipped, optimiser)
         return (optax.apply_updates(params, changes), optimiser), figures
 
-    orders = jnp.argsort(random.bits(shuffle_key, (config.epochs, config.batch_size)))
-    minibatches = orders.reshape(config.epochs * config.minibatches, -1)
-    (params, optimiser), figures = lax.scan(descend, (state.params, state.optimiser), minibatches)
+    def epoch(carry: tuple[Params, optax.OptState], key: Any) -> tuple[Any, Any]:
+        return lazy.minibatches(key, steps, len(steps) // config.minibatches).scan(descend, carry)
+
+    keys = random.split(shuffle_key, config.epochs)
+    (params, optimiser), figures = lax.scan(epoch, (state.params, state.optimiser), keys)
     updates = state.updates + 1
-    progress = (updates * config.batch_size, envs.episodes.sum(), envs.mean_return())
+    progress = (config.steps_after(updates), envs.episodes.sum(), envs.mean_return())
     metrics = Metrics(*progress, *(figure.mean() for figure in figures))
-    return State(params, optimiser, envs, updates), metrics
+    state = _placed(State(params, optimiser, envs, updates), mesh)
+    return state, _placement.replicate(metrics, mesh)
 
 
 def evaluate(
     key: random.Key, state: State, env: Env, config: Config, *, episodes: int = 100
 ) -> jax.Array:
-    """The returns of `episodes` fresh episodes, with greedy actions."""
-    policy = for_actions(env.action_spec, config.head)
+    """The returns of `episodes` fresh episodes, with greedy actions. It reads `state.params` alone.
 
-    def greedy(timestep: Timestep) -> Any:
-        return policy.head.mode(policy.params(state.params.actor, timestep.obs, timestep.legal))
+    Example:
+        >>> ppo, task = ps.agents.ppo, (ps.envs.CartPole(), ps.agents.ppo.Config())
+        >>> untrained = lambda key: ppo.evaluate(key, ppo.init(key, *task), *task, episodes=8)
+        >>> jax.eval_shape(untrained, jax.random.key(0)).shape
+        (8,)
+    """
+    policy, actor = make_policy(env, config), state.params.actor
+    return rollout.evaluate(key, env, lambda seen: policy.greedy(actor, seen), episodes=episodes)
 
-    return rollout.evaluate(key, env, greedy, episodes=episodes)
 
+def collect(
+    key: random.Key, state: State, env: Env, config: Config, *, mesh: Mesh | None = None
+) -> tuple[rollout.Envs, Batch]:
+    """The environments after one rollout, and its steps as `[rollout_length, num_envs, ...]`.
 
-def _collect(
-    key: random.Key, state: State, env: Env, policy: Policy, config: Config
-) -> tuple[rollout.Envs, _Batch]:
+    Example:
+        >>> ppo, task = ps.agents.ppo, (ps.envs.CartPole(), ps.agents.ppo.Config())
+        >>> first = lambda key: ppo.collect(key, ppo.init(key, *task), *task)
+        >>> jax.eval_shape(first, jax.random.key(0))[1].obs.shape
+        (128, 32, 4)
+    """
+    _check_mesh(mesh, config)
+    policy = make_policy(env, config)
     value_of = functools.partial(_value, state.params)
 
     def act(envs: rollout.Envs, keys: Any) -> tuple[rollout.Envs, Any]:
@@ -144,7 +230,7 @@ def _collect(
         action = policy.head.sample(action_key, params)
         # Scored as the loss will score it, so that a saturated action's ratio starts at 1.
         seen = (obs, legal, action, policy.head.log_prob(params, action), value_of(obs))
-        envs = rollout.step(env_key, env, envs, action)
+        envs = _placement.split(rollout.step(env_key, env, envs, action), mesh)
         after = envs.timestep
         return envs, (
             seen,
@@ -163,13 +249,24 @@ def _collect(
         gamma=config.gamma,
         lam=config.lam,
     )
-    batch = _Batch(obs, legal, action, log_prob, values, advantages)
-    return envs, jax.tree.map(lambda x: x.reshape(config.batch_size, *x.shape[2:]), batch)
+    return envs, Batch(obs, legal, action, log_prob, values, advantages)
 
 
-def _loss(
-    params: Params, batch: _Batch, policy: Policy, config: Config
+def loss(
+    params: Params, batch: Batch, policy: Policy, config: Config
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    """The loss on a minibatch `[B, ...]`, and the last five figures of `Metrics`.
+
+    Example:
+        >>> ppo, task = ps.agents.ppo, (ps.envs.CartPole(), ps.agents.ppo.Config())
+        >>> def first_loss(key):
+        ...     state = ppo.init(key, *task)
+        ...     steps = ps.lazy.of(ppo.collect(key, state, *task)[1], batch_axes=2)
+        ...     batch = ps.lazy.materialize(steps[:64])
+        ...     return ppo.loss(state.params, batch, ppo.make_policy(*task), task[1])
+        >>> jax.eval_shape(first_loss, jax.random.key(0))[0].shape
+        ()
+    """
     distribution = policy.params(params.actor, batch.obs, batch.legal)
     log_prob = policy.head.log_prob(distribution, batch.action)
     entropy = policy.head.entropy(distribution).mean()
@@ -190,6 +287,16 @@ def _loss(
     clip_fraction = ((change < -config.clip) | (change > clip_high)).mean(dtype=jnp.float32)
     figures = (policy_loss, value_loss, entropy, approx_kl, clip_fraction)
     return policy_loss + value_loss - config.entropy_weight * entropy, figures
+
+
+def _check_mesh(mesh: Mesh | None, config: Config) -> None:
+    minibatch = config.batch_size // config.minibatches
+    _placement.check_mesh(mesh, {"num_envs": config.num_envs, "a minibatch's size": minibatch})
+
+
+def _placed(state: State, mesh: Mesh | None) -> State:
+    shared = _placement.replicate(state._replace(envs=None), mesh)  # type: ignore[arg-type]
+    return shared._replace(envs=_placement.split(state.envs, mesh))
 
 
 def _value(params: Params, obs: jax.Array) -> jax.Array:

@@ -14,7 +14,12 @@ __all__ = ["Envs", "evaluate", "reset", "step"]
 
 
 class Envs(NamedTuple):
-    """A batch of environments, with each one's return so far and in its last whole episode."""
+    """A batch of environments, with each one's return so far and in its last whole episode.
+
+    Example:
+        >>> print(ps.agents.rollout.reset(jax.random.key(0), ps.envs.CartPole(), 2).episodes)
+        [0 0]
+    """
 
     state: Any
     timestep: Timestep

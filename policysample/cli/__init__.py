@@ -4,6 +4,8 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+from policysample.agents.checkpoint import CheckpointError
+from policysample.cli._errors import Refusal
 from policysample.cli._flags import parse
 
 __all__ = ["main"]
@@ -14,16 +16,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         options = parse(argv)
         # Imported late, so that `--help` and flag errors need no extra.
-        importlib.import_module("policysample.cli._train").train(options)
+        importlib.import_module(f"policysample.cli._{options.command}").run(options)
     except ModuleNotFoundError as error:
-        return _fail(f"{error.name} is missing; run: pip install 'policysample[train]'")
+        advice = f"{error.name} is missing; run: pip install 'policysample[train]'"
+        return _fail(advice if error.name else str(error))  # A suite names its own extra.
+    except (Refusal, CheckpointError) as error:
+        return _fail(str(error))
     except OSError as error:
-        return _fail(f"{error.filename!r}: {error.strerror}" if error.filename else str(error))
+        return _fail(f"{str(error.filename)!r}: {error.strerror}" if error.filename else str(error))
     except KeyboardInterrupt:
-        return _fail("interrupted; metrics.csv holds the updates that had finished", status=130)
+        return _fail("interrupted; --resume goes on from a run's checkpoint", status=130)
     return 0
 
 
 def _fail(message: str, status: int = 1) -> int:
-    print(f"policysample: {message}", file=sys.stderr)
+    print(f"policysample: {' '.join(message.splitlines())}", file=sys.stderr)
     return status

@@ -1,16 +1,23 @@
 """The command's flags. A wrong one gets one line that says what would be right."""
 
 import argparse
+import ast
+import functools
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import policysample
 from policysample import envs
-from policysample.agents import ppo
+from policysample.agents import ppo, sac
 
-_MAX_ENVS = 65536
+MAX_ENVS = 65536
+HEADS = [
+    name
+    for name in policysample.__all__
+    if name.islower() and isinstance(getattr(policysample, name), policysample.Head)
+]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,49 +29,86 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     """The options, or an exit with status 2."""
     parser = _Parser(prog="policysample", description=policysample.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=policysample.__version__)
-    train = parser.add_subparsers(required=True).add_parser(
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{train,eval}")
+    flags = {"train": _add_train(commands), "eval": _add_eval(commands)}
+    options, unknown = parser.parse_known_args(argv)
+    if unknown:
+        choices = ", ".join(flag.option_strings[0] for flag in flags[options.command])
+        parser.error(f"unknown argument {unknown[0]!r} (choose from {choices})")
+    return options
+
+
+def _add_train(commands: Any) -> list[argparse.Action]:
+    train = commands.add_parser(
         "train",
         help="train an agent",
-        description="Train an agent, and write metrics.csv, curve.png and summary.json.",
+        description="Train an agent, and write its checkpoint, metrics, curve and summary.",
         allow_abbrev=False,
     )
-    train.add_argument("agent", choices=["ppo"])
-    train.add_argument("env", choices=envs.names())
-    flags = [
+    train.add_argument("agent", choices=["ppo", "sac"])
+    train.add_argument("env", help=f"{', '.join(envs.names())}, gymnax:NAME, pgx:NAME or brax:NAME")
+    count = functools.partial(_add_count, train)
+    earlier_run = train.add_mutually_exclusive_group()
+    steps, num_envs = (
+        f"(default: {getattr(ppo.Config, name)} for ppo, {getattr(sac.Config, name)} for sac)"
+        for name in ("total_steps", "num_envs")
+    )
+    return [
+        count("--seed", 0, 2**64 - 1, "decides every random draw (default: 0)"),
+        count("--seeds", 1, 1024, "train this many seeds at once, counting from --seed"),
+        count("--steps", 1, ppo.MAX_STEPS, f"environment steps, rounded up to updates {steps}"),
+        count("--num-envs", 1, MAX_ENVS, f"environments that run side by side {num_envs}"),
+        train.add_argument("--head", choices=HEADS, metavar="NAME", help="one of %(choices)s"),
         train.add_argument(
-            "--seed",
-            type=_whole_number(0, 2**64 - 1),
-            default=0,
-            metavar="N",
-            help="decides every random draw (default: %(default)s)",
+            "--set",
+            type=_setting,
+            action="append",
+            default=[],
+            metavar="NAME=VALUE",
+            help="a field of the agent's Config, such as gamma=0.95 or hidden_sizes=256,256",
         ),
-        train.add_argument(
-            "--steps",
-            type=_whole_number(1, ppo.MAX_STEPS),
-            default=ppo.Config.total_steps,
-            metavar="N",
-            help="environment steps, rounded up to whole updates (default: %(default)s)",
-        ),
-        train.add_argument(
-            "--num-envs",
-            type=_whole_number(1, _MAX_ENVS),
-            default=ppo.Config.num_envs,
-            metavar="N",
-            help="environments that run side by side (default: %(default)s)",
-        ),
+        count("--devices", 1, MAX_ENVS, "share ppo's work among this many devices", default=1),
         train.add_argument(
             "--out",
             type=_folder,
             metavar="DIR",
             help="where the files go (default: a new folder under runs/)",
         ),
-        train.add_argument("--overwrite", action="store_true", help="replace a run in --out"),
+        count("--checkpoint-seconds", 0, 10**9, "between checkpoints (default: 30)", default=30),
+        earlier_run.add_argument("--resume", action="store_true", help="go on from the checkpoint"),
+        earlier_run.add_argument("--overwrite", action="store_true", help="replace a run in --out"),
     ]
-    options, unknown = parser.parse_known_args(argv)
-    if unknown:
-        choices = ", ".join(flag.option_strings[0] for flag in flags)
-        parser.error(f"unknown argument {unknown[0]!r} (choose from {choices})")
-    return options
+
+
+def _add_eval(commands: Any) -> list[argparse.Action]:
+    description = "Evaluate a run's last checkpoint, with greedy actions."
+    command = commands.add_parser(
+        "eval", help="evaluate a saved run", description=description, allow_abbrev=False
+    )
+    command.add_argument("folder", type=_folder, metavar="DIR", help="the run's folder")
+    return [
+        _add_count(command, "--episodes", 1, MAX_ENVS, "for each seed (default: 100)"),
+        _add_count(command, "--seed", 0, 2**63, "decides the episodes (default: the run's seed)"),
+    ]
+
+
+def _add_count(
+    parser: Any, flag: str, lowest: int, highest: int, text: str, default: int | None = None
+) -> argparse.Action:
+    convert = _whole_number(lowest, highest)
+    return parser.add_argument(flag, type=convert, default=default, metavar="N", help=text)
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    name, _, literal = text.partition("=")
+    name = name.strip().replace("-", "_")
+    try:
+        value = ast.literal_eval(literal.strip())
+    except (ValueError, SyntaxError):
+        raise argparse.ArgumentTypeError(f"must be NAME=NUMBER, got {text!r}") from None
+    if isinstance(value, float) and value.is_integer():  # 1e6 is a count too.
+        value = int(value)
+    return name, (value,) if name == "hidden_sizes" and isinstance(value, int) else value
 
 
 def _whole_number(lowest: int, highest: int) -> Callable[[str], int]:

@@ -1,72 +1,96 @@
-"""The folder that a run leaves behind, and its three files."""
+"""The folder that a run leaves behind, and its files."""
 
 import contextlib
 import csv
 import itertools
 import json
-import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
+from policysample import plot
+from policysample.cli._errors import Refusal
+
 FORMAT_VERSION = 1
-_METRICS, _CURVE, _SUMMARY = _FILES = ("metrics.csv", "curve.png", "summary.json")
+_FILES = ("checkpoint.safetensors", "metrics.csv", "curve.png", "summary.json")
+CHECKPOINT, _METRICS, _CURVE, _SUMMARY = _FILES
+_RUNS = Path("runs")
 
 
 def new(name: str) -> Path:
-    """Make `runs/<name>`, or the first of `runs/<name>-2`, `-3` and so on that is free."""
-    Path("runs").mkdir(exist_ok=True)
-    suffixes = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
+    """Make `runs/<name>`, or after such runs the next of `runs/<name>-2`, `-3` and so on."""
+    _RUNS.mkdir(exist_ok=True)
+    numbers = itertools.count(max(_numbered(name), default=0) + 1)
     while True:
-        folder = Path("runs", name + next(suffixes))
+        folder = _RUNS / f"{name}-{number}" if (number := next(numbers)) > 1 else _RUNS / name
         with contextlib.suppress(FileExistsError):
             folder.mkdir()
             return folder
 
 
-def claim(folder: Path, *, overwrite: bool) -> Path:
+def latest(name: str) -> Path | None:
+    """The last folder that `new` made for this name."""
+    folders = _numbered(name)
+    return folders[max(folders)] if folders else None
+
+
+def _numbered(name: str) -> dict[int, Path]:
+    found = (re.fullmatch(re.escape(name) + r"(?:-(\d+))?", path.name) for path in _RUNS.glob("*"))
+    return {int(match[1] or 1): _RUNS / match[0] for match in found if match}
+
+
+def can_resume(folder: Path) -> bool:
+    """Whether it holds a checkpoint. A run writes that first, so no other file comes without it."""
+    present = [name for name in _FILES if (folder / name).exists()]
+    if present and CHECKPOINT not in present:
+        raise Refusal(f"{str(folder)!r} holds a run, but no {CHECKPOINT} to resume from")
+    return bool(present)
+
+
+def claim(folder: Path, overwrite: bool) -> Path:
     """Make `folder` ready for a run. Files that no run writes are left alone."""
     if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"--out must be a folder, but {str(folder)!r} is a file")
+        raise Refusal(f"--out must be a folder, but {str(folder)!r} is a file")
     earlier = [folder / name for name in _FILES if (folder / name).exists()]
     if earlier and not overwrite:
-        raise FileExistsError(
-            f"{str(folder)!r} already holds a run; choose another --out, or pass --overwrite"
+        raise Refusal(
+            f"{str(folder)!r} already holds a run; pass --resume or --overwrite, "
+            "or choose another --out"
         )
     folder.mkdir(parents=True, exist_ok=True)
-    for path in earlier:
+    for path in reversed(earlier):
         path.unlink()
     return folder
 
 
 @contextlib.contextmanager
 def metrics_writer(
-    folder: Path, columns: Sequence[str]
+    folder: Path, columns: Sequence[str], seeds: range
 ) -> Iterator[Callable[[Sequence[Any]], object]]:
-    """Yield a function that adds a row to `metrics.csv` at once, so a killed run keeps it."""
-    with (folder / _METRICS).open("x", buffering=1, newline="", encoding="utf-8") as file:
+    """Start `metrics.csv`, and yield a function that adds an update's row for each seed at once."""
+    (folder / _SUMMARY).unlink(missing_ok=True)  # It would describe an earlier end of this run.
+    with (folder / _METRICS).open("w", buffering=1, newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(columns)
-        yield writer.writerow
+        writer.writerow([*columns, "seed"])
+        yield lambda metrics: writer.writerows(
+            zip(*map(np.atleast_1d, metrics), seeds, strict=True)
+        )
 
 
-def write_curve(folder: Path, title: str, steps: Sequence[int], returns: Sequence[float]) -> None:
+def write_curve(folder: Path, title: str, steps: np.ndarray, returns: np.ndarray) -> None:
     """Plot the training return against environment steps."""
     figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
-    axes.plot(steps, returns, marker="." if len(steps) < 30 else None)
-    axes.set(title=title, xlabel="environment steps", ylabel="episode return")
-    axes.grid(alpha=0.3)
+    label = "mean, from the lowest seed to the highest" if returns.ndim > 1 else None
+    plot.learning_curve(steps, returns, label=label, ax=figure.subplots()).set_title(title)
     figure.savefig(folder / _CURVE, dpi=120)
 
 
 def write_summary(folder: Path, summary: dict[str, Any]) -> None:
     """Write `summary.json`. JSON has no NaN, so a figure that is not finite becomes null."""
-    finite = {
-        name: None if isinstance(value, float) and not math.isfinite(value) else value
-        for name, value in summary.items()
-    }
+    finite = json.loads(json.dumps(summary), parse_constant=lambda _: None)
     text = json.dumps({"format_version": FORMAT_VERSION, **finite}, indent=2)
     (folder / _SUMMARY).write_text(text + "\n", encoding="utf-8")

@@ -2,82 +2,150 @@
 
 import argparse
 import dataclasses
-import functools
 import importlib.metadata
 import platform
+import sys
 import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
+import safetensors  # noqa: F401  # So that its absence shows before a folder is claimed.
 from tqdm import tqdm
 
 import policysample
-from policysample import envs, random
-from policysample.agents import ppo
-from policysample.cli import _run_folder
-
-_EVAL_EPISODES = 100
-# Where the defaults, which suit CartPole, do not.
-_PRESETS: dict[str, dict[str, Any]] = {
-    "Pendulum-v1": {"gamma": 0.95, "epochs": 8, "learning_rate": 2e-3, "entropy_weight": 0.0},
-}
+from policysample.cli import _eval, _experiment, _progress, _run_folder
+from policysample.cli._errors import Refusal
+from policysample.cli._experiment import EVAL_EPISODES, Experiment
+from policysample.cli._progress import Progress
 
 
-def train(options: argparse.Namespace) -> None:
+def run(options: argparse.Namespace) -> None:
     """Train, evaluate, and write the run's folder."""
-    env = envs.make(options.env)
-    preset = _PRESETS.get(options.env, {})
-    config = ppo.Config(total_steps=options.steps, num_envs=options.num_envs, **preset)
-    if options.out is None:
-        folder = _run_folder.new(f"{options.agent}-{options.env}-seed{options.seed}")
+    name = f"{options.agent}-{options.env}-seed{options.seed or 0}".replace(":", "-")
+    folder: Any = options.out or (_run_folder.latest(name) if options.resume else None)
+    resumes = options.resume and folder is not None and _run_folder.can_resume(folder)
+    saved, done = _progress.describe(folder / _run_folder.CHECKPOINT) if resumes else (None, 0)
+    experiment = _experiment.from_flags(options, saved)
+    config, agent, keys = experiment.task["config"], experiment.module, experiment.keys(0)
+    if done > config.updates:
+        raise Refusal(f"the checkpoint is at step {config.steps_after(done)}, beyond --steps")
+    placement = _placement(experiment, options.devices)
+    if not resumes:
+        folder = _run_folder.claim(folder, options.overwrite) if folder else _run_folder.new(name)
+        if options.resume:
+            print(f"{folder} holds no checkpoint, so the run starts afresh", file=sys.stderr)
+    path = folder / _run_folder.CHECKPOINT
+
+    started = time.perf_counter()
+    state = jax.jit(experiment.over_seeds(agent.init, **placement))(keys)
+    # Fixed shardings make one program serve every update, in this process and in a resumed one.
+    shardings = (jax.tree.map(lambda x: x.sharding, state), None) if placement else None
+    step = jax.jit(experiment.over_seeds(agent.step, **placement), out_shardings=shardings)
+    traced = step.trace(keys, state)
+    if resumes:
+        progress = _progress.load(path, state, traced.out_info[1])
     else:
-        folder = _run_folder.claim(options.out, overwrite=options.overwrite)
-    key, eval_key = random.stream(options.seed), random.stream(options.seed, subsequence=1)
+        _progress.save(path, experiment, progress := Progress(state, 0, []))
+    compiled = traced.lower().compile()
+    greedy = jax.jit(experiment.over_seeds(agent.evaluate, episodes=EVAL_EPISODES))
+    evaluate = greedy.lower(experiment.keys(1), state).compile()
+    del state
 
-    def compiled(function: Any, *arguments: Any, **keywords: Any) -> Any:
-        bound = functools.partial(function, env=env, config=config, **keywords)
-        return jax.jit(bound).lower(*arguments).compile()
-
-    steps, returns = [], []
-    with (
-        _run_folder.metrics_writer(folder, ppo.Metrics._fields) as write_row,
-        tqdm(total=config.updates * config.batch_size, unit="step", unit_scale=True) as bar,
-    ):
-        bar.set_postfix_str("compiling")
-        started = time.perf_counter()
-        state = compiled(ppo.init, key)(key)
-        step = compiled(ppo.step, key, state)
-        evaluate = compiled(ppo.evaluate, eval_key, state, episodes=_EVAL_EPISODES)
-        ready = time.perf_counter()
-        bar.unpause()
-        for _ in range(config.updates):
-            state, metrics = step(key, state)
-            metrics = jax.device_get(metrics)
-            write_row(metrics)
-            steps.append(int(metrics.steps))
-            returns.append(float(metrics.episode_return))
-            bar.set_postfix_str(f"return {returns[-1]:.1f}", refresh=False)
-            bar.update(config.batch_size)
-    eval_return = float(jax.device_get(evaluate(eval_key, state)).mean(dtype=float))
-    finished = time.perf_counter()
-
+    ready = time.perf_counter()
+    progress = _advance(
+        folder, experiment, progress, lambda s: compiled(keys, s), options.checkpoint_seconds
+    )
+    returns = jax.device_get(evaluate(experiment.keys(1), progress.state))
     summary = {
-        "agent": options.agent,
-        "env": options.env,
-        "seed": options.seed,
-        "steps": steps[-1],
-        "eval_return": eval_return,
-        "eval_episodes": _EVAL_EPISODES,
+        **dataclasses.asdict(experiment),
+        "steps": config.steps_after(config.updates),
+        "eval_return": _eval.seed_means(returns).mean(),
+        "eval_returns": _eval.seed_means(returns).tolist(),
+        "eval_episodes": EVAL_EPISODES,
+        "resumed_at_step": config.steps_after(done) if resumes else None,
         "compile_seconds": round(ready - started, 3),
-        "run_seconds": round(finished - ready, 3),
-        "config": dataclasses.asdict(config),
+        "run_seconds": round(time.perf_counter() - ready, 3),
         "device": jax.devices()[0].device_kind,
+        "devices": options.devices,
         "versions": _versions(),
     }
     _run_folder.write_summary(folder, summary)
-    title = f"{options.agent.upper()} on {options.env}, seed {options.seed}"
-    _run_folder.write_curve(folder, title, steps, returns)
-    print(f"eval_return {eval_return:.1f} over {_EVAL_EPISODES} greedy episodes; see {folder}")
+    print(f"{_eval.report(returns)}; see {folder}")
+
+
+def _advance(
+    folder: Path,
+    experiment: Experiment,
+    progress: Progress,
+    step: Callable[[Any], Any],
+    seconds: int,
+) -> Progress:
+    """Run the remaining updates. However that ends, the last good state is saved and plotted."""
+    config, path = experiment.task["config"], folder / _run_folder.CHECKPOINT
+    seeds = range(experiment.seed, experiment.seed + experiment.seeds)
+    total, initial = (config.steps_after(n) for n in (config.updates, progress.updates))
+    saved_at = time.monotonic()
+    try:
+        with (
+            _run_folder.metrics_writer(folder, experiment.module.Metrics._fields, seeds) as write,
+            tqdm(total=total, initial=initial, unit="step", unit_scale=True) as bar,
+        ):
+            for metrics in progress.log:
+                write(metrics)
+            while progress.updates < config.updates:
+                state, metrics = step(progress.state)
+                write(metrics := jax.device_get(metrics))
+                _require_finite(experiment, progress.updates, state.params, metrics)
+                progress = progress.advanced(state, metrics)
+                bar.set_postfix_str(f"return {metrics.episode_return.mean():.2f}", refresh=False)
+                bar.update(config.steps_after(progress.updates) - bar.n)
+                if time.monotonic() - saved_at >= seconds:
+                    _progress.save(path, experiment, progress)
+                    saved_at = time.monotonic()
+    finally:
+        _progress.save(path, experiment, progress)
+        if columns := progress.columns():
+            steps, returns = columns["steps"].T, columns["episode_return"].T
+            _run_folder.write_curve(folder, _eval.title(experiment), steps, returns)
+    return progress
+
+
+def _require_finite(experiment: Experiment, good_updates: int, params: Any, metrics: Any) -> None:
+    # An update's last gradient step can spoil the parameters after its last loss was taken.
+    watched = {**metrics._replace(episode_return=None)._asdict(), "a parameter": params}
+    for name, part in watched.items():
+        for x in jax.tree.leaves(part):
+            finite = np.isfinite(np.asarray(x)).reshape(experiment.seeds, -1).all(1)
+            if not finite.all():
+                steps_after = experiment.task["config"].steps_after
+                raise Refusal(
+                    f"{name} turned non-finite in the update that ended at step "
+                    f"{steps_after(good_updates + 1)}, for seed "
+                    f"{experiment.seed + int(finite.argmin())}; "
+                    f"the checkpoint holds step {steps_after(good_updates)}"
+                )
+
+
+def _placement(experiment: Experiment, devices: int) -> dict[str, Any]:
+    """The `mesh` argument, if there is to be one."""
+    if devices == 1:
+        return {}
+    if experiment.agent != "ppo":
+        raise Refusal("--devices is for ppo alone")
+    if devices > jax.device_count():
+        raise Refusal(
+            f"--devices is {devices}, but JAX has {jax.device_count()}; "
+            f"on a CPU, set JAX_NUM_CPU_DEVICES={devices}"
+        )
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:devices]), ("envs",))
+    try:
+        jax.eval_shape(experiment.over_seeds(experiment.module.init, mesh=mesh), experiment.keys(0))
+    except ValueError as error:
+        raise Refusal(str(error)) from None
+    return {"mesh": mesh}
 
 
 def _versions() -> dict[str, str]:

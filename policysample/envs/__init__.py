@@ -1,20 +1,26 @@
 """Environments as pure functions. One call handles one environment; `jax.vmap` handles many."""
 
+from policysample.envs._brax import Brax
 from policysample.envs._cartpole import CartPole
 from policysample.envs._episodes import State
+from policysample.envs._gymnax import Gymnax
 from policysample.envs._pendulum import Pendulum
+from policysample.envs._pgx import Pgx
 from policysample.envs._protocol import Env, Timestep
 from policysample.envs._registry import make, names
 from policysample.envs._specs import Box, Discrete, MultiBinary, MultiDiscrete
 
 __all__ = [
     "Box",
+    "Brax",
     "CartPole",
     "Discrete",
     "Env",
+    "Gymnax",
     "MultiBinary",
     "MultiDiscrete",
     "Pendulum",
+    "Pgx",
     "State",
     "Timestep",
     "make",

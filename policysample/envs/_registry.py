@@ -2,30 +2,38 @@
 
 from collections.abc import Callable
 
+from policysample.envs._brax import Brax
 from policysample.envs._cartpole import CartPole
+from policysample.envs._gymnax import Gymnax
 from policysample.envs._pendulum import Pendulum
+from policysample.envs._pgx import Pgx
 from policysample.envs._protocol import Env
 
-_MAKERS: dict[str, Callable[[], Env]] = {"CartPole-v1": CartPole, "Pendulum-v1": Pendulum}
+_BUILT_IN: dict[str, Callable[[], Env]] = {"CartPole-v1": CartPole, "Pendulum-v1": Pendulum}
+_SUITES: dict[str, Callable[[str], Env]] = {"gymnax": Gymnax, "pgx": Pgx, "brax": Brax}
 
 
 def names() -> tuple[str, ...]:
-    """The names that `make` takes.
+    """The names of the built-in environments.
 
     Example:
         >>> ps.envs.names()
         ('CartPole-v1', 'Pendulum-v1')
     """
-    return tuple(_MAKERS)
+    return tuple(_BUILT_IN)
 
 
 def make(name: str) -> Env:
-    """The environment of this name.
+    """A built-in environment, or `gymnax:NAME`, `pgx:NAME` or `brax:NAME` with that extra.
 
     Example:
         >>> ps.envs.make("CartPole-v1")
         CartPole(time_limit=500)
     """
-    if name not in _MAKERS:
-        raise ValueError(f"envs.make: name must be one of {', '.join(names())}, got {name!r}")
-    return _MAKERS[name]()
+    suite, colon, task = str(name).partition(":")
+    if colon and suite in _SUITES:
+        return _SUITES[suite](task)
+    if name not in _BUILT_IN:
+        choices = ", ".join([*names(), *(f"{suite}:NAME" for suite in _SUITES)])
+        raise ValueError(f"envs.make: name must be one of {choices}, got {name!r}")
+    return _BUILT_IN[name]()

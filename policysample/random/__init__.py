@@ -1,6 +1,6 @@
 """Philox4x32-10 draws that do not depend on the batch size, the device or the sharding."""
 
-from policysample.random._draws import bits, gumbel, normal, uniform
+from policysample.random._draws import bits, gumbel, jax_key, normal, uniform
 from policysample.random._keys import Key, as_stream, fold_in, skip, split, stream
 from policysample.random._stream import Stream
 
@@ -11,6 +11,7 @@ __all__ = [
     "bits",
     "fold_in",
     "gumbel",
+    "jax_key",
     "normal",
     "skip",
     "split",

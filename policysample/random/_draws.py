@@ -38,6 +38,17 @@ def _bits(elements: Elements, dtype: np.dtype) -> Array:
     return (high.astype(jnp.uint64) << 32 | low.astype(jnp.uint64)).astype(dtype)
 
 
+def jax_key(key: Key) -> Array:
+    """A threefry key from the first two words, for code that takes no `Stream`.
+
+    Example:
+        >>> jax.random.uniform(ps.random.jax_key(ps.random.stream(0)), 3).shape
+        (3,)
+    """
+    words = _draw("random.jax_key", _bits, key, 2, jnp.uint32, _INTEGERS)
+    return jax.random.wrap_key_data(words, impl="threefry2x32")
+
+
 def uniform(key: Key, shape: ShapeLike = (), dtype: DTypeLike = jnp.float32) -> Array:
     """Uniform numbers in [0, 1).
 

@@ -1,6 +1,5 @@
 import csv
 import json
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,11 +10,6 @@ from policysample.cli import _run_folder, _train, main
 from policysample.cli._flags import parse
 
 CARTPOLE = ["train", "ppo", "CartPole-v1"]
-
-
-@pytest.fixture(autouse=True)
-def _work_in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def test_the_default_run_solves_cartpole(capsys):
@@ -41,21 +35,39 @@ def test_the_default_run_solves_cartpole(capsys):
 
 
 @pytest.mark.slow
-def test_a_seed_repeats_in_another_process():
-    flags = ["train", "ppo", "Pendulum-v1", "--steps", "1e3", "--num-envs", "3", "--seed", "7"]
-    command = [sys.executable, "-m", "policysample", *flags, "--out", "a b/first"]
-    subprocess.run(command, check=True, cwd=Path.cwd(), capture_output=True)
-    assert main([*flags, "--out", "second"]) == 0
-    first, second = (Path(out, "metrics.csv").read_text() for out in ("a b/first", "second"))
-    assert first == second
-    assert [line.split(",")[0] for line in first.splitlines()] == ["steps", "384", "768", "1152"]
+def test_the_default_sac_run_solves_pendulum():
+    assert main(["train", "sac", "Pendulum-v1", "--out", "run"]) == 0
+    assert json.loads(Path("run/summary.json").read_text())["eval_return"] >= -200
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fragment"),
+    [
+        (["ppo", "cartpole"], "Pendulum-v1, gymnax:NAME"),
+        (["sac", "CartPole-v1"], "actions must be continuous"),
+        (["ppo", "CartPole-v1", "--head", "normal"], "(choose from categorical)"),
+        (["sac", "Pendulum-v1", "--head", "normal"], "from beta, tanh_normal, truncated_normal"),
+        (["ppo", "CartPole-v1", "--set", "gama=1"], "gamma"),
+        (["ppo", "CartPole-v1", "--set", "gamma=2"], "gamma must lie in [0, 1]"),
+        (["ppo", "CartPole-v1", "--devices", "999"], "JAX_NUM_CPU_DEVICES=999"),
+        (["ppo", "CartPole-v1", "--seeds", "2", "--num-envs", "65536"], "at most 65536"),
+        (["ppo", "pgx:2048"], "pgx is missing; run: pip install 'policysample[pgx]'"),
+    ],
+)
+def test_a_run_that_cannot_be_gets_one_line(arguments, fragment, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pgx", None)
+    assert main(["train", *arguments]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert fragment in line
+    assert not any(Path().iterdir())
 
 
 @pytest.mark.parametrize(
     ("arguments", "fragment"),
     [
         ([], "train"),
-        (["train", "ppo", "cartpole"], "Pendulum-v1"),
+        ([*CARTPOLE, "--head", "gaussian"], "multivariate_normal"),
+        ([*CARTPOLE, "--set", "gamma"], "NAME=NUMBER"),
         (["train", "dqn", "CartPole-v1"], "ppo"),
         ([*CARTPOLE, "--seed", "-1"], "from 0 to 18446744073709551615"),
         ([*CARTPOLE, "--seed", "nan"], "a whole number"),

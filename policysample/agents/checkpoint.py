@@ -1,0 +1,187 @@
+"""A pytree of arrays in one safetensors file. It needs the `train` extra.
+
+A tensor's name is its path in the pytree, joined by "/". The header's `policysample` entry is JSON:
+`format_version`, a CRC-32 of each tensor in `checksums`, and the caller's `metadata`.
+"""
+
+import json
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+
+__all__ = ["FORMAT_VERSION", "CheckpointError", "load", "metadata", "save"]
+
+FORMAT_VERSION = 1
+_ENTRY = "policysample"
+_Path = str | os.PathLike[str]
+
+
+class CheckpointError(ValueError):
+    """A file that is cut off, damaged, foreign, too new, or made for another pytree.
+
+    Example:
+        >>> issubclass(ps.agents.checkpoint.CheckpointError, ValueError)
+        True
+    """
+
+
+def save(path: _Path, tree: Any, metadata: Any = None) -> None:
+    """Write `tree`, with any JSON value beside it. `path` is replaced whole or not at all.
+
+    Under `jax.distributed`, every process must call it, and process 0 writes.
+
+    Example:
+        >>> path = getfixture("tmp_path") / "agent.safetensors"
+        >>> ps.agents.checkpoint.save(path, {"weights": jnp.ones(3)})
+        >>> path.exists()
+        True
+    """
+    import safetensors.numpy
+
+    tensors = {name: _on_host(name, leaf) for name, leaf in _named(tree).items()}
+    if jax.process_index():
+        return
+    checksums = {name: _checksum(x) for name, x in tensors.items()}
+    header = {"format_version": FORMAT_VERSION, "checksums": checksums, "metadata": metadata}
+    header["metadata_checksum"] = zlib.crc32(json.dumps(metadata).encode())
+    contents = safetensors.numpy.save(tensors, {_ENTRY: json.dumps(header)})
+    partial = Path(f"{os.fspath(path)}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(contents)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def metadata(path: _Path) -> Any:
+    """The JSON value that was saved beside the arrays, which are not read.
+
+    Example:
+        >>> path = getfixture("tmp_path") / "agent.safetensors"
+        >>> ps.agents.checkpoint.save(path, [], {"step": 7})
+        >>> ps.agents.checkpoint.metadata(path)
+        {'step': 7}
+    """
+    with _open(path) as file:
+        return _header(path, file)["metadata"]
+
+
+def load(path: _Path, like: Any, *, partial: bool = False) -> Any:
+    """The saved arrays, in the structure, shapes, dtypes and shardings of `like`.
+
+    `like` may come from `jax.eval_shape`. With `partial`, it may leave saved arrays out.
+
+    Example:
+        >>> path = getfixture("tmp_path") / "agent.safetensors"
+        >>> ps.agents.checkpoint.save(path, {"weights": jnp.ones(3)})
+        >>> print(ps.agents.checkpoint.load(path, {"weights": jnp.zeros(3)})["weights"])
+        [1. 1. 1.]
+    """
+    wanted = _named(like)
+    with _open(path) as file:
+        checksums, saved = _header(path, file)["checksums"], set(file.keys())
+        if saved != set(checksums):
+            raise _refusal(path, "is damaged: its list of arrays has changed")
+        if missing := sorted(wanted.keys() - saved):
+            raise _refusal(path, f"holds no array {missing[0]!r}")
+        if not partial and (extra := sorted(saved - wanted.keys())):
+            raise _refusal(path, f"holds an array {extra[0]!r} that has no place here")
+        leaves = []
+        for name, leaf in wanted.items():
+            x = file.get_tensor(name)
+            if _checksum(x) != checksums[name]:
+                raise _refusal(path, f"is damaged: {name!r} does not match its checksum")
+            leaves.append(_restored(path, name, x, leaf))
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def _named(tree: Any) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(tree)
+    named = {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
+    if len(named) < len(leaves):
+        raise ValueError("checkpoint: two paths in the pytree have one name, once joined by '/'")
+    return named
+
+
+def _is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _on_host(name: str, leaf: Any) -> np.ndarray:
+    if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):
+        raise TypeError(f"checkpoint.save: {name} must be an array, got {type(leaf).__name__}")
+    x = jax.random.key_data(leaf) if isinstance(leaf, jax.Array) and _is_key(leaf) else leaf
+    if isinstance(x, jax.Array) and not x.is_fully_addressable:
+        x = multihost_utils.process_allgather(x, tiled=True)
+    return np.asarray(x, order="C")
+
+
+def _checksum(x: np.ndarray) -> int:
+    return zlib.crc32(x.reshape(-1).view(np.uint8).data)
+
+
+def _restored(path: _Path, name: str, x: np.ndarray, like: Any) -> Any:
+    expected = jax.eval_shape(jax.random.key_data, like) if _is_key(like) else like
+    expected = expected if hasattr(expected, "dtype") else np.asarray(expected)
+    if (x.shape, x.dtype) != (expected.shape, expected.dtype):
+        found, needed = (f"{y.dtype}{list(y.shape)}" for y in (x, expected))
+        raise _refusal(path, f"holds {name!r} as {found}, where {needed} is needed")
+    if not isinstance(like, jax.Array | jax.ShapeDtypeStruct):
+        return x if hasattr(like, "dtype") else x.item()
+    if like.sharding is None or (len(like.sharding.device_set) == 1 and not _is_committed(like)):
+        array = jnp.asarray(x)
+    else:
+        array = jax.make_array_from_callback(x.shape, like.sharding, x.__getitem__)
+    dtype: Any = like.dtype
+    return jax.random.wrap_key_data(array, dtype=dtype) if _is_key(like) else array
+
+
+def _is_committed(like: Any) -> bool:
+    return getattr(like, "committed", True)
+
+
+def _open(path: _Path) -> Any:
+    import safetensors
+
+    Path(path).open("rb").close()  # For Python's own errors, which name the file.
+    try:
+        return safetensors.safe_open(path, "numpy")
+    except safetensors.SafetensorError as error:
+        raise _refusal(path, f"is cut off, or is not a safetensors file ({error})") from None
+
+
+def _header(path: _Path, file: Any) -> dict[str, Any]:
+    if _ENTRY not in (file.metadata() or {}):
+        raise _refusal(path, "is a safetensors file, but policysample did not write it")
+    try:
+        header = json.loads(file.metadata()[_ENTRY])
+        newer = header["format_version"] > FORMAT_VERSION
+        sound = newer or (
+            header["format_version"] >= 1
+            and isinstance(header["checksums"], dict)
+            and zlib.crc32(json.dumps(header["metadata"]).encode()) == header["metadata_checksum"]
+        )
+    except (ValueError, KeyError, TypeError):
+        sound = False
+    if not sound:
+        raise _refusal(path, "is damaged: its header has changed")
+    if newer:
+        raise _refusal(
+            path,
+            f"has format version {header['format_version']}, and this release reads up to "
+            f"{FORMAT_VERSION}; upgrade policysample",
+        )
+    return header
+
+
+def _refusal(path: _Path, problem: str) -> CheckpointError:
+    return CheckpointError(f"{os.fspath(path)!r} {problem}")

@@ -1,0 +1,41 @@
+"""The adapter for brax."""
+
+from typing import Any
+
+from policysample._arguments import as_count
+from policysample._types import Array, PyTree
+from policysample.envs._adapter import Adapter, Moment, import_suite, require_name
+from policysample.envs._specs import Box
+
+
+class Brax(Adapter):
+    """A brax environment with no wrappers, or the name of one. Actions lie in [-1, 1].
+
+    brax's own wrappers report a time limit as `done`, drop the final observation, and start every
+    episode from one state. So this keeps the time itself, and draws each start afresh.
+
+    Example:
+        >>> ps.envs.Brax("fast").action_spec
+        Box(size=1, low=-1.0, high=1.0)
+    """
+
+    def __init__(self, env: Any, time_limit: int = 1000) -> None:
+        if isinstance(env, str):
+            envs = import_suite("brax.envs")
+            require_name("brax", env, envs._envs)  # It has no public list.
+            env = envs.get_environment(env)
+        if env.unwrapped is not env:
+            raise ValueError(
+                "envs.Brax: env must have no wrappers, which hide how an episode ended; "
+                "use brax.envs.get_environment, not brax.envs.create"
+            )
+        super().__init__(as_count("envs.Brax", "time_limit", time_limit, least=1))
+        self.env, self.action_spec = env, Box(env.action_size, -1.0, 1.0)
+
+    def _start(self, key: Array) -> Moment:
+        state = self.env.reset(key)
+        return Moment(state, state.obs)
+
+    def _move(self, key: Array, state: PyTree, action: Array) -> tuple[Moment, Any, Any, Any]:
+        state = self.env.step(state, action)
+        return Moment(state, state.obs), state.reward, state.done, False

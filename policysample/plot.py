@@ -1,0 +1,169 @@
+"""Pictures of heads and of training. It needs the `plot` extra.
+
+Each function draws on `ax`, or else on pyplot's current axes, and returns it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from policysample._types import ArrayLike, PyTree
+from policysample.heads import Head
+from policysample.ops import log_softmax
+from policysample.random import stream
+
+try:
+    from matplotlib.axes import Axes
+    from matplotlib.ticker import MaxNLocator
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"{error.name} is missing; run: pip install 'policysample[plot]'"
+    ) from None
+
+__all__ = ["density", "ellipses", "learning_curve", "probabilities"]
+
+_MOST_BARS = 256
+
+
+def probabilities(
+    logits: ArrayLike, samples: ArrayLike | None = None, *, ax: Axes | None = None
+) -> Axes:
+    """One row of logits as bars, with the share of `samples` that each class got.
+
+    Example:
+        >>> ps.plot.probabilities([0.0, 1.0, -jnp.inf], samples=[0, 1, 1]).get_ylabel()
+        'probability'
+    """
+    if np.ndim(logits) != 1:
+        raise ValueError(
+            f"plot.probabilities: logits must be one row, got shape {np.shape(logits)}"
+        )
+    heights = np.exp(_numbers(log_softmax(logits)))
+    classes, ax = np.arange(len(heights)), _axes(ax)
+    if len(heights) <= _MOST_BARS:
+        ax.bar(classes, heights, alpha=0.6, label="probability")
+    else:
+        ax.plot(classes, heights, drawstyle="steps-mid", label="probability")
+    if samples is not None:
+        drawn = np.asarray(samples).ravel()
+        if not (drawn.size and np.isin(drawn, classes).all()):
+            raise ValueError(f"plot.probabilities: samples must be classes, 0 to {classes[-1]}")
+        shares = np.bincount(drawn.astype(int), minlength=len(classes)) / drawn.size
+        ax.plot(classes, shares, "k.", label="share of samples")
+        ax.legend()
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set(xlabel="action", ylabel="probability")
+    return ax
+
+
+def density(
+    head: Head, params: PyTree, samples: ArrayLike | None = None, *, ax: Axes | None = None
+) -> Axes:
+    """One continuous distribution with its `samples`: a curve in one dimension, contours in two.
+
+    Example:
+        >>> params = ps.normal.Params(jnp.zeros(1), jnp.zeros(1))
+        >>> ps.plot.density(ps.normal, params).get_ylabel()
+        'density'
+    """
+    spread = np.asarray(head.sample(stream(0), params, shape=2000))
+    if spread.shape[1:] not in ((1,), (2,)) or spread.dtype.kind in "biu":
+        raise ValueError(
+            "plot.density: params must be one continuous distribution in 1 or 2 dimensions, "
+            f"got actions {spread.dtype}{list(spread.shape[1:])}"
+        )
+    size, spread = spread.shape[1], _numbers(spread)
+    drawn = None if samples is None else _numbers(samples).reshape(-1, size)
+    # Inside the range of draws, since a bounded density may be infinite at its ends.
+    low, high = np.quantile(spread, [0.001, 0.999], axis=0)
+    grid = np.linspace(low, high, 400 // size**2)
+    points = np.stack(np.meshgrid(*grid.T), axis=-1)
+    heights = np.exp(_numbers(head.log_prob(params, jax.numpy.asarray(points))))
+    ax = _axes(ax)
+    if size == 1:
+        (line,) = ax.plot(grid[:, 0], heights)
+        if drawn is not None:
+            ax.hist(drawn[:, 0], bins=50, density=True, alpha=0.3, color=line.get_color())
+        ax.set(xlabel="action", ylabel="density")
+    else:
+        if drawn is not None:
+            ax.plot(*drawn.T, ".", markersize=2, alpha=0.3, color="gray", zorder=1)
+        ax.contour(grid[:, 0], grid[:, 1], heights)
+        ax.set(xlabel="action[0]", ylabel="action[1]")
+    return ax
+
+
+def ellipses(
+    mean: ArrayLike, cov: ArrayLike, *, sigmas: Sequence[float] = (1, 2), ax: Axes | None = None
+) -> Axes:
+    """For means `[..., 2]` and covariances `[..., 2, 2]`, the points `sigmas` deviations away.
+
+    Example:
+        >>> print(ps.plot.ellipses([0, 0], [[9, 0], [0, 1]]).lines[-1].get_xdata().max())
+        6.0
+    """
+    means, covs = _numbers(mean), _numbers(cov)
+    if means.shape[-1:] != (2,) or covs.shape != (*means.shape, 2):
+        raise ValueError(
+            "plot.ellipses: mean must be [..., 2] and cov [..., 2, 2], "
+            f"got shapes {means.shape} and {covs.shape}"
+        )
+    values, vectors = np.linalg.eigh(covs.reshape(-1, 2, 2))
+    if not (values[:, 0] >= -1e-6 * values[:, 1]).all():
+        raise ValueError("plot.ellipses: cov must be positive semidefinite")
+    angles, ax = np.linspace(0, 2 * np.pi, 101), _axes(ax)
+    circle = np.stack([np.cos(angles), np.sin(angles)])
+    for centre, root in zip(
+        means.reshape(-1, 2), vectors * np.sqrt(values.clip(0))[:, None], strict=True
+    ):
+        colour = None
+        for sigma in sigmas:
+            (line,) = ax.plot(*(centre[:, None] + sigma * root @ circle), color=colour)
+            colour = line.get_color()
+    ax.set_aspect("equal", adjustable="datalim")
+    return ax
+
+
+def learning_curve(
+    steps: ArrayLike, returns: ArrayLike, *, label: str | None = None, ax: Axes | None = None
+) -> Axes:
+    """Returns `[updates]`, or `[seeds, updates]` as their mean in a band from lowest to highest.
+
+    `steps` is `[updates]`, or has the shape of `returns`, as under `vmap`. NaN is left out.
+
+    Example:
+        >>> ps.plot.learning_curve([10, 20], [[1, 2], [3, 6]]).lines[-1].get_ydata().tolist()
+        [2.0, 4.0]
+    """
+    xs, ys = np.atleast_2d(_numbers(steps), _numbers(returns))
+    if ys.ndim != 2 or xs.shape not in (ys.shape, ys[:1].shape):
+        raise ValueError(
+            "plot.learning_curve: returns must be [updates] or [seeds, updates], and steps fit "
+            f"them, got shapes {_numbers(returns).shape} and {_numbers(steps).shape}"
+        )
+    known, ax = np.ma.masked_invalid(ys), _axes(ax)
+    marker = "." if ys.shape[1] < 30 else None
+    (line,) = ax.plot(xs[0], known.mean(0).filled(np.nan), marker=marker, label=label)
+    if len(ys) > 1:
+        band = (edge.filled(np.nan) for edge in (known.min(0), known.max(0)))
+        ax.fill_between(xs[0], *band, alpha=0.25, color=line.get_color(), linewidth=0)
+    if label is not None:
+        for text in ax.legend().get_texts():
+            text.set_parse_math(False)
+    ax.set(xlabel="environment steps", ylabel="episode return")
+    ax.grid(True, alpha=0.3)
+    return ax
+
+
+def _numbers(x: Any) -> np.ndarray:
+    return np.asarray(x).astype(np.float64)
+
+
+def _axes(ax: Axes | None) -> Axes:
+    if ax is not None:
+        return ax
+    import matplotlib.pyplot  # It chooses a backend, which a caller with an Axes does not need.
+
+    return matplotlib.pyplot.gca()

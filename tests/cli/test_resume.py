@@ -1,0 +1,133 @@
+"""Runs that are stopped, and go on from their checkpoints."""
+
+import csv
+import json
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from policysample.cli import main
+from tests.support import assert_close, assert_equal
+
+# Runs as format version 1 wrote them. They must open in every release, and are never remade.
+VERSION_1 = Path(__file__).parent / "version1"
+TINY = ["--set", "hidden_sizes=4", "--set", "rollout_length=8"]
+RUNS = {
+    "ppo": ["train", "ppo", "CartPole-v1", "--num-envs", "4", *TINY],
+    "sac": [
+        "train",
+        "sac",
+        "Pendulum-v1",
+        "--set",
+        "capacity=300",
+        "--set",
+        "warmup_steps=8",
+        *TINY,
+    ],
+}
+
+
+def rows(folder):
+    return list(csv.DictReader(Path(folder, "metrics.csv").read_text().splitlines()))
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("agent", "steps"), [("ppo", "9600"), ("sac", "2400")])
+def test_a_killed_run_ends_as_an_uninterrupted_one(agent, steps):
+    flags = [*RUNS[agent], "--steps", steps]
+    killed = [*flags, "--out", "a b/killed", "--checkpoint-seconds", "0", "--resume"]
+    command = [sys.executable, "-m", "policysample", *killed]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        log = Path("a b/killed/metrics.csv")
+        while process.poll() is None and not (log.exists() and log.stat().st_size > 3000):
+            time.sleep(0.002)
+        process.kill()
+    assert 0 < len(rows(log.parent)) < 299
+    assert main([*flags[:3], "--out", "a b/killed", "--resume"]) == 0
+    assert main([*flags, "--out", "whole"]) == 0
+    assert json.loads(Path("a b/killed/summary.json").read_text())["resumed_at_step"] > 0
+    assert log.read_bytes() == Path("whole/metrics.csv").read_bytes()
+    found, expected = (load_file(f"{out}/checkpoint.safetensors") for out in (log.parent, "whole"))
+    assert found.keys() == expected.keys()
+    for name in expected:
+        assert_equal(found[name], expected[name])
+
+
+@pytest.mark.parametrize("agent", ["ppo", pytest.param("sac", marks=pytest.mark.slow)])
+def test_a_version_1_run_opens_whole(agent, capsys):
+    folder = shutil.copytree(VERSION_1 / agent, "run")
+    summary, before = json.loads(Path(folder, "summary.json").read_text()), contents(folder)
+    assert main(["eval", folder]) == 0
+    assert_close(float(capsys.readouterr().out.split()[1]), summary["eval_return"], 0.02)
+    assert contents(folder) == before
+    longer = str(2 * summary["steps"])
+    assert main([*RUNS[agent][:3], "--out", folder, "--resume", "--steps", longer]) == 0
+    assert Path(folder, "metrics.csv").read_bytes().startswith(before["metrics.csv"])
+    assert rows(folder)[-1]["steps"] == longer
+
+
+def test_a_diverged_run_stops_and_keeps_its_last_good_state(capsys):
+    folder = Path("runs/ppo-CartPole-v1-seed0")
+    once = ["--set", "epochs=1", "--set", "minibatches=1", "--set", "learning_rate=1e30"]
+    assert main([*RUNS["ppo"], *once]) == 1
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert "value_loss turned non-finite in the update that ended at step 64, for seed 0" in message
+    assert "the checkpoint holds step 32" in message
+    saved = load_file(folder / "checkpoint.safetensors")
+    assert saved["state/updates"] == 1
+    assert all(np.isfinite(x).all() for name, x in saved.items() if name.startswith("state"))
+    assert not (folder / "summary.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "fragment"),
+    [
+        (["--seed", "9"], "has seed 0, and cannot go on with 9"),
+        (["--set", "gamma=0.5"], "has gamma 0.99"),
+        (["--steps", "1"], "beyond --steps"),
+    ],
+)
+def test_a_run_goes_on_only_as_it_began(flags, fragment, capsys):
+    before = contents(shutil.copytree(VERSION_1 / "ppo", "runs/ppo-CartPole-v1-seed0-2"))
+    out = ["--out", "runs/ppo-CartPole-v1-seed0-2"] if "--seed" in flags else []
+    assert main([*RUNS["ppo"][:3], "--resume", *flags, *out]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert fragment in line
+    assert contents("runs/ppo-CartPole-v1-seed0-2") == before
+
+
+@pytest.mark.parametrize("command", [["eval", "run"], [*RUNS["ppo"], "--resume", "--out", "run"]])
+@pytest.mark.parametrize("is_deleted", [False, True])
+def test_a_broken_run_is_left_as_it_is(command, is_deleted, capsys):
+    path = Path(shutil.copytree(VERSION_1 / "ppo", "run"), "checkpoint.safetensors")
+    path.write_bytes(path.read_bytes()[:-10])
+    if is_deleted:
+        path.unlink()
+    before = contents("run")
+    assert main(command) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "checkpoint.safetensors" in line
+    assert is_deleted or "cut off" in line
+    assert contents("run") == before
+
+
+@pytest.mark.slow
+def test_seeds_on_two_devices_equal_a_single_run(capsys):
+    flags = [*RUNS["ppo"], "--steps", "128"]
+    assert main([*flags, "--seed", "5", "--seeds", "2", "--devices", "2", "--out", "both"]) == 0
+    assert "seeds from" in capsys.readouterr().out
+    assert main([*flags, "--seed", "6", "--out", "one"]) == 0
+    both, one = ([[*map(float, row.values())] for row in rows(out)] for out in ("both", "one"))
+    assert_close(both[1::2], one, 1e-4)
+    assert both[0] != both[1]
+    assert len(json.loads(Path("both/summary.json").read_text())["eval_returns"]) == 2

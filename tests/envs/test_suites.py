@@ -1,0 +1,134 @@
+"""Each adapter against its package, driven by hand."""
+
+import sys
+
+import brax.envs
+import gymnax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pgx
+import pytest
+from jax import lax
+
+import policysample as ps
+from policysample.agents import ppo, rollout
+from tests.support import assert_close, assert_equal, quick_jit, raises
+
+KEY = ps.random.stream(0)
+
+
+@pytest.fixture(autouse=True)
+def _allow_what_the_suites_do():
+    with jax.numpy_rank_promotion("allow"):
+        yield
+
+
+def play(env, act, steps, count=1):
+    """Each step's state before, action and timestep, as `[steps, count, ...]`."""
+
+    def step(envs, key):
+        action = act(key, envs.timestep)
+        after = rollout.step(key, env, envs, action)
+        return after, (envs.state[0], action, after.timestep)
+
+    def run(key):
+        return lax.scan(step, rollout.reset(key, env, count), ps.random.split(key, steps))[1]
+
+    return quick_jit(run)(KEY)
+
+
+def test_gymnax_tells_a_time_limit_from_a_fall():
+    inner, params = gymnax.make("CartPole-v1")
+    env = ps.envs.Gymnax(inner, params.replace(max_steps_in_episode=9))
+    before, _, seen = play(env, lambda *_: jnp.zeros(32, int), 9, 32)
+    expected = jax.vmap(jax.vmap(lambda s: inner.step_env(jax.random.key(0), s, 0, params)))(before)
+    assert_close(seen.final_obs, expected[0])
+    assert_equal(seen.terminated, expected[3])
+    assert_equal(seen.truncated, before.time == 8)
+    for fell in (True, False):  # A fall on the last step is a termination still.
+        assert (seen.truncated & (seen.terminated == fell)).any()
+    ended = seen.terminated | seen.truncated
+    assert (np.abs(seen.obs[ended]) <= 0.05).all()
+    assert_equal(seen.obs[~ended], seen.final_obs[~ended])
+
+
+def test_gymnax_boxes_keep_their_bounds():
+    env = ps.envs.make("gymnax:Pendulum-v1")
+    assert env.action_spec == ps.envs.Box(1, (-2.0,), (2.0,))
+    _, _, seen = play(env, lambda *_: jnp.ones((1, 1)), 200)
+    assert not seen.terminated.any()
+    assert_equal(np.flatnonzero(seen.truncated), [199])
+
+
+def random_move(key, timestep):
+    return ps.categorical.sample(key, ps.logits.mask(0.0 * timestep.legal, timestep.legal))
+
+
+def test_pgx_is_seen_from_the_agents_side():
+    before, action, seen = play(ps.envs.make("pgx:tic_tac_toe"), random_move, 30, 16)
+    assert (before.current_player == 0).all()
+    assert_equal(seen.legal, ~np.asarray(seen.obs).any(-1).reshape(30, 16, 9))
+    boards = np.asarray(seen.final_obs).reshape(-1, 9, 2)
+    assert boards[np.arange(len(boards)), action.ravel(), 0].all()
+    cells = np.arange(9).reshape(3, 3)
+    lines = [*cells, *cells.T, cells.diagonal(), cells[::-1].diagonal()]
+    won, lost = boards[:, lines].all(2).any(1).T
+    assert_equal(seen.reward.ravel(), 1.0 * won - lost)
+    assert_equal(seen.terminated.ravel(), won | lost | boards.any(-1).all(-1))
+    assert won.any()
+    assert lost.any()
+
+
+def test_pgx_never_starts_a_game_that_is_over():
+    before, _, seen = play(ps.envs.Pgx(pgx.make("leduc_holdem"), time_limit=1), random_move, 4, 32)
+    assert not before.terminated.any()
+    assert seen.truncated.all()
+    assert not seen.terminated.all()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Brax System")
+def test_brax_keeps_the_final_observation():
+    inner = brax.envs.get_environment("inverted_pendulum", backend="spring")
+    pushes = jnp.array([[0.0], [5.0]])
+    before, _, seen = play(ps.envs.Brax(inner, time_limit=12), lambda *_: pushes, 12, 2)
+    expected = quick_jit(jax.vmap(jax.vmap(lambda s, a: inner.step(s, a.clip(-1, 1))), (0, None)))(
+        before, pushes
+    )
+    assert_close(seen.final_obs, expected.obs, 1e-4)
+    assert_equal(seen.terminated, expected.done > 0)
+    assert_equal(seen.terminated.any(0), [False, True])
+    assert_equal(seen.truncated[:, 0], np.arange(12) == 11)
+    assert (seen.obs[-1, 0] != before.obs[0, 0]).all()  # Not the first episode's start again.
+    assert (np.abs(seen.obs[seen.terminated]) < 0.02).all()
+
+
+@pytest.mark.slow
+def test_ppo_beats_random_play_with_no_illegal_move():
+    env = ps.envs.make("pgx:tic_tac_toe")
+    config = ppo.Config(total_steps=40_000, rollout_length=16, minibatches=2, learning_rate=5e-3)
+
+    def run(key):
+        state, _ = ppo.train(key, env, config)
+        steps = ppo.collect(key, state, env, config)[1]
+        legal = ps.gather(1.0 * steps.legal, steps.action)
+        return ppo.evaluate(key, state, env, config, episodes=400).mean(), legal.min()
+
+    mean_return, least_legal = quick_jit(run)(KEY)
+    assert mean_return > 0.5  # Random play earns 0, by symmetry.
+    assert least_legal == 1
+
+
+@pytest.mark.parametrize("suite", ["gymnax", "pgx", "brax"])
+def test_errors_name_the_choices_and_the_extra(suite, monkeypatch):
+    with raises(ValueError, f"{suite} has no 'nope'; choose from"):
+        ps.envs.make(f"{suite}:nope")
+    monkeypatch.setitem(sys.modules, {"brax": "brax.envs"}.get(suite, suite), None)
+    with raises(ModuleNotFoundError, f"pip install 'policysample[{suite}]'"):
+        ps.envs.make(f"{suite}:nope")
+
+
+def test_a_wrapped_brax_environment_is_refused():
+    with raises(ValueError, "no wrappers"):
+        ps.envs.Brax(brax.envs.create("fast"))
