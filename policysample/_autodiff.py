@@ -43,7 +43,7 @@ def forward_mode(f: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
     JAX refuses forward mode through any `custom_vjp`. `jax.hessian` and `jax.jvp(jax.grad(f))`
     need no help. Pass whatever is differentiated as an argument, not through a closure.
 
-    Example:
+    Examples:
         >>> f = ps.forward_mode(ps.log_softmax)
         >>> print(jax.jvp(f, (jnp.zeros(2),), (jnp.array([1.0, 0.0]),))[1])
         [ 0.5 -0.5]

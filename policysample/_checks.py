@@ -23,7 +23,7 @@ _first_failure: dict[int, str] = {}
 class CheckError(ValueError):
     """A wrong value, found under `checked`.
 
-    Example:
+    Examples:
         >>> issubclass(ps.CheckError, ValueError)
         True
     """
@@ -39,7 +39,7 @@ def checked(f: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
     Raises:
         CheckError: from the returned function, naming the cause and the place.
 
-    Example:
+    Examples:
         >>> ps.checked(jax.jit(ps.gather))(jnp.zeros((2, 3)), jnp.array([0, 3]))
         Traceback (most recent call last):
         policysample._checks.CheckError: gather: index 3 is out of range for 3 entries

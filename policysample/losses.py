@@ -44,7 +44,7 @@ def ppo_policy(
     before the exponential, so a clipped sample has a zero gradient however large its ratio.
     A negative clip gives NaN.
 
-    Example:
+    Examples:
         >>> print(ps.losses.ppo_policy([0.0, 0.0], [0.0, -200.0], [2.0, 2.0], clip=0.5))
         [-2. -3.]
     """
@@ -72,7 +72,7 @@ def ppo_value(
 
     `clipped` is `values`, kept within `clip` of `old_values`. A negative clip gives NaN.
 
-    Example:
+    Examples:
         >>> print(ps.losses.ppo_value([3.0], [4.0], old_values=[1.0], clip=1.0))
         [2.]
     """
@@ -103,7 +103,7 @@ def sac_target(
     `next_q` is the smallest target critic's value of a fresh action at the next observation, before
     any reset. A termination drops the second term, whatever it holds. A time limit is none.
 
-    Example:
+    Examples:
         >>> print(ps.losses.sac_target(
         ...     rewards=[1, 1], next_q=[4, 4], next_log_prob=[-2, -2], terminated=[0, 1],
         ...     gamma=0.5, alpha=1.0))
@@ -122,7 +122,7 @@ def sac_target(
 def sac_critic(q: ArrayLike, targets: ArrayLike) -> Array:
     """Half the squared error of one critic. Only `q` gets a gradient.
 
-    Example:
+    Examples:
         >>> print(ps.losses.sac_critic([3.0], [1.0]))
         [2.]
     """
@@ -136,7 +136,7 @@ def sac_actor(log_prob: ArrayLike, q: ArrayLike, *, alpha: ArrayLike) -> Array:
     `q` keeps its gradient, which reaches the actor through the action. So differentiate this with
     respect to the actor's parameters alone.
 
-    Example:
+    Examples:
         >>> print(ps.losses.sac_actor([-2.0], [3.0], alpha=0.5))
         [-4.]
     """
@@ -154,7 +154,7 @@ def sac_temperature(
 
     Descent raises the temperature while the entropy is below its target.
 
-    Example:
+    Examples:
         >>> print(ps.losses.sac_temperature(0.0, [3.0], target_entropy=-1.0))
         [-2.]
     """
@@ -174,7 +174,7 @@ def kl_k1(log_p: ArrayLike, log_q: ArrayLike) -> Array:
     In all three estimators, both arguments get the plain gradient of the formula. It does not
     account for how `p` drew the action. An infinite `kl_k2` or `kl_k3` has a zero gradient.
 
-    Example:
+    Examples:
         >>> print(ps.losses.kl_k1([-1.0], [-3.0]))
         [2.]
     """
@@ -184,7 +184,7 @@ def kl_k1(log_p: ArrayLike, log_q: ArrayLike) -> Array:
 def kl_k2(log_p: ArrayLike, log_q: ArrayLike) -> Array:
     """`(log_p - log_q)**2 / 2`: as `kl_k1`, but never negative, and biased unless `q` is near `p`.
 
-    Example:
+    Examples:
         >>> print(ps.losses.kl_k2([-1.0], [-4.0]))
         [4.5]
     """
@@ -196,7 +196,7 @@ def kl_k3(log_p: ArrayLike, log_q: ArrayLike) -> Array:
 
     It is unbiased if `p` allows every action that `q` does.
 
-    Example:
+    Examples:
         >>> print(f"{ps.losses.kl_k3(0.0, 1e-6):.3e}")
         5.000e-13
     """

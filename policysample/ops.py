@@ -21,7 +21,7 @@ def log_softmax(x: ArrayLike, *, axis: int = -1) -> Array:
     A `-inf` entry stays `-inf`: its gradient is zero and its cotangent is dropped. That holds for
     a whole row of them too. A row that holds NaN or `+inf` comes back all NaN.
 
-    Example:
+    Examples:
         >>> print(jnp.exp(ps.log_softmax([1e9, 1e9, -jnp.inf])))
         [0.5 0.5 0. ]
     """
@@ -71,7 +71,7 @@ def gather(x: ArrayLike, index: ArrayLike, *, axis: int = -1) -> Array:
     `index` has the shape of `x` without `axis`. An index out of range, a negative one included,
     gives NaN and a zero gradient. Integer `x` therefore comes back as float32.
 
-    Example:
+    Examples:
         >>> print(ps.gather([[10, 20, 30], [40, 50, 60]], [2, -1]))
         [30. nan]
     """
@@ -124,7 +124,7 @@ def argmax(x: ArrayLike, *, axis: int = -1) -> Array:
 
     A row with nothing above `-inf` gives 0.
 
-    Example:
+    Examples:
         >>> print(ps.argmax([1, jnp.nan, 3, 3]))
         2
     """
@@ -142,7 +142,7 @@ def _argmax(x: Array, axis: int) -> Array:
 def max(x: ArrayLike, *, axis: int = -1) -> Array:
     """`gather(x, argmax(x))`: the largest entry, with the whole gradient on the first of a tie.
 
-    Example:
+    Examples:
         >>> print(jax.grad(ps.max)(jnp.array([2.0, 2.0, 1.0])))
         [1. 0. 0.]
     """

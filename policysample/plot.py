@@ -32,7 +32,7 @@ def probabilities(
 ) -> Axes:
     """One row of logits as bars, with the share of `samples` that each class got.
 
-    Example:
+    Examples:
         >>> ps.plot.probabilities([0.0, 1.0, -jnp.inf], samples=[0, 1, 1]).get_ylabel()
         'probability'
     """
@@ -63,7 +63,7 @@ def density(
 ) -> Axes:
     """One continuous distribution with its `samples`: a curve in one dimension, contours in two.
 
-    Example:
+    Examples:
         >>> params = ps.normal.Params(jnp.zeros(1), jnp.zeros(1))
         >>> ps.plot.density(ps.normal, params).get_ylabel()
         'density'
@@ -100,7 +100,7 @@ def ellipses(
 ) -> Axes:
     """For means `[..., 2]` and covariances `[..., 2, 2]`, the points `sigmas` deviations away.
 
-    Example:
+    Examples:
         >>> print(ps.plot.ellipses([0, 0], [[9, 0], [0, 1]]).lines[-1].get_xdata().max())
         6.0
     """
@@ -133,7 +133,7 @@ def learning_curve(
 
     `steps` is `[updates]`, or has the shape of `returns`, as under `vmap`. NaN is left out.
 
-    Example:
+    Examples:
         >>> ps.plot.learning_curve([10, 20], [[1, 2], [3, 6]]).lines[-1].get_ydata().tolist()
         [2.0, 4.0]
     """

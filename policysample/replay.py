@@ -14,6 +14,7 @@ from jax import lax
 from policysample import lazy, random
 from policysample._arguments import as_array, as_count, as_flags, as_float
 from policysample._checks import check
+from policysample._sharding import partitioned_by_xla, spec_of
 from policysample._types import Array, ArrayLike, PyTree
 
 __all__ = ["Batch", "Buffer", "add", "init", "sample", "size"]
@@ -35,7 +36,7 @@ class _Steps(NamedTuple):
 class Buffer(NamedTuple):
     """What `init` makes. `added` counts the calls of `add`; the other fields are private.
 
-    Example:
+    Examples:
         >>> print(ps.replay.init(obs=jnp.zeros((8, 3)), action=jnp.zeros(8), capacity=800).added)
         0
     """
@@ -59,7 +60,7 @@ class Batch(NamedTuple):
         next_obs: what the window led to. A terminal observation is not stored, as nothing is
             bootstrapped from it: the one before it stands in.
 
-    Example:
+    Examples:
         >>> ps.replay.Batch._fields
         ('obs', 'action', 'reward', 'discount', 'terminated', 'next_obs')
     """
@@ -79,13 +80,14 @@ def init(*, obs: PyTree, action: PyTree, capacity: int) -> Buffer:
     of which only the shapes and dtypes count. If time limits cut off more than one step in 16,
     their final observations take the room of the oldest steps.
 
-    Example:
+    Examples:
         >>> buffer = ps.replay.init(obs=jnp.zeros((8, 3)), action=jnp.zeros(8, int), capacity=800)
         >>> print(ps.replay.size(buffer))
         0
     """
     function = "replay.init"
     capacity = as_count(function, "capacity", capacity, least=1)
+    obs, action = (np.asarray(x) if _is_list_of_numbers(x) else x for x in (obs, action))
     shapes = [np.shape(x) for x in jax.tree.leaves((obs, action))]
     if len({shape[:1] for shape in shapes}) != 1 or shapes[0][:1] in ((), (0,)):
         raise ValueError(
@@ -113,6 +115,10 @@ def init(*, obs: PyTree, action: PyTree, capacity: int) -> Buffer:
     )
 
 
+def _is_list_of_numbers(x: PyTree) -> bool:
+    return isinstance(x, list) and all(map(np.isscalar, jax.tree.leaves(x)))
+
+
 def add(
     buffer: Buffer,
     *,
@@ -129,7 +135,7 @@ def add(
     must follow on from it. Inside `scan`, or a `jit` that donates the buffer, this writes in
     place, at a cost that does not depend on the capacity. Elsewhere JAX copies the buffer.
 
-    Example:
+    Examples:
         >>> obs, no = jnp.zeros((8, 3)), jnp.zeros(8, bool)
         >>> buffer = ps.replay.init(obs=obs, action=no, capacity=800)
         >>> buffer = ps.replay.add(buffer, obs=obs, action=no, reward=jnp.ones(8),
@@ -175,6 +181,10 @@ def _like(name: str, given: PyTree, stored: PyTree) -> PyTree:
 
 @jax.jit
 def _add(buffer: Buffer, *step: Any) -> Buffer:
+    return partitioned_by_xla(_write, buffer, *step, out_specs=jax.tree.map(spec_of, buffer))
+
+
+def _write(buffer: Buffer, *step: Any) -> Buffer:
     obs, action, reward, terminated, truncated, final_obs = step
     length, envs = buffer.steps.reward.shape
     ending = jnp.where(terminated > 0, _TERMINATED, truncated * _TRUNCATED)
@@ -203,7 +213,7 @@ def size(buffer: Buffer, *, n_step: int = 1, frames: int | None = None) -> Array
 
     A step counts once `n_step` later ones have been added, and while its frames are all kept.
 
-    Example:
+    Examples:
         >>> buffer = ps.replay.init(obs=jnp.zeros((8, 3)), action=jnp.zeros(8), capacity=800)
         >>> print(ps.replay.size(buffer, n_step=3) >= 256)
         False
@@ -225,7 +235,7 @@ def sample(
 
     While `size` is 0, every row is marked: its reward, its discount and all other floats are NaN.
 
-    Example:
+    Examples:
         >>> buffer = ps.replay.init(obs=jnp.zeros((8, 3)), action=jnp.zeros(8), capacity=800)
         >>> batch = ps.replay.sample(jax.random.key(0), buffer, 2, gamma=0.99, frames=4)
         >>> batch.obs.shape, batch.reward.tolist()

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+import jax
 import pytest
 
 import policysample as ps
@@ -30,7 +31,7 @@ import sys, jax
 settings = dict(jax.config.values)
 import policysample
 assert dict(jax.config.values) == settings
-assert not {"optax", "matplotlib", "tqdm", "gymnasium"} & set(sys.modules)
+assert not {"optax", "matplotlib", "tqdm", "gymnasium", "safetensors", "h5py"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # JAX refuses this once a backend has started.
 assert policysample.agents.ppo.train
 """
@@ -40,6 +41,11 @@ assert policysample.agents.ppo.train
 def test_every_public_name_is_documented_with_an_example():
     for module in (ps, ps.agents, ps.plot):
         assert not [name for name, x in public_objects(module) if ">>>" not in (x.__doc__ or "")]
+
+
+def test_the_reference_lists_every_public_module_and_name():
+    listed = set(re.findall(r"::: policysample\.(\S+)", (ROOT / "docs" / "api.md").read_text()))
+    assert listed == {*ps.__all__, "plot", *(f"agents.{name}" for name in ps.agents.__all__)}
 
 
 def test_agents_use_only_the_public_api():
@@ -55,7 +61,11 @@ def test_agents_use_only_the_public_api():
 )
 def test_the_manuals_examples_run_and_its_links_lead_somewhere(page):
     text, names = page.read_text(encoding="utf-8"), {}
-    for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(example, names)
+    if page.stem == "flax":
+        pytest.importorskip("flax.nnx", exc_type=ImportError, reason="it lags the newest JAX")
+    # Network libraries broadcast their biases.
+    with jax.numpy_rank_promotion("allow" if page.stem in ("flax", "equinox") else "raise"):
+        for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+            exec(example, names)
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists(), target

@@ -30,7 +30,7 @@ class Config:
         entropy_weight: the weight of the entropy bonus.
         reward_scale: multiplies the rewards that are learned from, but not those reported.
 
-    Example:
+    Examples:
         >>> ps.agents.ppo.Config(total_steps=10_000, num_envs=8).updates
         10
     """

@@ -31,7 +31,7 @@ class Config:
         target_entropy: for each dimension of the action, with its bounds scaled to [-1, 1].
         reward_scale: multiplies the rewards that are learned from, but not those reported.
 
-    Example:
+    Examples:
         >>> ps.agents.sac.Config(total_steps=2000).updates
         4
     """

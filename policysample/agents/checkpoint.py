@@ -25,7 +25,7 @@ _Path = str | os.PathLike[str]
 class CheckpointError(ValueError):
     """A file that is cut off, damaged, foreign, too new, or made for another pytree.
 
-    Example:
+    Examples:
         >>> issubclass(ps.agents.checkpoint.CheckpointError, ValueError)
         True
     """
@@ -36,7 +36,7 @@ def save(path: _Path, tree: Any, metadata: Any = None) -> None:
 
     Under `jax.distributed`, every process must call it, and process 0 writes.
 
-    Example:
+    Examples:
         >>> path = getfixture("tmp_path") / "agent.safetensors"
         >>> ps.agents.checkpoint.save(path, {"weights": jnp.ones(3)})
         >>> path.exists()
@@ -65,7 +65,7 @@ def save(path: _Path, tree: Any, metadata: Any = None) -> None:
 def metadata(path: _Path) -> Any:
     """The JSON value that was saved beside the arrays, which are not read.
 
-    Example:
+    Examples:
         >>> path = getfixture("tmp_path") / "agent.safetensors"
         >>> ps.agents.checkpoint.save(path, [], {"step": 7})
         >>> ps.agents.checkpoint.metadata(path)
@@ -80,7 +80,7 @@ def load(path: _Path, like: Any, *, partial: bool = False) -> Any:
 
     `like` may come from `jax.eval_shape`. With `partial`, it may leave saved arrays out.
 
-    Example:
+    Examples:
         >>> path = getfixture("tmp_path") / "agent.safetensors"
         >>> ps.agents.checkpoint.save(path, {"weights": jnp.ones(3)})
         >>> print(ps.agents.checkpoint.load(path, {"weights": jnp.zeros(3)})["weights"])

@@ -18,7 +18,7 @@ Activation = Callable[[jax.Array], jax.Array]
 class Layer(NamedTuple):
     """Weights `[inputs, outputs]` and a bias `[outputs]`.
 
-    Example:
+    Examples:
         >>> layer = ps.agents.networks.Layer(jnp.eye(2), jnp.ones(2))
         >>> print(ps.agents.networks.apply([layer], jnp.zeros((1, 2))))
         [[1. 1.]]
@@ -33,7 +33,7 @@ def init(key: random.Key, sizes: Sequence[int], *, output_scale: float = 1.0) ->
 
     The last layer's weights are multiplied by `output_scale`.
 
-    Example:
+    Examples:
         >>> layers = ps.agents.networks.init(jax.random.key(0), [4, 8, 2])
         >>> [layer.weights.shape for layer in layers]
         [(4, 8), (8, 2)]
@@ -54,7 +54,7 @@ def apply(
 ) -> jax.Array:
     """Outputs `[B, outputs]` for observations `[B, ...]`, with `activation` between the layers.
 
-    Example:
+    Examples:
         >>> layers = ps.agents.networks.init(jax.random.key(0), [4, 8, 2])
         >>> ps.agents.networks.apply(layers, jnp.zeros((5, 2, 2))).shape
         (5, 2)

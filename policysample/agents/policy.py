@@ -26,7 +26,7 @@ _DEFAULT_HEADS: dict[type, Head] = {
 class Policy(NamedTuple):
     """A head, the action space that it is used for, and the actor's activation.
 
-    Example:
+    Examples:
         >>> ps.agents.policy.for_actions(ps.envs.Discrete(3)).head is ps.categorical
         True
     """
@@ -71,7 +71,7 @@ def for_actions(
     needs, in a `Composite` if they are nested. A `Box` with no finite bound gets `normal`, and one
     with some gets `truncated_normal`.
 
-    Example:
+    Examples:
         >>> ps.agents.policy.for_actions(ps.envs.Box(3, -1.0, 1.0)).output_size
         6
     """

@@ -40,7 +40,7 @@ __all__ = [
 class Params(NamedTuple):
     """The two networks.
 
-    Example:
+    Examples:
         >>> ps.agents.ppo.Params._fields
         ('actor', 'critic')
     """
@@ -52,7 +52,7 @@ class Params(NamedTuple):
 class State(NamedTuple):
     """All that changes in training.
 
-    Example:
+    Examples:
         >>> ps.agents.ppo.State._fields
         ('params', 'optimiser', 'envs', 'updates')
     """
@@ -76,7 +76,7 @@ class Metrics(NamedTuple):
         approx_kl: an estimate of KL(rollout policy || policy).
         clip_fraction: the share of probability ratios outside the clip range.
 
-    Example:
+    Examples:
         >>> ps.agents.ppo.Metrics._fields[:3]
         ('steps', 'episodes', 'episode_return')
     """
@@ -94,7 +94,7 @@ class Metrics(NamedTuple):
 class Batch(NamedTuple):
     """Steps of a rollout, with what the policy and the critic of that time made of them.
 
-    Example:
+    Examples:
         >>> ps.agents.ppo.Batch._fields
         ('obs', 'legal', 'action', 'log_prob', 'value', 'advantage')
     """
@@ -112,7 +112,7 @@ def train(
 ) -> tuple[State, Metrics]:
     """`init`, then `config.updates` times `step`, all with this key. Metrics are `[updates]`.
 
-    Example:
+    Examples:
         >>> ppo = ps.agents.ppo
         >>> train = lambda key: ppo.train(key, ps.envs.CartPole(), ppo.Config(total_steps=8192))
         >>> seeds = ps.random.split(jax.random.key(0), 3)
@@ -127,7 +127,7 @@ def train(
 def make_policy(env: Env, config: Config) -> Policy:
     """The policy for this environment, or a `ValueError` if the head does not fit its actions.
 
-    Example:
+    Examples:
         >>> ps.agents.ppo.make_policy(ps.envs.CartPole(), ps.agents.ppo.Config()).output_size
         2
     """
@@ -137,7 +137,7 @@ def make_policy(env: Env, config: Config) -> Policy:
 def init(key: random.Key, env: Env, config: Config, *, mesh: Mesh | None = None) -> State:
     """Fresh networks, and environments at the start of an episode.
 
-    Example:
+    Examples:
         >>> init = lambda key: ps.agents.ppo.init(key, ps.envs.CartPole(), ps.agents.ppo.Config())
         >>> jax.eval_shape(init, jax.random.key(0)).envs.timestep.obs.shape
         (32, 4)
@@ -160,7 +160,7 @@ def step(
 ) -> tuple[State, Metrics]:
     """One rollout and one update. The update count is folded into `key`, so one key will do.
 
-    Example:
+    Examples:
         >>> ppo, task = ps.agents.ppo, (ps.envs.CartPole(), ps.agents.ppo.Config())
         >>> first = lambda key: ppo.step(key, ppo.init(key, *task), *task)
         >>> jax.eval_shape(first, jax.random.key(0))[1].entropy.shape
@@ -198,7 +198,7 @@ def evaluate(
 ) -> jax.Array:
     """The returns of `episodes` fresh episodes, with greedy actions. It reads `state.params` alone.
 
-    Example:
+    Examples:
         >>> ppo, task = ps.agents.ppo, (ps.envs.CartPole(), ps.agents.ppo.Config())
         >>> untrained = lambda key: ppo.evaluate(key, ppo.init(key, *task), *task, episodes=8)
         >>> jax.eval_shape(untrained, jax.random.key(0)).shape
@@ -213,7 +213,7 @@ def collect(
 ) -> tuple[rollout.Envs, Batch]:
     """The environments after one rollout, and its steps as `[rollout_length, num_envs, ...]`.
 
-    Example:
+    Examples:
         >>> ppo, task = ps.agents.ppo, (ps.envs.CartPole(), ps.agents.ppo.Config())
         >>> first = lambda key: ppo.collect(key, ppo.init(key, *task), *task)
         >>> jax.eval_shape(first, jax.random.key(0))[1].obs.shape
@@ -257,7 +257,7 @@ def loss(
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     """The loss on a minibatch `[B, ...]`, and the last five figures of `Metrics`.
 
-    Example:
+    Examples:
         >>> ppo, task = ps.agents.ppo, (ps.envs.CartPole(), ps.agents.ppo.Config())
         >>> def first_loss(key):
         ...     state = ppo.init(key, *task)

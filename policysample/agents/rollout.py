@@ -16,7 +16,7 @@ __all__ = ["Envs", "evaluate", "reset", "step"]
 class Envs(NamedTuple):
     """A batch of environments, with each one's return so far and in its last whole episode.
 
-    Example:
+    Examples:
         >>> print(ps.agents.rollout.reset(jax.random.key(0), ps.envs.CartPole(), 2).episodes)
         [0 0]
     """
@@ -35,7 +35,7 @@ class Envs(NamedTuple):
 def reset(key: random.Key, env: Env, count: int) -> Envs:
     """Start `count` environments. Environment `i` starts the same way whatever the count.
 
-    Example:
+    Examples:
         >>> ps.agents.rollout.reset(jax.random.key(0), ps.envs.CartPole(), 8).timestep.obs.shape
         (8, 4)
     """
@@ -47,7 +47,7 @@ def reset(key: random.Key, env: Env, count: int) -> Envs:
 def step(key: random.Key, env: Env, envs: Envs, actions: Any) -> Envs:
     """Take one action in each environment.
 
-    Example:
+    Examples:
         >>> env, key = ps.envs.CartPole(), jax.random.key(0)
         >>> envs = ps.agents.rollout.reset(key, env, 2)
         >>> print(ps.agents.rollout.step(key, env, envs, jnp.array([0, 1])).running_return)
@@ -79,7 +79,7 @@ def evaluate(
     Each environment counts its first episode alone, so short episodes get no extra weight.
     One that has not ended after `max_steps` counts what it has earned by then.
 
-    Example:
+    Examples:
         >>> push_left = lambda timestep: jnp.zeros(len(timestep.obs), int)
         >>> returns = ps.agents.rollout.evaluate(jax.random.key(0), ps.envs.CartPole(), push_left)
         >>> bool(returns.max() < 12)

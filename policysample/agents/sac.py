@@ -37,7 +37,7 @@ _Critics = tuple[list[networks.Layer], list[networks.Layer]]
 class Params(NamedTuple):
     """All that is learned.
 
-    Example:
+    Examples:
         >>> ps.agents.sac.Params._fields
         ('actor', 'critics', 'log_alpha')
     """
@@ -50,7 +50,7 @@ class Params(NamedTuple):
 class State(NamedTuple):
     """All that changes in training.
 
-    Example:
+    Examples:
         >>> ps.agents.sac.State._fields
         ('params', 'target_critics', 'optimiser', 'envs', 'buffer', 'updates')
     """
@@ -75,7 +75,7 @@ class Metrics(NamedTuple):
         entropy: an estimate of the policy's, in nats.
         alpha: the temperature.
 
-    Example:
+    Examples:
         >>> ps.agents.sac.Metrics._fields[:3]
         ('steps', 'episodes', 'episode_return')
     """
@@ -92,7 +92,7 @@ class Metrics(NamedTuple):
 def train(key: random.Key, env: Env, config: Config) -> tuple[State, Metrics]:
     """`init`, then `config.updates` times `step`, all with this key. Metrics are `[updates]`.
 
-    Example:
+    Examples:
         >>> sac = ps.agents.sac
         >>> train = lambda key: sac.train(key, ps.envs.Pendulum(), sac.Config())
         >>> jax.eval_shape(train, jax.random.key(0))[1].episode_return.shape
@@ -105,7 +105,7 @@ def train(key: random.Key, env: Env, config: Config) -> tuple[State, Metrics]:
 def make_policy(env: Env, config: Config) -> Policy:
     """The policy for this environment, or a `ValueError` if the head does not suit SAC there.
 
-    Example:
+    Examples:
         >>> ps.agents.sac.make_policy(ps.envs.Pendulum(), ps.agents.sac.Config()).output_size
         2
     """
@@ -121,7 +121,7 @@ def make_policy(env: Env, config: Config) -> Policy:
 def init(key: random.Key, env: Env, config: Config) -> State:
     """Fresh networks, and a buffer that holds the first policy's warm-up steps.
 
-    Example:
+    Examples:
         >>> init = lambda key: ps.agents.sac.init(key, ps.envs.Pendulum(), ps.agents.sac.Config())
         >>> jax.eval_shape(init, jax.random.key(0)).params.log_alpha.shape
         ()
@@ -147,7 +147,7 @@ def init(key: random.Key, env: Env, config: Config) -> State:
 def step(key: random.Key, state: State, env: Env, config: Config) -> tuple[State, Metrics]:
     """`rollout_length` times, act and then learn. The update count is folded into `key`.
 
-    Example:
+    Examples:
         >>> sac, task = ps.agents.sac, (ps.envs.Pendulum(), ps.agents.sac.Config())
         >>> first = lambda key: sac.step(key, sac.init(key, *task), *task)
         >>> jax.eval_shape(first, jax.random.key(0))[1].alpha.shape
@@ -174,7 +174,7 @@ def evaluate(
 ) -> jax.Array:
     """The returns of `episodes` fresh episodes, with greedy actions. It reads `state.params` alone.
 
-    Example:
+    Examples:
         >>> sac, task = ps.agents.sac, (ps.envs.Pendulum(), ps.agents.sac.Config())
         >>> untrained = lambda key: sac.evaluate(key, sac.init(key, *task), *task, episodes=8)
         >>> jax.eval_shape(untrained, jax.random.key(0)).shape
@@ -194,7 +194,7 @@ def loss(
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     """The sum of the three losses, each of which moves its own parameters; then `Metrics`' figures.
 
-    Example:
+    Examples:
         >>> sac, task = ps.agents.sac, (ps.envs.Pendulum(), ps.agents.sac.Config())
         >>> def first_loss(key):
         ...     state = sac.init(key, *task)

@@ -4,6 +4,8 @@ import importlib
 import sys
 from collections.abc import Sequence
 
+import jax
+
 from policysample.agents.checkpoint import CheckpointError
 from policysample.cli._errors import Refusal
 from policysample.cli._flags import parse
@@ -20,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except ModuleNotFoundError as error:
         advice = f"{error.name} is missing; run: pip install 'policysample[train]'"
         return _fail(advice if error.name else str(error))  # A suite names its own extra.
-    except (Refusal, CheckpointError) as error:
+    except (Refusal, CheckpointError, jax.errors.JaxRuntimeError) as error:
         return _fail(str(error))
     except OSError as error:
         return _fail(f"{str(error.filename)!r}: {error.strerror}" if error.filename else str(error))

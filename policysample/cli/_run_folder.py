@@ -51,19 +51,23 @@ def can_resume(folder: Path) -> bool:
     return bool(present)
 
 
-def claim(folder: Path, overwrite: bool) -> Path:
-    """Make `folder` ready for a run. Files that no run writes are left alone."""
-    if folder.exists() and not folder.is_dir():
-        raise Refusal(f"--out must be a folder, but {str(folder)!r} is a file")
-    earlier = [folder / name for name in _FILES if (folder / name).exists()]
-    if earlier and not overwrite:
+def require_free(folder: Path, overwrite: bool) -> None:
+    """Refuse a place that a new run may not take."""
+    for path in (folder, *folder.parents):
+        if path.is_file():
+            raise Refusal(f"--out must be a folder, but {str(path)!r} is a file")
+    if not overwrite and any((folder / name).exists() for name in _FILES):
         raise Refusal(
             f"{str(folder)!r} already holds a run; pass --resume or --overwrite, "
             "or choose another --out"
         )
+
+
+def claim(folder: Path) -> Path:
+    """Make `folder` ready for a run. Files that no run writes are left alone."""
     folder.mkdir(parents=True, exist_ok=True)
-    for path in reversed(earlier):
-        path.unlink()
+    for name in reversed(_FILES):
+        (folder / name).unlink(missing_ok=True)
     return folder
 
 

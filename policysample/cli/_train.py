@@ -29,34 +29,28 @@ def run(options: argparse.Namespace) -> None:
     resumes = options.resume and folder is not None and _run_folder.can_resume(folder)
     saved, done = _progress.describe(folder / _run_folder.CHECKPOINT) if resumes else (None, 0)
     experiment = _experiment.from_flags(options, saved)
-    config, agent, keys = experiment.task["config"], experiment.module, experiment.keys(0)
+    config, keys = experiment.task["config"], experiment.keys(0)
     if done > config.updates:
         raise Refusal(f"the checkpoint is at step {config.steps_after(done)}, beyond --steps")
-    placement = _placement(experiment, options.devices)
-    if not resumes:
-        folder = _run_folder.claim(folder, options.overwrite) if folder else _run_folder.new(name)
-        if options.resume:
-            print(f"{folder} holds no checkpoint, so the run starts afresh", file=sys.stderr)
-    path = folder / _run_folder.CHECKPOINT
+    if folder and not resumes:
+        _run_folder.require_free(folder, options.overwrite)
 
     started = time.perf_counter()
-    state = jax.jit(experiment.over_seeds(agent.init, **placement))(keys)
-    # Fixed shardings make one program serve every update, in this process and in a resumed one.
-    shardings = (jax.tree.map(lambda x: x.sharding, state), None) if placement else None
-    step = jax.jit(experiment.over_seeds(agent.step, **placement), out_shardings=shardings)
-    traced = step.trace(keys, state)
+    state, step, evaluate = _compile(experiment, _placement(experiment, options.devices))
     if resumes:
-        progress = _progress.load(path, state, traced.out_info[1])
+        progress = _progress.load(folder / _run_folder.CHECKPOINT, state, step.out_info[1])
     else:
-        _progress.save(path, experiment, progress := Progress(state, 0, []))
-    compiled = traced.lower().compile()
-    greedy = jax.jit(experiment.over_seeds(agent.evaluate, episodes=EVAL_EPISODES))
-    evaluate = greedy.lower(experiment.keys(1), state).compile()
+        # Only now, so that a run that cannot start replaces nothing.
+        folder = _run_folder.claim(folder) if folder else _run_folder.new(name)
+        progress = Progress(state, 0, [])
+        _progress.save(folder / _run_folder.CHECKPOINT, experiment, progress)
+        if options.resume:
+            print(f"{folder} held no checkpoint, so the run starts afresh", file=sys.stderr)
     del state
 
     ready = time.perf_counter()
     progress = _advance(
-        folder, experiment, progress, lambda s: compiled(keys, s), options.checkpoint_seconds
+        folder, experiment, progress, lambda s: step(keys, s), options.checkpoint_seconds
     )
     returns = jax.device_get(evaluate(experiment.keys(1), progress.state))
     summary = {
@@ -74,6 +68,20 @@ def run(options: argparse.Namespace) -> None:
     }
     _run_folder.write_summary(folder, summary)
     print(f"{_eval.report(returns)}; see {folder}")
+
+
+def _compile(experiment: Experiment, placement: dict[str, Any]) -> tuple[Any, Any, Any]:
+    """The first state, and the agent's `step` and `evaluate`."""
+    agent, keys = experiment.module, experiment.keys(0)
+    try:
+        state = jax.block_until_ready(jax.jit(experiment.over_seeds(agent.init, **placement))(keys))
+    except ValueError as error:
+        raise Refusal(str(error)) from None
+    # Fixed shardings make one program serve every update, in this process and in a resumed one.
+    shardings = (jax.tree.map(lambda x: x.sharding, state), None) if placement else None
+    step = jax.jit(experiment.over_seeds(agent.step, **placement), out_shardings=shardings)
+    evaluate = jax.jit(experiment.over_seeds(agent.evaluate, episodes=EVAL_EPISODES))
+    return state, step.lower(keys, state).compile(), evaluate.lower(keys, state).compile()
 
 
 def _advance(
@@ -140,12 +148,7 @@ def _placement(experiment: Experiment, devices: int) -> dict[str, Any]:
             f"--devices is {devices}, but JAX has {jax.device_count()}; "
             f"on a CPU, set JAX_NUM_CPU_DEVICES={devices}"
         )
-    mesh = jax.sharding.Mesh(np.array(jax.devices()[:devices]), ("envs",))
-    try:
-        jax.eval_shape(experiment.over_seeds(experiment.module.init, mesh=mesh), experiment.keys(0))
-    except ValueError as error:
-        raise Refusal(str(error)) from None
-    return {"mesh": mesh}
+    return {"mesh": jax.sharding.Mesh(np.array(jax.devices()[:devices]), ("envs",))}
 
 
 def _versions() -> dict[str, str]:

@@ -14,7 +14,7 @@ class Brax(Adapter):
     brax's own wrappers report a time limit as `done`, drop the final observation, and start every
     episode from one state. So this keeps the time itself, and draws each start afresh.
 
-    Example:
+    Examples:
         >>> ps.envs.Brax("fast").action_spec
         Box(size=1, low=-1.0, high=1.0)
     """

@@ -30,7 +30,7 @@ class CartPole(Episodic):
     The observation is the cart's position and velocity, then the pole's angle and spin.
     Any other action ends the episode with a NaN reward.
 
-    Example:
+    Examples:
         >>> env, key = ps.envs.CartPole(), jax.random.key(0)
         >>> state, _ = env.reset(key)
         >>> print(env.step(key, state, 1)[1].reward)

@@ -15,7 +15,7 @@ from policysample.random import Key
 class State(NamedTuple):
     """A built-in environment's physical state, in gymnasium's order, and the episode's length.
 
-    Example:
+    Examples:
         >>> state, _ = ps.envs.Pendulum().reset(jax.random.key(0))
         >>> state.physics.shape, int(state.time)
         ((2,), 0)

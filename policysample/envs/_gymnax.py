@@ -13,7 +13,7 @@ from policysample.envs._specs import Box, Discrete
 class Gymnax(Adapter):
     """A gymnax environment, or the name of one, with its default parameters unless given others.
 
-    Example:
+    Examples:
         >>> ps.envs.Gymnax("Acrobot-v1").action_spec
         Discrete(size=3)
     """

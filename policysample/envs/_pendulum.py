@@ -26,7 +26,7 @@ class Pendulum(Episodic):
     The observation is the cosine and sine of the angle from upright, then the spin.
     Episodes end only by the time limit.
 
-    Example:
+    Examples:
         >>> env, key = ps.envs.Pendulum(), jax.random.key(0)
         >>> state, _ = env.reset(key)
         >>> env.step(key, state, [0.5])[1].obs.shape

@@ -23,7 +23,7 @@ class Pgx(Adapter):
     The agent is player 0, who may or may not start. Any others play uniformly random legal moves
     within the agent's step. `time_limit` counts the agent's moves, as some games need not end.
 
-    Example:
+    Examples:
         >>> _, timestep = ps.envs.Pgx("tic_tac_toe").reset(jax.random.key(0))
         >>> timestep.legal.shape
         (9,)

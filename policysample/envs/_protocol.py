@@ -18,7 +18,7 @@ class Timestep(NamedTuple):
         legal: a boolean mask of the actions allowed at `obs`, or None if all are. `MultiDiscrete`
             has a tuple of masks. Nested specs have masks nested likewise, with None for no mask.
 
-    Example:
+    Examples:
         >>> _, timestep = ps.envs.CartPole().reset(jax.random.key(0))
         >>> timestep.obs.shape, timestep.legal
         ((4,), None)
@@ -38,7 +38,7 @@ class Env(Protocol):
 
     It must be hashable to be a static argument of `jax.jit`, as a frozen dataclass is.
 
-    Example:
+    Examples:
         >>> isinstance(ps.envs.CartPole(), ps.envs.Env)
         True
     """

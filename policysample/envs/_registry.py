@@ -16,7 +16,7 @@ _SUITES: dict[str, Callable[[str], Env]] = {"gymnax": Gymnax, "pgx": Pgx, "brax"
 def names() -> tuple[str, ...]:
     """The names of the built-in environments.
 
-    Example:
+    Examples:
         >>> ps.envs.names()
         ('CartPole-v1', 'Pendulum-v1')
     """
@@ -26,7 +26,7 @@ def names() -> tuple[str, ...]:
 def make(name: str) -> Env:
     """A built-in environment, or `gymnax:NAME`, `pgx:NAME` or `brax:NAME` with that extra.
 
-    Example:
+    Examples:
         >>> ps.envs.make("CartPole-v1")
         CartPole(time_limit=500)
     """

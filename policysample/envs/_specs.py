@@ -7,7 +7,7 @@ import dataclasses
 class Discrete:
     """An action is one integer in `[0, size)`.
 
-    Example:
+    Examples:
         >>> ps.envs.CartPole().action_spec
         Discrete(size=2)
     """
@@ -19,7 +19,7 @@ class Discrete:
 class MultiDiscrete:
     """An action is several integers, and `size` holds the number of classes of each.
 
-    Example:
+    Examples:
         >>> ps.multi_categorical.output_size(ps.envs.MultiDiscrete((3, 5)).size)
         8
     """
@@ -31,7 +31,7 @@ class MultiDiscrete:
 class MultiBinary:
     """An action is `size` switches, each 0 or 1. A switch that is not legal stays 0.
 
-    Example:
+    Examples:
         >>> ps.bernoulli.output_size(ps.envs.MultiBinary(4).size)
         4
     """
@@ -43,7 +43,7 @@ class MultiBinary:
 class Box:
     """An action is `size` real numbers, between bounds that are shared or given for each.
 
-    Example:
+    Examples:
         >>> ps.envs.Pendulum().action_spec
         Box(size=1, low=-2.0, high=2.0)
     """

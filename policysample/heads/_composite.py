@@ -25,7 +25,7 @@ class Composite:
     must have one batch shape. Part `i`, in the order of `jax.tree.leaves(heads)`, draws with
     `fold_in(as_stream(key), i)` and takes the `i`-th slice of a network's output.
 
-    Example:
+    Examples:
         >>> head = ps.Composite({"move": ps.categorical, "aim": ps.tanh_normal})
         >>> params = head.from_output(jnp.zeros((5, 7)), {"move": 3, "aim": 2})
         >>> action, log_prob = head.sample_and_log_prob(jax.random.key(0), params)

@@ -26,7 +26,7 @@ def straight_through(
     It has shape `shape + batch + (K,)` and the logits' dtype. A row with no legal class is all
     zero, and one that holds NaN or `+inf` is all NaN.
 
-    Example:
+    Examples:
         >>> print(ps.categorical.straight_through(jax.random.key(0), [-jnp.inf, 0.0]))
         [0. 1.]
     """
@@ -51,7 +51,7 @@ def relaxed(
     the value is the one-hot of the largest entry, and the gradient that of the soft draw. The
     noise is that of `sample_without_replacement`, and the rest is as in `straight_through`.
 
-    Example:
+    Examples:
         >>> print(ps.categorical.relaxed(jax.random.key(0), [-jnp.inf, 0.0], temperature=0.5))
         [0. 1.]
     """

@@ -12,7 +12,7 @@ class Head(Protocol):
 
     Parameters are one pytree, whose leading axes are the batch.
 
-    Example:
+    Examples:
         >>> isinstance(ps.categorical, ps.Head)
         True
     """

@@ -24,7 +24,7 @@ def sample_without_replacement(
     `(row * samples + sample) * K + class` of float32 `ps.random.gumbel(key, ...)`, so a draw
     consumes `K` words.
 
-    Example:
+    Examples:
         >>> logits = [0, -jnp.inf, -100, -jnp.inf]
         >>> print(ps.categorical.sample_without_replacement(jax.random.key(0), logits, 3))
         [ 0  2 -1]

@@ -53,7 +53,7 @@ def sample(key: Key, logits: ArrayLike, *, shape: ShapeLike = (), offset: int | 
     Entry `d` is the inverse CDF at element `(row * samples + sample) * D + d` of float32
     `ps.random.uniform(key, ...)`, so it consumes one word.
 
-    Example:
+    Examples:
         >>> print(ps.bernoulli.sample(jax.random.key(0), [-jnp.inf, jnp.inf]))
         [0 1]
     """
@@ -68,7 +68,7 @@ def sample_and_log_prob(
 ) -> tuple[Array, Array]:
     """The same actions as `sample`, and their log-probabilities.
 
-    Example:
+    Examples:
         >>> print(f"{ps.bernoulli.sample_and_log_prob(jax.random.key(0), [0, 0])[1]:.4f}")
         -1.3863
     """
@@ -82,7 +82,7 @@ def log_prob(logits: ArrayLike, action: ArrayLike) -> Array:
 
     Actions are booleans, or numbers that are 0 or 1. Any other number gives NaN.
 
-    Example:
+    Examples:
         >>> print(ps.bernoulli.log_prob([-200.0], [[True], [False]]) + 1)
         [-199.    1.]
     """
@@ -99,7 +99,7 @@ def log_prob(logits: ArrayLike, action: ArrayLike) -> Array:
 def entropy(logits: ArrayLike) -> Array:
     """The entropy in nats.
 
-    Example:
+    Examples:
         >>> print(f"{ps.bernoulli.entropy([0, -jnp.inf]):.4f}")
         0.6931
     """
@@ -111,7 +111,7 @@ def kl(p: ArrayLike, q: ArrayLike) -> Array:
 
     It is `+inf`, with zero gradient, exactly when `q` rules out a value that `p` allows.
 
-    Example:
+    Examples:
         >>> print(f"{ps.bernoulli.kl([jnp.inf], [0]):.4f}")
         0.6931
     """
@@ -123,7 +123,7 @@ def kl(p: ArrayLike, q: ArrayLike) -> Array:
 def mode(logits: ArrayLike) -> Array:
     """1 where the logit is positive, else 0.
 
-    Example:
+    Examples:
         >>> print(ps.bernoulli.mode([-1, 0, 1]))
         [0 0 1]
     """
@@ -135,7 +135,7 @@ def mode(logits: ArrayLike) -> Array:
 def output_size(size: int) -> int:
     """One logit for each of `size` switches.
 
-    Example:
+    Examples:
         >>> ps.bernoulli.output_size(6)
         6
     """
@@ -145,7 +145,7 @@ def output_size(size: int) -> int:
 def from_output(flat: ArrayLike, size: int) -> Array:
     """A network's output `[..., size]` as logits: it already is.
 
-    Example:
+    Examples:
         >>> ps.bernoulli.from_output(jnp.zeros((4, 6)), 6).shape
         (4, 6)
     """

@@ -43,7 +43,7 @@ class Params(NamedTuple):
     The bounds default to 0 and 1, and are otherwise as in `ps.tanh_normal.Params`.
     A concentration that is not positive and finite gives NaN.
 
-    Example:
+    Examples:
         >>> print(ps.beta.mode(ps.beta.Params([4.0], [2.0], low=-4, high=4)))
         [2.]
     """
@@ -60,7 +60,7 @@ def sample(key: Key, params: Params, *, shape: ShapeLike = (), offset: int | Arr
     Entry `d` is the inverse CDF at element `(row * samples + sample) * D + d` of float32
     `ps.random.uniform(key, ...)`, so it consumes one word.
 
-    Example:
+    Examples:
         >>> print(f"{ps.beta.sample(ps.random.stream(0), ps.beta.Params([1.0], [1.0]))[0]:.3f}")
         0.312
     """
@@ -76,7 +76,7 @@ def sample_and_log_prob(
 
     16-bit actions score as rounded.
 
-    Example:
+    Examples:
         >>> flat = ps.beta.Params([1.0], [1.0], low=-1, high=1)
         >>> print(f"{ps.beta.sample_and_log_prob(jax.random.key(0), flat)[1]:.4f}")
         -0.6931
@@ -92,7 +92,7 @@ def log_prob(params: Params, action: ArrayLike) -> Array:
     An action on a bound is scored half a rounding step inside it, so its log-density and
     gradient are finite. An action beyond a bound gives `-inf`.
 
-    Example:
+    Examples:
         >>> print(f"{jnp.exp(ps.beta.log_prob(ps.beta.Params([2.0], [2.0]), [0.5])):.4f}")
         1.5000
     """
@@ -106,7 +106,7 @@ def log_prob(params: Params, action: ArrayLike) -> Array:
 def entropy(params: Params) -> Array:
     """The entropy in nats.
 
-    Example:
+    Examples:
         >>> print(f"{ps.beta.entropy(ps.beta.Params([2.0], [2.0])):.4f}")
         -0.1251
     """
@@ -116,7 +116,7 @@ def entropy(params: Params) -> Array:
 def kl(p: Params, q: Params) -> Array:
     """KL(p || q). The batch axes broadcast, and unequal bounds are as in `ps.tanh_normal.kl`.
 
-    Example:
+    Examples:
         >>> print(f"{ps.beta.kl(ps.beta.Params([2.0], [2.0]), ps.beta.Params([1.0], [1.0])):.4f}")
         0.1251
     """
@@ -128,7 +128,7 @@ def kl(p: Params, q: Params) -> Array:
 def mode(params: Params) -> Array:
     """The peak. With no concentration above 1, it is the heavier end, or else the middle.
 
-    Example:
+    Examples:
         >>> print(ps.beta.mode(ps.beta.Params([2.0, 3.0, 1.0], [4.0, 0.5, 1.0])))
         [0.25 1.   0.5 ]
     """
@@ -138,7 +138,7 @@ def mode(params: Params) -> Array:
 def output_size(size: int) -> int:
     """Two concentrations for each of `size` dimensions.
 
-    Example:
+    Examples:
         >>> ps.beta.output_size(3)
         6
     """
@@ -153,7 +153,7 @@ def from_output(
     The law then has one peak, and narrows as fast as a Gaussian does with its `log_std`.
     Any given bounds are broadcast to the full shape.
 
-    Example:
+    Examples:
         >>> print(ps.beta.from_output([0.0, 0.0], 1).alpha)
         [2.]
     """

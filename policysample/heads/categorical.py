@@ -38,7 +38,7 @@ def sample(key: Key, logits: ArrayLike, *, shape: ShapeLike = (), offset: int | 
     `ps.random.uniform(key, ...)`, so it consumes one word. `row` runs over the flattened batch
     and starts at `offset`.
 
-    Example:
+    Examples:
         >>> print(ps.categorical.sample(ps.random.stream(0), [0.0, -jnp.inf, 0.0], shape=4))
         [0 2 2 0]
     """
@@ -53,7 +53,7 @@ def sample_and_log_prob(
 ) -> tuple[Array, Array]:
     """The same actions as `sample`, and their log-probabilities.
 
-    Example:
+    Examples:
         >>> action, log_prob = ps.categorical.sample_and_log_prob(jax.random.key(0), [-jnp.inf, 3])
         >>> print(action, log_prob)
         1 0.0
@@ -70,7 +70,7 @@ def log_prob(logits: ArrayLike, action: ArrayLike) -> Array:
 
     An action out of range gives NaN. It and a masked action have zero gradient.
 
-    Example:
+    Examples:
         >>> print(ps.categorical.log_prob([0.0, -jnp.inf], [0, 1, 2]))
         [  0. -inf  nan]
     """
@@ -80,7 +80,7 @@ def log_prob(logits: ArrayLike, action: ArrayLike) -> Array:
 def entropy(logits: ArrayLike) -> Array:
     """The entropy in nats.
 
-    Example:
+    Examples:
         >>> print(f"{ps.categorical.entropy([0.0, 1.0, -jnp.inf]):.4f}")
         0.5822
     """
@@ -91,7 +91,7 @@ def entropy(logits: ArrayLike) -> Array:
 def log_prob_and_entropy(logits: ArrayLike, action: ArrayLike) -> tuple[Array, Array]:
     """`log_prob` and `entropy` in one rule, which shares their passes in both directions.
 
-    Example:
+    Examples:
         >>> log_prob, entropy = ps.categorical.log_prob_and_entropy([0.0, 0.0], 1)
         >>> print(f"{log_prob:.4f} {entropy:.4f}")
         -0.6931 0.6931
@@ -104,7 +104,7 @@ def kl(p: ArrayLike, q: ArrayLike) -> Array:
 
     It is `+inf`, with zero gradient, exactly when `q` masks a class that `p` allows.
 
-    Example:
+    Examples:
         >>> print(f"{ps.categorical.kl([0, 1, -jnp.inf], [1, 0, -jnp.inf]):.4f}")
         0.4621
     """
@@ -114,7 +114,7 @@ def kl(p: ArrayLike, q: ArrayLike) -> Array:
 def cross_entropy(p: ArrayLike, q: ArrayLike) -> Array:
     """The mean of `-log q` under `p`, for two sets of logits: `entropy(p) + kl(p, q)`.
 
-    Example:
+    Examples:
         >>> print(f"{ps.categorical.cross_entropy([0, -jnp.inf], [0, 0]):.4f}")
         0.6931
     """
@@ -124,7 +124,7 @@ def cross_entropy(p: ArrayLike, q: ArrayLike) -> Array:
 def mode(logits: ArrayLike) -> Array:
     """The first most likely class, or -1 in a row with no legal class.
 
-    Example:
+    Examples:
         >>> print(ps.categorical.mode([[1, 3, 3], [-jnp.inf] * 3]))
         [ 1 -1]
     """
@@ -134,7 +134,7 @@ def mode(logits: ArrayLike) -> Array:
 def output_size(size: int) -> int:
     """One logit for each of `size` classes.
 
-    Example:
+    Examples:
         >>> ps.categorical.output_size(6)
         6
     """
@@ -144,7 +144,7 @@ def output_size(size: int) -> int:
 def from_output(flat: ArrayLike, size: int) -> Array:
     """A network's output `[..., size]` as logits: it already is.
 
-    Example:
+    Examples:
         >>> ps.categorical.from_output(jnp.zeros((4, 6)), 6).shape
         (4, 6)
     """

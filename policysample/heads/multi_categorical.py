@@ -37,7 +37,7 @@ __all__ = [
 class Params(NamedTuple):
     """A tuple of logits `[..., K]`, one for each choice. Their batch axes broadcast.
 
-    Example:
+    Examples:
         >>> print(ps.multi_categorical.mode(ps.multi_categorical.Params(([0, 1], [0, 1, 2]))))
         [1 2]
     """
@@ -51,7 +51,7 @@ def sample(key: Key, params: Params, *, shape: ShapeLike = (), offset: int | Arr
     Choice `d` is the inverse CDF at element `(row * samples + sample) * D + d` of float32
     `ps.random.uniform(key, ...)`, so it consumes one word.
 
-    Example:
+    Examples:
         >>> params = ps.multi_categorical.from_output(jnp.zeros((4, 5)), (2, 3))
         >>> ps.multi_categorical.sample(jax.random.key(0), params).shape
         (4, 2)
@@ -66,7 +66,7 @@ def sample_and_log_prob(
 ) -> tuple[Array, Array]:
     """The same actions as `sample`, and their log-probabilities.
 
-    Example:
+    Examples:
         >>> params = ps.multi_categorical.Params(([-jnp.inf, 0], [0]))
         >>> print(*ps.multi_categorical.sample_and_log_prob(jax.random.key(0), params))
         [1 0] 0.0
@@ -81,7 +81,7 @@ def sample_and_log_prob(
 def log_prob(params: Params, action: ArrayLike) -> Array:
     """The log-probability of each action `[..., D]`, which may carry leading sample axes.
 
-    Example:
+    Examples:
         >>> params = ps.multi_categorical.Params(([0, 0], [0, 0, 0]))
         >>> print(f"{jnp.exp(ps.multi_categorical.log_prob(params, [1, 2])):.4f}")
         0.1667
@@ -95,7 +95,7 @@ def log_prob(params: Params, action: ArrayLike) -> Array:
 def entropy(params: Params) -> Array:
     """The entropy in nats.
 
-    Example:
+    Examples:
         >>> print(f"{ps.multi_categorical.entropy(ps.multi_categorical.Params(([0, 0],) * 2)):.4f}")
         1.3863
     """
@@ -106,7 +106,7 @@ def entropy(params: Params) -> Array:
 def kl(p: Params, q: Params) -> Array:
     """KL(p || q). The batch axes broadcast.
 
-    Example:
+    Examples:
         >>> p, q = (ps.multi_categorical.Params(([0, x], [0])) for x in (-jnp.inf, 0))
         >>> print(f"{ps.multi_categorical.kl(p, q):.4f}")
         0.6931
@@ -123,7 +123,7 @@ def kl(p: Params, q: Params) -> Array:
 def mode(params: Params) -> Array:
     """The first most likely class of each choice.
 
-    Example:
+    Examples:
         >>> print(ps.multi_categorical.mode(ps.multi_categorical.Params(([3, 3], [-jnp.inf]))))
         [ 0 -1]
     """
@@ -134,7 +134,7 @@ def mode(params: Params) -> Array:
 def output_size(size: Sequence[int]) -> int:
     """One logit for each class of each choice; `size` holds their class counts.
 
-    Example:
+    Examples:
         >>> ps.multi_categorical.output_size((2, 3))
         5
     """
@@ -144,7 +144,7 @@ def output_size(size: Sequence[int]) -> int:
 def from_output(flat: ArrayLike, size: Sequence[int]) -> Params:
     """Cut a network's output into the logits of each choice.
 
-    Example:
+    Examples:
         >>> [x.shape for x in ps.multi_categorical.from_output(jnp.zeros((4, 5)), (2, 3)).logits]
         [(4, 2), (4, 3)]
     """

@@ -39,7 +39,7 @@ class Params(NamedTuple):
 
     Only the factor's lower triangle is read. Its diagonal may have either sign.
 
-    Example:
+    Examples:
         >>> params = ps.multivariate_normal.Params(jnp.zeros((5, 2)), jnp.eye(2))
         >>> ps.multivariate_normal.entropy(params).shape
         (5,)
@@ -65,7 +65,7 @@ class _Validated(NamedTuple):
 def from_covariance(mean: ArrayLike, cov: ArrayLike) -> Params:
     """Parameters for a covariance `[..., D, D]`; NaN where it is not positive definite.
 
-    Example:
+    Examples:
         >>> print(ps.multivariate_normal.from_covariance([0, 0], [[4, 2], [2, 10]]).scale_tril)
         [[2. 0.]
          [1. 3.]]
@@ -79,7 +79,7 @@ def from_covariance(mean: ArrayLike, cov: ArrayLike) -> Params:
 def sample(key: Key, params: Params, *, shape: ShapeLike = (), offset: int | Array = 0) -> Array:
     """Draw `mean + scale_tril @ noise`, with the noise of `ps.normal.sample`; differentiable.
 
-    Example:
+    Examples:
         >>> params = ps.multivariate_normal.Params([0, 1], jnp.eye(2))
         >>> ps.multivariate_normal.sample(jax.random.key(0), params, shape=3).shape
         (3, 2)
@@ -94,7 +94,7 @@ def sample_and_log_prob(
 ) -> tuple[Array, Array]:
     """The same actions as `sample`, and their log-densities. 16-bit actions score as rounded.
 
-    Example:
+    Examples:
         >>> params = ps.multivariate_normal.Params([0, 1], jnp.eye(2))
         >>> ps.multivariate_normal.sample_and_log_prob(jax.random.key(0), params)[1].shape
         ()
@@ -107,7 +107,7 @@ def sample_and_log_prob(
 def log_prob(params: Params, action: ArrayLike) -> Array:
     """The log-density of each action `[..., D]`, which may carry leading sample axes.
 
-    Example:
+    Examples:
         >>> params = ps.multivariate_normal.Params([0, 0], [[2, 0], [1, 3]])
         >>> print(f"{ps.multivariate_normal.log_prob(params, [2, 1]):.4f}")
         -4.1296
@@ -121,7 +121,7 @@ def log_prob(params: Params, action: ArrayLike) -> Array:
 def entropy(params: Params) -> Array:
     """The entropy in nats.
 
-    Example:
+    Examples:
         >>> params = ps.multivariate_normal.Params([0], [[1]])
         >>> print(f"{ps.multivariate_normal.entropy(params):.4f}")
         1.4189
@@ -132,7 +132,7 @@ def entropy(params: Params) -> Array:
 def kl(p: Params, q: Params) -> Array:
     """KL(p || q), in closed form. The batch axes broadcast.
 
-    Example:
+    Examples:
         >>> p, q = (ps.multivariate_normal.Params([x, 0], jnp.eye(2)) for x in (1, 0))
         >>> print(ps.multivariate_normal.kl(p, q))
         0.5
@@ -146,7 +146,7 @@ def kl(p: Params, q: Params) -> Array:
 def mode(params: Params) -> Array:
     """The mean.
 
-    Example:
+    Examples:
         >>> print(ps.multivariate_normal.mode(ps.multivariate_normal.Params([1, 2], jnp.eye(2))))
         [1. 2.]
     """
@@ -157,7 +157,7 @@ def mode(params: Params) -> Array:
 def output_size(size: int) -> int:
     """A mean and a `log_std` for each of `size` dimensions, and a number for each pair of them.
 
-    Example:
+    Examples:
         >>> ps.multivariate_normal.output_size(3)
         9
     """
@@ -172,7 +172,7 @@ def from_output(flat: ArrayLike, size: int) -> Params:
     is well conditioned at any size, and two dimensions correlate by up to 0.99. In float16,
     a standard deviation stays above 6e-4.
 
-    Example:
+    Examples:
         >>> print(ps.multivariate_normal.from_output(jnp.zeros(5), 2).scale_tril)
         [[1. 0.]
          [0. 1.]]

@@ -29,7 +29,7 @@ __all__ = [
 class Params(NamedTuple):
     """A mean `[..., D]`, and a `log_std` for each state `[..., D]`, shared `[D]`, or scalar.
 
-    Example:
+    Examples:
         >>> ps.normal.entropy(ps.normal.Params(jnp.zeros((5, 2)), jnp.zeros(2))).shape
         (5,)
     """
@@ -45,7 +45,7 @@ def sample(key: Key, params: Params, *, shape: ShapeLike = (), offset: int | Arr
     `ps.random.normal(key, ...)`, whatever the parameters' dtype, so an entry consumes one word.
     `row` runs over the flattened batch and starts at `offset`.
 
-    Example:
+    Examples:
         >>> ps.normal.sample(jax.random.key(0), ps.normal.Params([0, 1], 0.0), shape=3).shape
         (3, 2)
     """
@@ -58,7 +58,7 @@ def sample_and_log_prob(
 ) -> tuple[Array, Array]:
     """The same actions as `sample`, and their log-densities. 16-bit actions score as rounded.
 
-    Example:
+    Examples:
         >>> params = ps.normal.Params([0.0], [0.0])
         >>> action, log_prob = ps.normal.sample_and_log_prob(jax.random.key(0), params)
         >>> bool(jnp.isclose(log_prob, ps.normal.log_prob(params, action)))
@@ -72,7 +72,7 @@ def sample_and_log_prob(
 def log_prob(params: Params, action: ArrayLike) -> Array:
     """The log-density of each action `[..., D]`, which may carry leading sample axes.
 
-    Example:
+    Examples:
         >>> print(f"{ps.normal.log_prob(ps.normal.Params([1.0], [-110.0]), [1.0]):.3f}")
         109.081
     """
@@ -83,7 +83,7 @@ def log_prob(params: Params, action: ArrayLike) -> Array:
 def entropy(params: Params) -> Array:
     """The entropy in nats.
 
-    Example:
+    Examples:
         >>> print(f"{ps.normal.entropy(ps.normal.Params([0.0], [0.0])):.4f}")
         1.4189
     """
@@ -93,7 +93,7 @@ def entropy(params: Params) -> Array:
 def kl(p: Params, q: Params) -> Array:
     """KL(p || q). The batch axes broadcast.
 
-    Example:
+    Examples:
         >>> print(ps.normal.kl(ps.normal.Params([1.0], 0.0), ps.normal.Params([0.0], 0.0)))
         0.5
     """
@@ -108,7 +108,7 @@ def kl(p: Params, q: Params) -> Array:
 def mode(params: Params) -> Array:
     """The mean.
 
-    Example:
+    Examples:
         >>> print(ps.normal.mode(ps.normal.Params([1.0, 2.0], 0.0)))
         [1. 2.]
     """
@@ -119,7 +119,7 @@ def mode(params: Params) -> Array:
 def output_size(size: int) -> int:
     """A mean and a `log_std` for each of `size` dimensions.
 
-    Example:
+    Examples:
         >>> ps.normal.output_size(3)
         6
     """
@@ -129,7 +129,7 @@ def output_size(size: int) -> int:
 def from_output(flat: ArrayLike, size: int) -> Params:
     """Split `[..., 2 * size]` into the mean and `log_std`, which is kept smoothly in [-20, 2].
 
-    Example:
+    Examples:
         >>> print(ps.normal.from_output([5.0, 1e9], 1).log_std)
         [2.]
     """

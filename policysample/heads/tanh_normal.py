@@ -44,7 +44,7 @@ class Params(NamedTuple):
     The bounds default to -1 and 1. They must broadcast to the shape of the other fields, and are
     rounded inward to the action's dtype. Bounds that are not finite and ordered give NaN.
 
-    Example:
+    Examples:
         >>> print(ps.tanh_normal.mode(ps.tanh_normal.Params([0.0], [0.0], low=-2, high=6)))
         [2.]
     """
@@ -58,7 +58,7 @@ class Params(NamedTuple):
 def sample(key: Key, params: Params, *, shape: ShapeLike = (), offset: int | Array = 0) -> Array:
     """Draw `squash` of what `ps.normal.sample` draws; `low <= action <= high` holds exactly.
 
-    Example:
+    Examples:
         >>> print(ps.tanh_normal.sample(jax.random.key(0), ps.tanh_normal.Params([50.0], 0.0)))
         [1.]
     """
@@ -73,7 +73,7 @@ def sample_and_log_prob(
 ) -> tuple[Array, Array]:
     """The same actions as `sample`, and their log-densities, exact however saturated.
 
-    Example:
+    Examples:
         >>> params = ps.tanh_normal.Params([50.0], 0.0)
         >>> bool(ps.tanh_normal.sample_and_log_prob(jax.random.key(0), params)[1] > 80)
         True
@@ -90,7 +90,7 @@ def log_prob(params: Params, action: ArrayLike) -> Array:
     An action on a bound is scored half a rounding step inside it, so its log-density and
     gradient are finite. An action beyond a bound gives `-inf`.
 
-    Example:
+    Examples:
         >>> params = ps.tanh_normal.Params([0.0], [0.0], low=-2, high=6)
         >>> print(f"{ps.tanh_normal.log_prob(params, [4.0]):.4f}")
         -2.1684
@@ -103,7 +103,7 @@ def log_prob(params: Params, action: ArrayLike) -> Array:
 def squash(params: Params, raw: ArrayLike) -> Array:
     """The action for a pre-tanh value: `tanh(raw)`, moved from [-1, 1] to the bounds.
 
-    Example:
+    Examples:
         >>> print(ps.tanh_normal.squash(ps.tanh_normal.Params([0.0], 0.0, 0, 10), [-20.0]))
         [0.]
     """
@@ -115,7 +115,7 @@ def squash(params: Params, raw: ArrayLike) -> Array:
 def log_prob_raw(params: Params, raw: ArrayLike) -> Array:
     """The log-density of the action `squash(params, raw)`, exact however saturated.
 
-    Example:
+    Examples:
         >>> print(f"{ps.tanh_normal.log_prob_raw(ps.tanh_normal.Params([12.0], 0.0), [12.0]):.4f}")
         21.6948
     """
@@ -127,7 +127,7 @@ def log_prob_raw(params: Params, raw: ArrayLike) -> Array:
 def entropy(params: Params) -> Array:
     """The entropy of the squashed action in nats, by quadrature, to 1e-3 or better.
 
-    Example:
+    Examples:
         >>> print(f"{ps.tanh_normal.entropy(ps.tanh_normal.Params([0.0], [0.0])):.4f}")
         0.6698
     """
@@ -140,7 +140,7 @@ def kl(p: Params, q: Params) -> Array:
     It is `+inf` where `p` reaches beyond the bounds of `q`. Bounds that differ otherwise have
     no closed form, and give NaN.
 
-    Example:
+    Examples:
         >>> p, q = ps.tanh_normal.Params([1.0], 0.0), ps.tanh_normal.Params([0.0], 0.0)
         >>> print(ps.tanh_normal.kl(p, q))
         0.5
@@ -154,7 +154,7 @@ def kl(p: Params, q: Params) -> Array:
 def mode(params: Params) -> Array:
     """The greedy action, `squash(mean)`. It is the median: the density may peak at the bounds.
 
-    Example:
+    Examples:
         >>> print(ps.tanh_normal.mode(ps.tanh_normal.Params([0.0, 30.0], 0.0)))
         [0. 1.]
     """
@@ -166,7 +166,7 @@ def mode(params: Params) -> Array:
 def output_size(size: int) -> int:
     """A mean and a `log_std` for each of `size` dimensions.
 
-    Example:
+    Examples:
         >>> ps.tanh_normal.output_size(3)
         6
     """
@@ -178,7 +178,7 @@ def from_output(
 ) -> Params:
     """As `ps.normal.from_output`, with any given bounds broadcast to the full shape.
 
-    Example:
+    Examples:
         >>> ps.tanh_normal.from_output(jnp.zeros((5, 4)), 2, low=-2.0, high=2.0).high.shape
         (5, 2)
     """

@@ -40,7 +40,7 @@ class Params(NamedTuple):
 
     The bounds are as in `ps.tanh_normal.Params`, but may be infinite.
 
-    Example:
+    Examples:
         >>> half = ps.truncated_normal.Params([0.0], [0.0], low=0, high=jnp.inf)
         >>> print(f"{ps.truncated_normal.entropy(half):.4f}")
         0.7258
@@ -58,7 +58,7 @@ def sample(key: Key, params: Params, *, shape: ShapeLike = (), offset: int | Arr
     Entry `d` is the inverse CDF at element `(row * samples + sample) * D + d` of float32
     `ps.random.uniform(key, ...)`, so it consumes one word.
 
-    Example:
+    Examples:
         >>> far = ps.truncated_normal.Params([-1e4], [0.0])
         >>> print(f"{ps.truncated_normal.sample(jax.random.key(0), far)[0]:.2f}")
         -1.00
@@ -74,7 +74,7 @@ def sample_and_log_prob(
 ) -> tuple[Array, Array]:
     """The same actions as `sample`, and their log-densities. 16-bit actions score as rounded.
 
-    Example:
+    Examples:
         >>> flat = ps.truncated_normal.Params([0.0], [20.0])
         >>> print(f"{ps.truncated_normal.sample_and_log_prob(jax.random.key(0), flat)[1]:.4f}")
         -0.6931
@@ -88,7 +88,7 @@ def sample_and_log_prob(
 def log_prob(params: Params, action: ArrayLike) -> Array:
     """The log-density of each action `[..., D]`, or `-inf` beyond a bound.
 
-    Example:
+    Examples:
         >>> far = ps.truncated_normal.Params([101.0], [0.0])
         >>> print(f"{ps.truncated_normal.log_prob(far, [1.0]):.4f}")
         4.6053
@@ -101,7 +101,7 @@ def log_prob(params: Params, action: ArrayLike) -> Array:
 def entropy(params: Params) -> Array:
     """The entropy in nats.
 
-    Example:
+    Examples:
         >>> print(f"{ps.truncated_normal.entropy(ps.truncated_normal.Params([0.0], [0.0])):.4f}")
         0.6828
     """
@@ -111,7 +111,7 @@ def entropy(params: Params) -> Array:
 def kl(p: Params, q: Params) -> Array:
     """KL(p || q), or `+inf` where `p` reaches beyond the bounds of `q`. The batch axes broadcast.
 
-    Example:
+    Examples:
         >>> p, q = (ps.truncated_normal.Params([0.0], 0.0, low=x) for x in (0, -1))
         >>> print(f"{ps.truncated_normal.kl(p, q):.4f} {ps.truncated_normal.kl(q, p)}")
         0.6931 inf
@@ -125,7 +125,7 @@ def kl(p: Params, q: Params) -> Array:
 def mode(params: Params) -> Array:
     """The mean, clipped to the bounds.
 
-    Example:
+    Examples:
         >>> print(ps.truncated_normal.mode(ps.truncated_normal.Params([0.5, 3.0], 0.0)))
         [0.5 1. ]
     """
@@ -135,7 +135,7 @@ def mode(params: Params) -> Array:
 def output_size(size: int) -> int:
     """A mean and a `log_std` for each of `size` dimensions.
 
-    Example:
+    Examples:
         >>> ps.truncated_normal.output_size(3)
         6
     """
@@ -150,7 +150,7 @@ def from_output(
     There, tanh keeps the mean within the bounds, and the standard deviation is in units of half
     their distance. Any given bounds are broadcast to the full shape.
 
-    Example:
+    Examples:
         >>> params = ps.truncated_normal.from_output([0.0, 0.0], 1, low=0, high=10)
         >>> print(params.mean, jnp.exp(params.log_std).round())
         [5.] [5.]

@@ -29,7 +29,7 @@ def of(source: PyTree, *, ids: ArrayLike | None = None, batch_axes: int = 1) -> 
         ids: the rows to take, of any shape. None is every row, in order.
         batch_axes: how many leading axes count rows, such as 2 for `[time, environment, ...]`.
 
-    Example:
+    Examples:
         >>> t = ps.lazy.of({"obs": jnp.zeros((16, 8, 3)), "done": jnp.ones((16, 8))}, batch_axes=2)
         >>> t[:5].shape
         {'done': (5,), 'obs': (5, 3)}
@@ -95,7 +95,7 @@ def map(t: Tensor, fn: Callable[..., Any], *args: Any) -> Tensor:
     `fn` is a JAX function, and runs under `vmap` when the rows are materialised.
     Ragged host rows are passed to it one at a time.
 
-    Example:
+    Examples:
         >>> t = ps.lazy.map(ps.lazy.of(jnp.arange(5)), jnp.multiply, 10)
         >>> print(ps.lazy.materialize(t[-2:]))
         [30 40]
@@ -103,15 +103,13 @@ def map(t: Tensor, fn: Callable[..., Any], *args: Any) -> Tensor:
     require_tensor("lazy.map", t)
     if not callable(fn):
         raise TypeError(f"lazy.map: fn must be a function of one row, got {type(fn).__name__}")
-    functions, arguments = (*t._recipe.functions, fn), (*t._recipe.arguments, args)
-    recipe = dataclasses.replace(t._recipe, functions=functions, arguments=arguments)
-    return dataclasses.replace(t, _recipe=recipe)
+    return dataclasses.replace(t, _recipe=t._recipe.then(fn, args))
 
 
 def concatenate(ts: Iterable[Tensor]) -> Tensor:
     """The rows of each tensor in turn. All must have the same source and plan.
 
-    Example:
+    Examples:
         >>> t = ps.lazy.of(jnp.arange(10))
         >>> print(ps.lazy.materialize(ps.lazy.concatenate([t[8:], t[:1]])))
         [8 9 0]
@@ -131,7 +129,7 @@ def concatenate(ts: Iterable[Tensor]) -> Tensor:
 def repeat(t: Tensor, n: int) -> Tensor:
     """Each row `n` times over, as `np.repeat` does on the first axis.
 
-    Example:
+    Examples:
         >>> print(ps.lazy.materialize(ps.lazy.repeat(ps.lazy.of(jnp.array([7, 8])), 2)))
         [7 7 8 8]
     """
@@ -143,7 +141,7 @@ def repeat(t: Tensor, n: int) -> Tensor:
 def equal(a: Tensor, b: Tensor) -> Any:
     """For each place, whether both hold the same row of the same source, with the same plan.
 
-    Example:
+    Examples:
         >>> t = ps.lazy.of(jnp.zeros(3))
         >>> print(ps.lazy.equal(t, t[::-1]))
         [False  True False]

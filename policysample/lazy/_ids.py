@@ -9,6 +9,7 @@ import numpy as np
 
 from policysample._arguments import as_index
 from policysample._checks import check
+from policysample._sharding import partitioned_by_xla, spec_of
 from policysample._types import Array, Shape
 
 # A range lets a host source of any length cost no memory.
@@ -78,7 +79,11 @@ def take(ids: Ids, where: Any) -> Ids:
 def _take(ids: Array, where: Array) -> Array:
     if not len(ids):
         return jnp.full(where.shape + ids.shape[1:], BAD, ids.dtype)
-    return ids.at[where].get(mode="fill", fill_value=BAD, wrap_negative_indices=False)
+
+    def gather(ids: Array, where: Array) -> Array:
+        return ids.at[where].get(mode="fill", fill_value=BAD, wrap_negative_indices=False)
+
+    return partitioned_by_xla(gather, ids, where, out_specs=spec_of(where))
 
 
 def put(ids: Any, where: Any, new: Any) -> Ids:

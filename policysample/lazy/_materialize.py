@@ -11,7 +11,7 @@ import numpy as np
 from policysample._types import Array, PyTree, Shape
 from policysample.lazy import _ids
 from policysample.lazy._host import HostRows, Loose, collate
-from policysample.lazy._recipe import Recipe, is_numeric
+from policysample.lazy._recipe import Recipe, is_numeric, to_device
 from policysample.lazy._tensor import Tensor, is_tensor, refuse_tracing
 
 # For each host source, the ids that were read, in ascending order, and their rows.
@@ -25,7 +25,7 @@ def materialize(t: PyTree) -> PyTree:
     back as NumPy arrays unless a plan has run on them, and as a list if they are ragged.
     A row whose traced id was out of range holds NaN, or -1 cast to its dtype.
 
-    Example:
+    Examples:
         >>> t = ps.lazy.of(jnp.arange(10.0))
         >>> print(*ps.lazy.materialize((t[:2], t[jnp.array([9, 9])])))
         [0. 1.] [9. 9.]
@@ -86,7 +86,7 @@ def _host_rows(recipe: Recipe, ids: np.ndarray, shape: Shape, reads: Reads) -> P
     columns = recipe.over_source(picked, lambda x: recipe.gather(x, ids))
     rows = jax.tree.map(lambda x: collate(x.rows) if isinstance(x, Loose) else x, columns)
     if recipe.functions and is_numeric(rows):
-        rows = jax.vmap(recipe.transform)(rows)
+        rows = jax.vmap(recipe.transform)(jax.tree.map(to_device, rows))
     elif recipe.functions:
         one_by_one = [jax.tree.map(lambda x, i=i: x[i], columns) for i in range(len(ids))]
         rows = collate([recipe.transform(row) for row in one_by_one])

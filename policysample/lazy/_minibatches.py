@@ -21,7 +21,7 @@ from policysample.lazy._tensor import is_tensor, refuse_tracing, require_tensor
 class Minibatches:
     """A sequence of lazy minibatches, from `minibatches`. Iterate over it, index it, or `scan` it.
 
-    Example:
+    Examples:
         >>> batches = ps.lazy.minibatches(jax.random.key(0), ps.lazy.of(jnp.arange(6)), 2)
         >>> add = lambda total, batch: (total + ps.lazy.materialize(batch).sum(), None)
         >>> print(batches.scan(add, 0)[0])
@@ -92,7 +92,7 @@ def minibatches(
     short if `size` does not divide the length, or left out with `drop_remainder`.
     The order depends on the key's first 64 words and on the length alone.
 
-    Example:
+    Examples:
         >>> t = ps.lazy.of(jnp.zeros((10, 3)))
         >>> [batch.shape for batch in ps.lazy.minibatches(jax.random.key(0), t, 4)]
         [(4, 3), (4, 3), (2, 3)]

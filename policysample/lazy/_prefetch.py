@@ -18,7 +18,7 @@ def prefetch(batches: Iterable[PyTree], depth: int = 2) -> Generator[PyTree, Non
     have come. Plans run in the caller's thread. A thread lasts for one read, so a loop that is
     abandoned leaves none waiting.
 
-    Example:
+    Examples:
         >>> batches = ps.lazy.minibatches(jax.random.key(0), ps.lazy.of(range(100)), 25)
         >>> print(sum(batch.sum() for batch in ps.lazy.prefetch(batches)))
         4950
@@ -29,10 +29,15 @@ def prefetch(batches: Iterable[PyTree], depth: int = 2) -> Generator[PyTree, Non
 def _prefetch(batches: Iterable[PyTree], depth: int) -> Generator[PyTree, None, None]:
     pending: collections.deque[_Read] = collections.deque()
     stopped = threading.Event()
+    failure: Exception | None = None
 
     def fill() -> None:
-        for batch in itertools.islice(batches, depth + 1 - len(pending)):
-            pending.append(_Read(batch, pending[-1].thread if pending else None, stopped))
+        nonlocal failure
+        try:
+            for batch in itertools.islice(batches, 0 if failure else depth + 1 - len(pending)):
+                pending.append(_Read(batch, pending[-1].thread if pending else None, stopped))
+        except Exception as error:  # It waits for the batches before it.
+            failure = error
 
     try:
         fill()
@@ -40,6 +45,8 @@ def _prefetch(batches: Iterable[PyTree], depth: int) -> Generator[PyTree, None, 
             yield pending[0].result()
             pending.popleft()
             fill()
+        if failure:
+            raise failure
     finally:
         stopped.set()
         for read in pending:

@@ -1,6 +1,7 @@
 """How a row is made from its id: a source, and a plan of transforms."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from policysample._sharding import partitioned_by_xla, spec_of
 from policysample._types import Array, PyTree, Shape
 from policysample.lazy import _ids
 from policysample.lazy._host import HostRows
@@ -19,23 +21,33 @@ from policysample.lazy._host import HostRows
 class Recipe:
     """A pytree of arrays and `HostRows`, its batch axes, and what is done to each of its rows.
 
-    `rebuilt` says that it has passed through a transformation, which replaces arrays by others,
-    so that their identity no longer tells which source they are.
+    A transformation replaces arrays by others. So from then on, `origins` holds the identity that
+    each array of the source and the arguments had.
     """
 
     source: PyTree
     batch_shape: Shape
     functions: tuple[Callable[..., Any], ...] = ()
     arguments: tuple[tuple[Any, ...], ...] = ()
-    rebuilt: bool = False
+    origins: Any = None
 
     def tree_flatten(self) -> tuple[Any, Any]:
-        return (self.source, self.arguments), (self.batch_shape, self.functions)
+        return (self.source, self.arguments, self.identities()), (self.batch_shape, self.functions)
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> "Recipe":
-        (batch_shape, functions), (source, arguments) = static, children
-        return cls(source, batch_shape, functions, arguments, rebuilt=True)
+        (batch_shape, functions), (source, arguments, origins) = static, children
+        return cls(source, batch_shape, functions, arguments, origins)
+
+    def identities(self) -> Any:
+        """`origins`, or what it would be."""
+        return _identities((self.source, self.arguments)) if self.origins is None else self.origins
+
+    def then(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> "Recipe":
+        """With one more transform."""
+        origins = None if self.origins is None else self.origins + _identities(arguments)
+        plan = (*self.functions, function), (*self.arguments, arguments)
+        return Recipe(self.source, self.batch_shape, *plan, origins)
 
     @property
     def hosts(self) -> list[HostRows]:
@@ -68,15 +80,28 @@ class Recipe:
 
     def gather(self, x: Any, ids: Any) -> Array:
         """The rows of one array of the source. A bad id gives some row."""
-        if x.shape[: len(self.batch_shape)] != self.batch_shape:
-            raise ValueError(
-                f"lazy.materialize: the source must still have the batch axes {self.batch_shape}, "
-                f"got shape {x.shape}; vmap and scan slice a tensor's source with its ids, so map "
-                "over ids and index the tensor inside"
-            )
         if isinstance(x, np.ndarray) and not _ids.is_traced(ids):  # Send only these rows.
-            return jnp.asarray(x[np.unravel_index(np.maximum(ids, 0), self.batch_shape)])
+            return to_device(x[np.unravel_index(np.maximum(ids, 0), self.batch_shape)])
         return _gather(x, ids, len(self.batch_shape))
+
+
+def _identities(tree: PyTree) -> tuple[np.uint32, ...]:
+    return tuple(
+        np.uint32(0 if np.isscalar(x) else id(x) // 8 % 2**32) for x in jax.tree.leaves(tree)
+    )
+
+
+def to_device(rows: Any) -> Array:
+    """`jnp.asarray`, but for 64-bit integers that it would wrap."""
+    narrowed = jnp.asarray(rows)
+    if rows.dtype != narrowed.dtype and rows.dtype.kind in "iu" and rows.size:
+        limits = np.iinfo(narrowed.dtype)
+        if rows.min() < limits.min or rows.max() > limits.max:
+            raise ValueError(
+                f"lazy.materialize: the rows hold integers beyond {narrowed.dtype}; "
+                "turn on jax_enable_x64, or leave that array out of the source"
+            )
+    return narrowed
 
 
 def _is_host(part: object) -> bool:
@@ -91,6 +116,11 @@ def is_numeric(tree: PyTree) -> bool:
 
 @jax.jit(static_argnums=2)
 def _gather(x: Array, ids: Array, batch_axes: int) -> Array:
+    take = functools.partial(_take_rows, batch_axes)
+    return partitioned_by_xla(take, x, ids, out_specs=spec_of(ids))
+
+
+def _take_rows(batch_axes: int, x: Array, ids: Array) -> Array:
     row_shape = x.shape[batch_axes:]
     if not x.size:
         return jnp.zeros(ids.shape + row_shape, x.dtype)
@@ -100,7 +130,7 @@ def _gather(x: Array, ids: Array, batch_axes: int) -> Array:
 
 def difference(ours: Recipe, theirs: Recipe) -> str | None:
     """What sets two recipes apart, as far as can be told without their values."""
-    by_value = ours.rebuilt or theirs.rebuilt
+    by_value = ours.origins is not None or theirs.origins is not None
 
     def same(x: Any, y: Any) -> bool:
         if x is y or (np.isscalar(x) and np.isscalar(y)):
@@ -121,9 +151,14 @@ def difference(ours: Recipe, theirs: Recipe) -> str | None:
 def agreement(ours: Recipe, theirs: Recipe, ids: Any) -> Any:
     """For each id, whether two recipes with no `difference` make the same row.
 
-    This reads those rows, but only of arrays that a transformation has replaced.
+    Where a transformation has replaced an array, its origin must agree, and so must its rows:
+    every tensor that one compiled program makes has the same origin.
     """
     agree = np.ones(ids.shape, bool)
+    arrays = (jax.tree.leaves((recipe.source, recipe.arguments)) for recipe in (ours, theirs))
+    for x, y, first, second in zip(*arrays, ours.identities(), theirs.identities(), strict=True):
+        if x is not y:
+            agree = agree & (first == second)
     for x, y in zip(*map(jax.tree.leaves, (ours.source, theirs.source)), strict=True):
         if x is not y:
             equal = _equal(ours.gather(x, ids), theirs.gather(y, ids))

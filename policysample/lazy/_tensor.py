@@ -32,7 +32,7 @@ class Tensor:
     mask, as NumPy does on the first axis. An id that is known to be out of range raises
     `IndexError`. A traced one marks its row, and `set` skips it.
 
-    Example:
+    Examples:
         >>> t = ps.lazy.of(jnp.zeros((100, 3)))[::10]
         >>> t
         lazy.Tensor(10 rows of float32[100, 3])

@@ -23,7 +23,7 @@ def cholesky(a: ArrayLike) -> Array:
     so if you store one triangle, mirror it first. A matrix that is not positive definite comes
     back all NaN.
 
-    Example:
+    Examples:
         >>> print(ps.linalg.cholesky([[4, 2], [2, 10]]))
         [[2. 0.]
          [1. 3.]]
@@ -36,7 +36,7 @@ def try_cholesky(a: ArrayLike) -> tuple[Array, Array]:
 
     A pivot fails if it is not positive and finite. That is no error under `ps.checked`.
 
-    Example:
+    Examples:
         >>> print(ps.linalg.try_cholesky([[[4, 2], [2, 3]], [[1, 2], [2, 1]]])[1])
         [-1  1]
     """
@@ -48,7 +48,7 @@ def logdet(a: ArrayLike) -> Array:
 
     Only the lower triangle is read. The gradient is the inverse, and holds for symmetric changes.
 
-    Example:
+    Examples:
         >>> print(f"{ps.linalg.logdet(1e20 * jnp.eye(2)):.3f}")
         92.103
     """
@@ -58,7 +58,7 @@ def logdet(a: ArrayLike) -> Array:
 def det(a: ArrayLike) -> Array:
     """`exp(logdet(a))`: the determinant of a positive-definite matrix; else NaN.
 
-    Example:
+    Examples:
         >>> print(f"{ps.linalg.det([[4, 2], [2, 3]]):.3f}")
         8.000
     """

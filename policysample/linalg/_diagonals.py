@@ -11,7 +11,7 @@ from policysample.linalg._matrices import check_square, diagonal, positions
 def eye(n: int, *, dtype: DTypeLike = jnp.float32) -> Array:
     """The `n` by `n` identity.
 
-    Example:
+    Examples:
         >>> print(ps.linalg.eye(2))
         [[1. 0.]
          [0. 1.]]
@@ -22,7 +22,7 @@ def eye(n: int, *, dtype: DTypeLike = jnp.float32) -> Array:
 def diag(a: ArrayLike) -> Array:
     """The diagonals `[..., n]` of matrices `[..., n, n]`. `diag_embed` goes the other way.
 
-    Example:
+    Examples:
         >>> print(ps.linalg.diag([[1, 2], [3, 4]]))
         [1 4]
     """
@@ -32,7 +32,7 @@ def diag(a: ArrayLike) -> Array:
 def diag_embed(x: ArrayLike) -> Array:
     """Diagonal matrices `[..., n, n]` from their diagonals `[..., n]`.
 
-    Example:
+    Examples:
         >>> print(ps.linalg.diag_embed([1.0, jnp.inf]))
         [[ 1.  0.]
          [ 0. inf]]
@@ -47,7 +47,7 @@ def diag_embed(x: ArrayLike) -> Array:
 def trace(a: ArrayLike) -> Array:
     """The sum of each matrix's diagonal. 16-bit floats come back as float32.
 
-    Example:
+    Examples:
         >>> print(ps.linalg.trace([[1, 2], [3, 4]]))
         5
     """

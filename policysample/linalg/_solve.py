@@ -25,7 +25,7 @@ def solve_triangular(l: ArrayLike, b: ArrayLike, *, transpose: bool = False) -> 
     matrices `[..., n, m]`. The batch axes broadcast, and a shared `l` is never copied.
     A column with no finite solution comes back NaN, with a zero gradient.
 
-    Example:
+    Examples:
         >>> print(ps.linalg.solve_triangular([[2, 0], [1, 3]], [2, 7]))
         [1. 2.]
     """
@@ -35,7 +35,7 @@ def solve_triangular(l: ArrayLike, b: ArrayLike, *, transpose: bool = False) -> 
 def cho_solve(l: ArrayLike, b: ArrayLike) -> Array:  # noqa: E741
     """`x` with `a @ x = b`, given `l = cholesky(a)`. `b` is as in `solve_triangular`.
 
-    Example:
+    Examples:
         >>> print(ps.linalg.cho_solve(ps.linalg.cholesky([[4, 2], [2, 10]]), [8, 22]))
         [1. 2.]
     """

@@ -26,7 +26,7 @@ def eigh(a: ArrayLike) -> tuple[Array, Array]:
     into each other. So gradients stay finite, and are right for any loss that depends on the
     repeated eigenvectors only through the space they span.
 
-    Example:
+    Examples:
         >>> values, vectors = ps.linalg.eigh([[2, 1], [1, 2]])
         >>> print(values.round(), jnp.sign(vectors[:, 0]))
         [1. 3.] [ 1. -1.]
@@ -40,7 +40,7 @@ def sqrtm(a: ArrayLike) -> Array:
     Any other matrix gives NaN, with a zero gradient. Derivatives of every order are right at
     repeated eigenvalues. A singular matrix has none within its null space, and gets zero there.
 
-    Example:
+    Examples:
         >>> print(ps.linalg.sqrtm([[5, 4], [4, 5]]).round())
         [[2. 1.]
          [1. 2.]]

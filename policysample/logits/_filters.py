@@ -26,7 +26,7 @@ def mask(x: ArrayLike, legal: ArrayLike) -> Array:
     `legal` is boolean, or integer with non-zero for legal. Its batch axes broadcast with those
     of `x`.
 
-    Example:
+    Examples:
         >>> print(ps.logits.mask([0.0, 1.0, jnp.nan], [True, True, False]))
         [  0.   1. -inf]
     """
@@ -44,7 +44,7 @@ def mask(x: ArrayLike, legal: ArrayLike) -> Array:
 def top_k(x: ArrayLike, k: int) -> Array:
     """Keep the `k` largest logits, and all that tie with the last of them. `k` is static.
 
-    Example:
+    Examples:
         >>> print(ps.logits.top_k([3, 1, 2, 2], 2))
         [  3. -inf   2.   2.]
     """
@@ -58,7 +58,7 @@ def top_p(x: ArrayLike, p: ArrayLike) -> Array:
     `p` is a scalar or has one entry a row, and may be traced. At 0 the largest logits stay, and
     at 1 all do. Outside [0, 1] it makes its row NaN. The sum is right to 1e-6, and needs no sort.
 
-    Example:
+    Examples:
         >>> print(ps.logits.top_p([2, 0, 1], 0.8))
         [  2. -inf   1.]
     """
@@ -68,7 +68,7 @@ def top_p(x: ArrayLike, p: ArrayLike) -> Array:
 def min_p(x: ArrayLike, p: ArrayLike) -> Array:
     """Keep the classes that are at least `p` times as likely as the likeliest; `p` as in `top_p`.
 
-    Example:
+    Examples:
         >>> print(ps.logits.min_p([2, 0, 1], 0.25))
         [  2. -inf   1.]
     """
@@ -81,7 +81,7 @@ def epsilon_greedy(q: ArrayLike, epsilon: ArrayLike) -> Array:
     The legal actions, those above `-inf`, share `epsilon`, and those tied for the largest value
     share the rest. `epsilon` is like `p` in `top_p`. `q` gets no gradient.
 
-    Example:
+    Examples:
         >>> print(jnp.exp(ps.logits.epsilon_greedy([1, 2, -jnp.inf], 0.5)).round(2))
         [0.25 0.75 0.  ]
     """

@@ -22,7 +22,7 @@ def temperature(x: ArrayLike, t: ArrayLike) -> Array:
     result would pass 64 in size is shifted to put it at 0, which keeps the distribution exact
     and a tiny `t` from overflowing.
 
-    Example:
+    Examples:
         >>> print(ps.logits.temperature([[1, 3, 2], [1, 3, 2]], [2.0, 0.0]))
         [[ 0.5  1.5  1. ]
          [-inf  0.  -inf]]

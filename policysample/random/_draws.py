@@ -24,7 +24,7 @@ def bits(key: Key, shape: ShapeLike = (), dtype: DTypeLike = jnp.uint32) -> Arra
 
     Element `i` is word `i`, or its low bits. In 64 bits it is words `2i` (low) and `2i + 1`.
 
-    Example:
+    Examples:
         >>> hex(ps.random.bits(ps.random.stream(0)))
         '0x6627e8d5'
     """
@@ -41,7 +41,7 @@ def _bits(elements: Elements, dtype: np.dtype) -> Array:
 def jax_key(key: Key) -> Array:
     """A threefry key from the first two words, for code that takes no `Stream`.
 
-    Example:
+    Examples:
         >>> jax.random.uniform(ps.random.jax_key(ps.random.stream(0)), 3).shape
         (3,)
     """
@@ -55,7 +55,7 @@ def uniform(key: Key, shape: ShapeLike = (), dtype: DTypeLike = jnp.float32) -> 
     Element `i` is the low 23 bits of word `i`, or in float64 52 bits of words `2i` and `2i + 1`.
     16-bit draws are the float32 ones rounded, and kept below 1.
 
-    Example:
+    Examples:
         >>> [f"{u:.3f}" for u in ps.random.uniform(ps.random.stream(0), 2)]
         ['0.312', '0.826']
     """
@@ -75,7 +75,7 @@ def normal(key: Key, shape: ShapeLike = (), dtype: DTypeLike = jnp.float32) -> A
     Elements `2j` and `2j + 1` come from those two elements of `uniform`.
     16-bit draws are the float32 ones rounded.
 
-    Example:
+    Examples:
         >>> [f"{z:.2f}" for z in ps.random.normal(ps.random.stream(0), 2)]
         ['-1.35', '0.70']
     """
@@ -94,7 +94,7 @@ def gumbel(key: Key, shape: ShapeLike = (), dtype: DTypeLike = jnp.float32) -> A
     Element `i` is `-log(-log(u))`, where `u` is element `i` of `uniform` plus half its
     resolution. 16-bit draws are the float32 ones rounded.
 
-    Example:
+    Examples:
         >>> [f"{g:.2f}" for g in ps.random.gumbel(ps.random.stream(0), 2)]
         ['-0.15', '1.66']
     """

@@ -37,7 +37,7 @@ def stream(seed: int | Array, subsequence: int | Array = 0) -> Stream:
 
     Both take any 64-bit integer, signed or not, also with x64 off, and may be traced.
 
-    Example:
+    Examples:
         >>> print(ps.random.stream(5 + 2**32).key)
         [5 1]
     """
@@ -52,7 +52,7 @@ def as_stream(key: Key) -> Stream:
     A JAX key's first two words are the Philox key. Its next two, or zeros, XORed with a fixed
     tag, are the counter's upper half. Only the words matter, so typed and raw keys agree.
 
-    Example:
+    Examples:
         >>> print(ps.random.as_stream(jax.random.key(3)).key)
         [0 3]
     """
@@ -109,7 +109,7 @@ def _from_key_data(data: Array) -> Stream:
 def skip(stream: Key, blocks: int | Array) -> Stream:
     """Advance by `blocks` blocks of four words, modulo 2**128. A negative count goes back.
 
-    Example:
+    Examples:
         >>> print(ps.random.skip(ps.random.stream(0), 2**32 + 1).counter)
         [1 1 0 0]
     """
@@ -124,7 +124,7 @@ def split(key: _AnyKey, n: int = 2) -> _AnyKey:
     Child `i` does not depend on `n`. The children are made with Philox for every kind of key,
     so they differ from those of `jax.random.split`, and no JAX setting changes them.
 
-    Example:
+    Examples:
         >>> ps.random.split(jax.random.key(0), 3).shape
         (3,)
     """
@@ -145,7 +145,7 @@ def fold_in(key: _AnyKey, i: int | Array) -> _AnyKey:
 
     It is independent of the children of `split`.
 
-    Example:
+    Examples:
         >>> isinstance(ps.random.fold_in(ps.random.stream(0), 5), ps.random.Stream)
         True
     """

@@ -20,7 +20,7 @@ class Stream:
         key: uint32 `[..., 2]`.
         counter: uint32 `[..., 4]`, least significant word first.
 
-    Example:
+    Examples:
         >>> first, second = ps.random.split(ps.random.stream(7))
         >>> first.key.shape, first.counter.shape
         ((2,), (4,))

@@ -29,7 +29,7 @@ def group_advantages(
     A truncated episode has no final reward, so it gets zero and is left out of the mean and of the
     population standard deviation. Without `normalise`, there is no division.
 
-    Example:
+    Examples:
         >>> print(ps.returns.group_advantages([1, 3, 100], truncated=[0, 0, 1], normalise=False))
         [-1.  1.  0.]
     """

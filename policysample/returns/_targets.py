@@ -25,7 +25,7 @@ from policysample.returns._steps import (
 class VTrace(NamedTuple):
     """The critic's targets, and the importance-weighted advantages for the policy gradient.
 
-    Example:
+    Examples:
         >>> ps.returns.VTrace._fields
         ('targets', 'advantages')
     """
@@ -58,7 +58,7 @@ def gae(
         gamma: the discount; a scalar, or one for each step.
         lam: the trace's decay; a scalar, or one for each step.
 
-    Example:
+    Examples:
         >>> print(ps.returns.gae(
         ...     rewards=[1, 1, 1], values=[1, 2, 10], next_values=[2, 4, 6],
         ...     terminated=[0, 0, 0], truncated=[0, 1, 0], gamma=0.5, lam=0.5))
@@ -83,7 +83,7 @@ def discounted(
 
     `next_values` is read only at a time limit and at the last step. With no critic, pass 0.
 
-    Example:
+    Examples:
         >>> print(ps.returns.discounted(
         ...     rewards=[1, 1, 1], next_values=8, terminated=[0, 1, 0], truncated=[0, 0, 0],
         ...     gamma=0.5))
@@ -106,7 +106,7 @@ def n_step(
 
     A window stops early at the end of its episode or of the arrays. `n` is static.
 
-    Example:
+    Examples:
         >>> print(ps.returns.n_step(
         ...     rewards=[1, 1, 1], next_values=[2, 4, 8], terminated=[0, 0, 1],
         ...     truncated=[0, 0, 0], gamma=0.5, n=2))
@@ -128,7 +128,7 @@ def lambda_return(
 ) -> Array:
     """`G[t] = rewards[t] + gamma * ((1 - lam) * next_values[t] + lam * G[t + 1])`.
 
-    Example:
+    Examples:
         >>> print(ps.returns.lambda_return(
         ...     rewards=[1, 1], next_values=[2, 4], terminated=[0, 0], truncated=[0, 0],
         ...     gamma=0.5, lam=0.5))
@@ -162,7 +162,7 @@ def vtrace(
     `log_ratios` is each action's log-probability under the learner's policy, less that under the
     policy that took it. `delta` is as in `gae`. The paper has `lam = 1`.
 
-    Example:
+    Examples:
         >>> print(ps.returns.vtrace(
         ...     rewards=[1, 1], values=[1, 2], next_values=[2, 4], terminated=[0, 0],
         ...     truncated=[0, 0], log_ratios=[0, -jnp.inf], gamma=0.5, lam=1).targets)

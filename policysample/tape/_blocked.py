@@ -16,7 +16,7 @@ _EXPLANATIONS = {
     "clip": "it lies beyond a clip; start it inside the limits, or bound it softly, as with tanh",
     "where": "its branch is not the one chosen",
     "flat": "the slope is zero at these values, or its parts cancel",
-    "discrete": "the operation has no derivative",
+    "discrete": "no derivative passes through this operation",
     "unused": "the loss does not use it",
 }
 _CAUSES = {
@@ -38,7 +38,7 @@ class Block:
         node: the operation responsible, with its `file` and `line`; None if the cause is "unused".
         entries: a mask of the entries whose gradient is zero.
 
-    Example:
+    Examples:
         >>> ps.tape.blocked(ps.tape.record(lambda x, y: x, 1.0, 2.0))["[1]"]
         [1] gets no gradient: the loss does not use it
     """
@@ -93,7 +93,7 @@ def obstacle(start: Value, entries: np.ndarray, needed: set[Node]) -> tuple[str,
     visit_users(start)
     while queue:
         _, node = heapq.heappop(queue)
-        spread = _spread(node, touched)
+        spread = {y: mask for y, mask in spread_through(node, touched).items() if y.active}
         if not any(output.active for output in node._outputs):
             found.append((_CAUSES.get(node.op, "discrete"), node))
         elif not spread or any(has_gradient(*pair) for pair in spread.items()):
@@ -103,11 +103,21 @@ def obstacle(start: Value, entries: np.ndarray, needed: set[Node]) -> tuple[str,
             touched.update(spread)
             for output in spread:
                 visit_users(output)
-    ranks = list(_EXPLANATIONS)
-    return min(found, key=lambda pair: ranks.index(pair[0]), default=("unused", None))
+
+    def rank(candidate: tuple[str, Node]) -> tuple[bool, int, int]:
+        # While JAX has a way to the loss, a stop_gradient on another way is not the cause.
+        cause, node = candidate
+        is_open = any(y.sensitivity is not None for y in node._outputs)
+        return (
+            is_open != (start.sensitivity is not None),
+            list(_EXPLANATIONS).index(cause),
+            -node.index,
+        )
+
+    return min(found, key=rank) if found else ("unused", None)
 
 
-def _spread(node: Node, touched: dict[Value, np.ndarray]) -> dict[Value, np.ndarray]:
+def spread_through(node: Node, touched: dict[Value, np.ndarray]) -> dict[Value, np.ndarray]:
     """The output entries that touched input entries go into: those that a NaN in them reaches."""
 
     def dyed(x: Value) -> Any:
@@ -116,7 +126,7 @@ def _spread(node: Node, touched: dict[Value, np.ndarray]) -> dict[Value, np.ndar
     if node.op == "while":  # With a NaN, it might never end.
         return {}
     results = zip(node._outputs, node._rule.run(list(map(dyed, node._inputs))), strict=True)
-    masks = {y: np.isnan(np.asarray(data)) for y, data in results if y.active and is_float(data)}
+    masks = {y: np.isnan(np.asarray(data)) for y, data in results if is_float(data)}
     return {y: mask for y, mask in masks.items() if mask.any()}
 
 

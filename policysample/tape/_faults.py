@@ -21,13 +21,14 @@ class Fault:
             the loss is itself an argument or a constant.
         direction: "forward" if it spoils the loss, and "backward" if only a gradient.
         number: NaN, inf or -inf.
-        index: its place in the array. `row` is the first axis of that.
+        index: its place in the array.
+        row: the first axis of that, or under `vmap` the outermost mapped one.
         argument: the path of the argument that held it, if one did.
         parameter: the path of the argument whose gradient it spoils; None if it spoils the loss.
         remedy: advice, if the pattern is well known.
         path: the nodes that it passed through, from `node` on.
 
-    Example:
+    Examples:
         >>> t = ps.tape.record(lambda x: jnp.sqrt(x).sum(), jnp.array([4.0, 0.0]))
         >>> fault = ps.tape.first_nonfinite(t)
         >>> fault.op, fault.direction, fault.row
@@ -38,6 +39,7 @@ class Fault:
     direction: Literal["forward", "backward"]
     number: float
     index: tuple[int, ...]
+    row: int | None
     argument: str | None = None
     parameter: str | None = None
     remedy: str | None = None
@@ -54,10 +56,6 @@ class Fault:
     @property
     def line(self) -> int | None:
         return self.node.line if self.node else None
-
-    @property
-    def row(self) -> int | None:
-        return self.index[0] if self.index else None
 
     def __repr__(self) -> str:
         number = "NaN" if np.isnan(self.number) else f"{self.number}"
@@ -114,9 +112,14 @@ def _explain(steps: list[Step], given: Entry | None) -> Fault:
         return _fault(steps, _remedies.for_node(steps[0].node))
     remedy = _remedies.MASK_IN_LOSS if origin == -np.inf else _remedies.BAD_ARGUMENT
     if not steps:
-        return Fault(None, "forward", origin, given.index, argument)
+        return Fault(None, "forward", origin, given.index, _first(given.index), argument)
     if argument:
-        changes = {"number": origin, "index": given.index, "argument": argument}
+        changes = {
+            "number": origin,
+            "index": given.index,
+            "row": _first(given.index),
+            "argument": argument,
+        }
         return dataclasses.replace(_fault(steps, remedy), **changes)  # type: ignore[arg-type]
     # A library function writes a NaN to mark a bad row.
     marked = np.isnan(origin) and steps[0].node._place.is_ours
@@ -134,7 +137,29 @@ def _fault(steps: list[Step], remedy: str | None) -> Fault:
         else born.node
     )
     path = tuple(step.node for step in steps)
-    return Fault(node, "forward", born.number, leaving[-1].index, remedy=remedy, path=path)
+    index = leaving[-1].index
+    row = _mapped_row(born) if born.node._place.is_mapped else None
+    row = _first(index) if row is None else row
+    return Fault(node, "forward", born.number, index, row, remedy=remedy, path=path)
+
+
+def _first(index: tuple[int, ...]) -> int | None:
+    return index[0] if index else None
+
+
+def _mapped_row(born: Step) -> int | None:
+    """Inside `vmap` the batch may be on any axis, so follow the entry until it comes out."""
+    value = born.node._outputs[0]
+    entries = np.zeros(value.data.shape, bool)
+    if len(born.index) != entries.ndim or not np.less(born.index, entries.shape).all():
+        return None
+    entries[born.index] = True
+    while inner := [n for n in value.users if n._place.is_mapped or n.op == "transpose"]:
+        reached = (_blocked.spread_through(node, {value: entries}) for node in reversed(inner))
+        if not (spread := next(filter(None, reached), None)):
+            break
+        value, entries = next(iter(spread.items()))
+    return int(np.argwhere(entries)[0, 0]) if entries.ndim else None
 
 
 def _dropped_branch(graph: Graph, loss: Value, born: Step) -> str | None:

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Hashable
-from pathlib import PurePath
 from typing import Any
 
 import jax
@@ -94,7 +93,7 @@ def _cells(group: list[Node]) -> tuple[str, ...]:
     label = last._label if len(group) == 1 else f"{name}{len(group)} nodes"
     frame = shared[-1] if shared else last._frame
     figures = _figures(last._outputs[0]) if last._outputs else ("", "", "")
-    return label, *figures, f"{PurePath(frame.file).name}:{frame.line}", frame.source
+    return label, *figures, frame.where(short=True), frame.source
 
 
 def _figures(value: Value) -> tuple[str, str, str]:

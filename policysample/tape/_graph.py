@@ -34,7 +34,7 @@ class Node:
         index: its place in `Tape.nodes`.
         op: the name of JAX's primitive, or of a function with a custom derivative.
 
-    Example:
+    Examples:
         >>> (node,) = ps.tape.record(jnp.exp, 0.0).nodes
         >>> print(node.op, node.value, node.sensitivity)
         exp 1.0 1.0
@@ -91,7 +91,7 @@ class Node:
         return self.op if self.call in (None, self.op) else f"{self.op} in {self.call}"
 
     def __repr__(self) -> str:
-        return printable(f"{self._label} at {self.file}:{self.line}")
+        return printable(f"{self._label} at {self._frame.where()}")
 
     def _shares(self, inputs: Sequence[Any], sensitivities: Sequence[Any]) -> list[Array | None]:
         return self._rule.pull_back(tuple(x.active for x in self._inputs), inputs, sensitivities)

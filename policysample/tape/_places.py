@@ -4,6 +4,7 @@ import functools
 import linecache
 import os
 import site
+import sys
 import sysconfig
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +29,13 @@ class Frame(NamedTuple):
     file: str
     line: int
 
+    def where(self, *, short: bool = False) -> str:
+        """`file:line`. A notebook's cell goes by its number, as its file is a temporary one."""
+        shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        if cell := shell and shell.compile.format_code_name(self.file):
+            return f"{cell[1]}:{self.line}"
+        return f"{Path(self.file).name if short else self.file}:{self.line}"
+
     @property
     def source(self) -> str:
         """The line's text."""
@@ -41,6 +49,7 @@ class Place(NamedTuple):
     call: str | None = None
     owner: int = _MACHINERY
     is_ours: bool = False
+    is_mapped: bool = False
 
 
 @functools.cache
@@ -70,6 +79,9 @@ def place_of(equation: Any, outer: Place) -> Place:
         place = Place(
             (*above, *(frames[i] for i in kept)), ours[0] if ours else None, owner, bool(ours)
         )
+    place = place._replace(
+        is_mapped=outer.is_mapped or "vmap(" in str(equation.source_info.name_stack)
+    )
     if place.call is None and equation.primitive.name == "jit":
         return place._replace(call=equation.params["name"].strip("_"))
     return place

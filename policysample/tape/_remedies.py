@@ -6,7 +6,7 @@ MASKED_PRODUCT = (
     "this is 0 * inf, as in p * log(p) under a mask; use ps.categorical.entropy or .kl, or replace "
     "the infinite entries with jnp.where before multiplying"
 )
-MASK_IN_LOSS = "a masked entry reaches the loss; is the action legal under this mask?"
+MASK_IN_LOSS = "a probability of zero reaches the loss; is the action legal, and within any bounds?"
 MASK_MISUSED = "an infinite mask went into arithmetic; does every row have a legal entry?"
 BAD_ARGUMENT = "it was not finite when it came in, so look at what made it"
 
@@ -48,7 +48,9 @@ def for_node(node: Node) -> str | None:
     if known is None and node.op in ("scan", "cond", "while"):
         return f"it is inside this {node.op}; record the body alone to see its line"
     if known is None and node.call and node._place.is_ours:
-        return "run the function under ps.checked, which names the cause"
+        return (
+            f"an argument of {node.call} is invalid, which ps.checked would name, or is too large"
+        )
     return known
 
 

@@ -21,7 +21,7 @@ from policysample.tape._places import printable
 class Tape:
     """A loss that has run forward and backward. It prints as a table, and draws itself in Jupyter.
 
-    Example:
+    Examples:
         >>> t = ps.tape.record(lambda x: jnp.sin(x) * x, 0.0)
         >>> print(t.value, [node.op for node in t.nodes])
         0.0 ['sin', 'mul']
@@ -84,7 +84,7 @@ def record(
         argnums: the arguments to differentiate. None is all of them.
         has_aux: whether `f` returns `(loss, aux)`. The tape keeps the second as `aux`.
 
-    Example:
+    Examples:
         >>> print(ps.tape.record(lambda x, n: (x**n).sum(), jnp.array([1.0, 2.0]), 3).value)
         9.0
     """
@@ -101,7 +101,7 @@ def record(
 def partials(t: Tape) -> tuple[PyTree, ...]:
     """The gradients that `jax.grad` gives, shaped like the arguments; None where there can be none.
 
-    Example:
+    Examples:
         >>> print(*ps.tape.partials(ps.tape.record(lambda x, y, n: x * n, 1.0, 2.0, 3)))
         3.0 0.0 None
     """
@@ -115,7 +115,7 @@ def partials(t: Tape) -> tuple[PyTree, ...]:
 def partial_map(t: Tape) -> dict[str, Array]:
     """The gradients by path, for only those leaves that the loss passes one to.
 
-    Example:
+    Examples:
         >>> list(ps.tape.partial_map(ps.tape.record(lambda p: p["w"] ** 2, {"w": 1.0, "b": 0.0})))
         ["[0]['w']"]
     """
@@ -129,7 +129,7 @@ def first_nonfinite(t: Tape) -> Fault | None:
     One that reaches neither, such as a `-inf` mask, is not reported. Of several faults, it names
     one that spoils the loss before one that spoils a gradient.
 
-    Example:
+    Examples:
         >>> ps.tape.first_nonfinite(ps.tape.record(jnp.log, 0.0)).op
         'log'
     """
@@ -139,7 +139,7 @@ def first_nonfinite(t: Tape) -> Fault | None:
 def blocked(t: Tape, *, partly: bool = False) -> dict[str, Block]:
     """By path, each parameter whose gradient is zero, and why. `partly` adds those with any zero.
 
-    Example:
+    Examples:
         >>> t = ps.tape.record(lambda log_std: jnp.clip(log_std, -5, 2), 3.0)
         >>> ps.tape.blocked(t)["[0]"].cause
         'clip'

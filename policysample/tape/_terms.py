@@ -24,7 +24,7 @@ class Terms:
         norms: `norms[group][term]` is the length of that term's gradient for that group.
         cosines: `cosines[group][term, other]`, in either order; NaN if either gradient is zero.
 
-    Example:
+    Examples:
         >>> ps.tape.by_term(lambda x: {"up": -2 * x, "down": x}, 1.0)
         group  |up|  |down|  cos(up, down)
         [0]    2     1       -1
@@ -56,7 +56,7 @@ def by_term(
 
     A group is what lies `depth` levels down an argument. `argnums` is as in `record`.
 
-    Example:
+    Examples:
         >>> terms = lambda p: {"policy": 3 * p["actor"], "value": p["critic"] ** 2}
         >>> ps.tape.by_term(terms, {"actor": 1.0, "critic": 1.0}).norms["[0]['actor']"]
         {'policy': 3.0, 'value': 0.0}

@@ -25,7 +25,7 @@ def stateless_categorical(
     As in TensorFlow, a class whose logit is `-inf`, `+inf` or NaN is never drawn, and a row with
     no finite logit gives `K`, which is out of range. Python floats are read as float32.
 
-    Example:
+    Examples:
         >>> print(ps.tf_compat.stateless_categorical([[0, 1, 2], [2, 1, 0]], 4, [1, 2]))
         [[2 2 1 2]
          [0 0 1 0]]
@@ -42,7 +42,7 @@ def multinomial(
     The op's first stream is `ps.random.stream(seed, seed2)`. Otherwise it is
     `stateless_categorical`. TensorFlow seeds itself at random when both seeds are 0.
 
-    Example:
+    Examples:
         >>> samples, stream = ps.tf_compat.multinomial(ps.random.stream(1, 2), [[0.0, 0.0]], 5)
         >>> print(samples.shape, stream.counter)
         (1, 5) [4096    0    2    0]

@@ -32,7 +32,7 @@ def stateless_uniform(
     Floats lie between `minval` and `maxval`, by default in [0, 1). Integers cover their dtype's
     whole range, as with TensorFlow's `minval=None`, and take no bounds.
 
-    Example:
+    Examples:
         >>> print(ps.tf_compat.stateless_uniform([2], [1, 2]))
         [0.8440604  0.19204533]
     """
@@ -58,7 +58,7 @@ def stateless_normal(
 ) -> Array:
     """`tf.random.stateless_normal`. The standard draws are within 4 ulp of TensorFlow's.
 
-    Example:
+    Examples:
         >>> [f"{z:.5f}" for z in ps.tf_compat.stateless_normal([2], [1, 2])]
         ['0.54411', '0.20738']
     """
@@ -80,7 +80,7 @@ def generator_uniform(
     `Generator.from_key_counter(key, [low, high], "philox")` is
     `ps.random.skip(ps.random.stream(key, high), low)`.
 
-    Example:
+    Examples:
         >>> _, stream = ps.tf_compat.generator_uniform(ps.random.stream(7), [3])
         >>> print(stream.counter)
         [768   0   0   0]
@@ -95,7 +95,7 @@ def generator_normal(
 ) -> tuple[Array, Stream]:
     """A `tf.random.Generator`'s `normal`, and its next state. See `generator_uniform`.
 
-    Example:
+    Examples:
         >>> ps.tf_compat.generator_normal(ps.random.stream(7), [2, 3])[0].shape
         (2, 3)
     """

@@ -15,7 +15,7 @@ _SCRAMBLING_KEY = np.array([0x3EC8F720, 0x02461E29], np.uint32)
 def stateless_stream(seed: ArrayLike) -> Stream:
     """The stream that every stateless op reads for `seed`, a pair of 32- or 64-bit integers.
 
-    Example:
+    Examples:
         >>> [f"{word:08x}" for word in ps.tf_compat.stateless_stream([1, 2]).key]
         ['6d2f7fba', '908502c9']
     """

@@ -95,7 +95,7 @@ def test_a_64_bit_seed_is_read_exactly():
     [
         ("old", "--overwrite"),
         ("old/summary.json", "is a file"),
-        ("old/summary.json/x", "directory"),
+        ("old/summary.json/x", "is a file"),
     ],
 )
 def test_an_earlier_run_is_kept(out, fragment, capsys):
@@ -110,9 +110,14 @@ def test_an_earlier_run_is_kept(out, fragment, capsys):
 def test_overwrite_removes_a_runs_files_and_no_others():
     for name in ("metrics.csv", "summary.json", "notes.txt"):
         Path(name).touch()
-    assert [path.name for path in _run_folder.claim(Path(), overwrite=True).iterdir()] == [
-        "notes.txt"
-    ]
+    assert [path.name for path in _run_folder.claim(Path()).iterdir()] == ["notes.txt"]
+
+
+def test_a_run_that_cannot_start_overwrites_nothing(capsys):
+    Path("summary.json").write_text("mine")
+    assert main([*CARTPOLE, "--set", "hidden_sizes=99999,99999", "--out", ".", "--overwrite"]) == 1
+    assert len(capsys.readouterr().err.splitlines()) == 1
+    assert Path("summary.json").read_text() == "mine"
 
 
 def test_default_folders_are_numbered():

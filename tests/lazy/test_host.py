@@ -123,6 +123,13 @@ def test_a_readers_error_comes_in_its_turn():
     assert not readers()
 
 
+def test_an_error_of_the_iterable_comes_in_its_turn():
+    t, seen = lazy.of(Counting(X)), []
+    with raises(IndexError, "id 99"):
+        seen.extend(lazy.prefetch(t[i] for i in (0, 1, 99)))
+    assert_equal(seen, X[:2])
+
+
 def test_leaving_the_loop_leaves_no_thread():
     for _ in lazy.prefetch(lazy.of(Counting(X))):
         break

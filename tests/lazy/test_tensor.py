@@ -3,14 +3,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.sharding import AxisType
 
 import policysample as ps
 from policysample import lazy
 from tests.lazy.sources import Counting
-from tests.support import assert_equal, nan, raises
+from tests.support import assert_equal, assert_trees_close, nan, quick_jit, raises
 
 X = np.arange(10.0, dtype=np.float32).reshape(5, 2)
 T = lazy.of(X)
+KEY = ps.random.stream(0)
 
 
 def test_tensors_pass_through_jit_without_a_retrace():
@@ -32,11 +34,13 @@ def test_tensors_pass_through_jit_without_a_retrace():
 
 def test_sources_that_jit_hid_are_still_told_apart():
     join = jax.jit(lambda a, b: (lazy.materialize(lazy.concatenate([a, b])), lazy.equal(a, b)))
-    rows, same = join(T[:1], lazy.of(X + 1)[:1])
+    rows, same = join(T[:1], lazy.of(X.copy())[:1])
     assert_equal(rows, [[0, 1], [nan, nan]])
     assert_equal(same, [False])
     with raises(ps.CheckError, "differ in source or plan"):
         ps.checked(join)(T[:1], lazy.of(X + 1)[:1])
+    with raises(ValueError, "same source"):
+        lazy.concatenate([jax.jit(lazy.of)(x) for x in (X, X + 1)])
     with raises(ValueError, "same source"):
         jax.jit(lambda x, y: lazy.concatenate([lazy.of(x), lazy.of(y)]))(X, X)
 
@@ -55,7 +59,7 @@ def test_vmap_over_ids_sources_and_whole_tensors():
     assert_equal(jax.vmap(lambda i: lazy.materialize(T[i]))(ids), X[ids])
     tensors = jax.vmap(lambda x, i: lazy.of(x)[i])(sources, ids)
     assert_equal(jax.vmap(lazy.materialize)(tensors), [X[[0, 3]], -X[[4, 1]]])
-    with raises(ValueError, "vmap and scan slice a tensor's source"):
+    with raises(ValueError, "vmap"):  # It would slice the source with the ids.
         jax.vmap(lazy.materialize)(T)
 
 
@@ -83,6 +87,25 @@ def test_a_traced_id_out_of_range_marks_its_own_row():
     assert jax.jit(jax.grad(lambda *args: read(*args)["x"][1].sum()))(1.0, ids) == 5
     with raises(ps.CheckError, "id 5 is out of range for 5 rows", "at position 0"):
         ps.checked(jax.jit(read))(1.0, ids)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_sources_ids_and_buffers(kind):
+    def run(x, ids):
+        t = lazy.of(x)
+        total = lazy.minibatches(KEY, t, 2).scan(lambda s, b: (s, lazy.materialize(b)), 0)[1]
+        gradient = jax.grad(lambda x: lazy.materialize(lazy.of(x)[ids]).sum())(x)
+        buffer = ps.replay.init(obs=x, action=[0] * 4, capacity=16)
+        for i in range(2):
+            flags = {"terminated": ids < 0, "truncated": ids > 1}
+            buffer = ps.replay.add(buffer, obs=x + i, action=ids, reward=ids, final_obs=-x, **flags)
+        batch = ps.replay.sample(KEY, buffer, 4, gamma=0.5)
+        return lazy.materialize((t[:2], t[ids])), total, gradient, batch
+
+    args = X[:4], np.array([3, 0, 0, 2])
+    expected = quick_jit(run)(*args)
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (kind,), devices=jax.devices("cpu")[:2])):
+        assert_trees_close(quick_jit(run)(*jax.device_put(args, jax.P("x"))), expected)
 
 
 def test_equal_needs_one_source_and_one_plan():
@@ -120,6 +143,7 @@ def test_equal_needs_one_source_and_one_plan():
         (lambda: T.at[:3].set(T[:2]), ValueError, "rows of shape (3,), got (2,)"),
         (lambda: T.at[0].set(X[0]), TypeError, "expected a lazy tensor"),
         (lambda: lazy.equal(T, T[1:]), ValueError, "one shape"),
+        (lambda: lazy.materialize(lazy.of(np.array([2**40]))), ValueError, "beyond int32"),
         (lambda: lazy.repeat(T, -1), ValueError, "at least 0"),
     ],
 )

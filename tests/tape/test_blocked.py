@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -46,3 +47,18 @@ def test_parameters_that_are_partly_blocked(t):
     assert_equal(found["[0]['mixed']"].entries, [False, True])
     assert "in 1 of 2 entries" in str(found["[0]['mixed']"])
     assert "[0]['head']" not in found
+
+
+def clipped_ratio(logits):
+    ratio = jnp.exp(jax.nn.log_softmax(logits)[0] + 5)
+    return -jnp.minimum(ratio, jnp.clip(ratio, 0.8, 1.2))
+
+
+def reinforce(log_std):
+    action = lax.stop_gradient(jnp.exp(log_std))
+    return (action * jnp.clip(log_std, -5, 2)).sum()
+
+
+@pytest.mark.parametrize("f", [clipped_ratio, reinforce])
+def test_a_stop_gradient_beside_an_open_way_is_not_the_cause(f):
+    assert tape.blocked(tape.record(f, np.array([3.0, 4.0])))["[0]"].cause == "clip"

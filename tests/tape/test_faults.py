@@ -171,3 +171,10 @@ def test_a_fault_in_a_loop_names_the_loop():
         return jax.lax.scan(lambda c, row: (c + jnp.log(row).sum(), None), 0.0, x)[0]
 
     assert "record the body alone" in tape.first_nonfinite(tape.record(loss, X)).remedy
+
+
+@pytest.mark.parametrize("f", [jnp.log, jnp.linalg.norm, lambda y: jnp.sqrt(y).sum()])
+def test_under_vmap_the_row_is_the_mapped_one(f):
+    obs = np.ones((8, 3)) * (np.arange(8) != 5)[:, None]
+    t = tape.record(lambda w: jax.vmap(lambda row: f(w @ row))(obs).mean(), np.ones((2, 3)))
+    assert tape.first_nonfinite(t).row == 5
