@@ -19,6 +19,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--only", default="", help="run the rows whose work and shape hold this")
     parser.add_argument("--rounds", type=int, default=9, help="measurements for each median")
     parser.add_argument("--torch", action="store_true", help="time PyTorch as well")
+    parser.add_argument("--distrax", action="store_true", help="time distrax as well")
     parser.add_argument("--json", type=Path, help="save every contender's figures in this file")
     options = parser.parse_args(argv)
 
@@ -38,14 +39,13 @@ def main(argv: list[str] | None = None) -> None:
         "cores": os.cpu_count(),
     }
     print(", ".join(f"{name} {value}" for name, value in machine.items()), end="\n\n")
-    print(report.header(options.torch))
+    libraries = [name for name in ("distrax", "torch") if getattr(options, name)]
+    print(report.header(libraries))
     rows = []
     for case in cases:
         for mapped in (False, True) if case.maps else (False,):
-            row = report.measure(
-                case, mapped=mapped, rounds=options.rounds, with_torch=options.torch
-            )
-            print(report.line(row), flush=True)
+            row = report.measure(case, mapped=mapped, rounds=options.rounds, libraries=libraries)
+            print(report.line(row, libraries), flush=True)
             rows.append(row)
             if options.json:  # After every row, so that a run cut short keeps what it measured.
                 options.json.write_text(json.dumps({**machine, "rows": rows}, indent=2) + "\n")

@@ -19,7 +19,9 @@ def training(agent: str, env: str, num_envs: int, steps: int) -> Case:
 
 
 def _ppo(env: str, num_envs: int, steps: int) -> Race:
-    config = ppo.Config(total_steps=steps, num_envs=num_envs, value_clip=0.2, reward_scale=1.0)
+    # rejax clips values, and its continuous policy is a Gaussian that the environment clips.
+    head = ps.normal if isinstance(ps.envs.Gymnax(env).action_spec, ps.envs.Box) else None
+    config = ppo.Config(total_steps=steps, num_envs=num_envs, value_clip=0.2, head=head)
     peer = importlib.import_module("rejax").PPO.create(
         **_shared(env, config),
         agent_kwargs={"activation": "tanh", "hidden_layer_sizes": config.hidden_sizes},

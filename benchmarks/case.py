@@ -28,12 +28,13 @@ class Contender:
 
 @dataclasses.dataclass(frozen=True)
 class Race:
-    """The contenders of one row. A PyTorch function takes the module, then its arguments."""
+    """The contenders of one row. A PyTorch or distrax function takes that module first."""
 
     ours: Contender
     peers: dict[str, Contender]
     floor: Contender | None = None
     torch: Contender | None = None
+    distrax: Contender | None = None
 
 
 @dataclasses.dataclass(frozen=True)

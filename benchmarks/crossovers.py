@@ -12,7 +12,7 @@ from typing import Any
 from benchmarks.case import Contender
 from benchmarks.matrices import positive_definite
 from benchmarks.timing import interleave, jax_timer
-from policysample.linalg import _decomposition, _factor, _matrices, _substitution
+from policysample.linalg import _decomposition, _factor, _inverse, _matrices, _substitution
 
 _Path = Callable[..., Any]
 
@@ -28,6 +28,7 @@ def _on_a_vector(function: _Path) -> _Path:
 _SOLVES = _substitution.row_by_row, _substitution.library_solve
 _PATHS: dict[str, list[_Path]] = {
     "factor": [lambda a: _factor.column_by_column(a)[:2], lambda a: _factor.library_factor(a)[:2]],
+    "inverse": [_inverse.with_the_batch_last, _inverse.from_the_factor],
     "solve": [_twice(functools.partial(solve, False)) for solve in _SOLVES],
     "solve-vector": [_on_a_vector(solve) for solve in _SOLVES],
     "product": [_twice(_matrices.sum_of_outer_products), _twice(_matrices.library_product)],

@@ -1,5 +1,9 @@
 """Run one row, and print it as a line of a Markdown table."""
 
+import dataclasses
+import functools
+import importlib
+from collections.abc import Sequence
 from typing import Any
 
 from benchmarks.case import Case
@@ -22,12 +26,15 @@ _COLUMNS = {
 }
 
 
-def measure(case: Case, *, mapped: bool, rounds: int, with_torch: bool) -> dict[str, Any]:
+def measure(case: Case, *, mapped: bool, rounds: int, libraries: Sequence[str]) -> dict[str, Any]:
     """Every contender's figures, and our ratio to the fastest plain-JAX peer."""
     race = case.build(mapped)
     contenders = {"ours": race.ours, "floor": race.floor, **race.peers}
     timers = {name: jax_timer(contender) for name, contender in contenders.items() if contender}
-    if with_torch and race.torch:
+    if "distrax" in libraries and race.distrax:
+        function = functools.partial(race.distrax.function, importlib.import_module("distrax"))
+        timers["distrax"] = jax_timer(dataclasses.replace(race.distrax, function=function))
+    if "torch" in libraries and race.torch:
         timers["torch"] = torch_timer(race.torch)
     interleave(list(timers.values()), rounds)
     figures: dict[str, Any] = {name: timer.summary() for name, timer in timers.items()}
@@ -46,13 +53,13 @@ def measure(case: Case, *, mapped: bool, rounds: int, with_torch: bool) -> dict[
     }
 
 
-def header(with_torch: bool) -> str:
+def header(libraries: Sequence[str]) -> str:
     """The table's first two lines."""
-    names = [*_COLUMNS, *["torch, us"] * with_torch]
+    names = [*_COLUMNS, *(f"{name}, us" for name in libraries)]
     return _line(names) + "\n" + _line(["-" * _COLUMNS.get(name, 9) for name in names])
 
 
-def line(row: dict[str, Any]) -> str:
+def line(row: dict[str, Any], libraries: Sequence[str]) -> str:
     """One measured row."""
     figures = row["contenders"]
     ours = figures["ours"]
@@ -69,7 +76,7 @@ def line(row: dict[str, Any]) -> str:
         f"{ours['temporary_bytes'] / 1e6:.2f}",
         "" if ours["error"] is None else f"{ours['error']:.0e}",
     ]
-    return _line(cells + ([_time(figures["torch"])] if "torch" in figures else []))
+    return _line(cells + [_time(figures[name]) if name in figures else "" for name in libraries])
 
 
 def _time(figures: dict[str, float]) -> str:
@@ -77,5 +84,5 @@ def _time(figures: dict[str, float]) -> str:
 
 
 def _line(cells: list[str]) -> str:
-    widths = [*_COLUMNS.values(), 9]
+    widths = [*_COLUMNS.values(), 9, 9]
     return "| " + " | ".join(map(str.ljust, cells, widths)) + " |"

@@ -61,6 +61,12 @@ def _categorical_race(rows: int, classes: int, dtype: str, draws: int, mapped: b
         uniforms = _uniforms(key, min(rows, CHECKED_ROWS), draws)
         return float(np.maximum(low - uniforms, uniforms - high).max(initial=0))
 
+    def in_distrax(distrax: Any, key: jax.Array, x: jax.Array) -> jax.Array:
+        def draw(key: jax.Array, x: jax.Array) -> jax.Array:
+            return distrax.Categorical(x.astype(jnp.float32)).sample(seed=key, sample_shape=samples)
+
+        return over_rows(draw, mapped)(key, x)
+
     def multinomial(torch: Any, x: Any) -> Any:
         return torch.multinomial(x.softmax(-1, dtype=torch.float32), draws, replacement=True)
 
@@ -69,7 +75,8 @@ def _categorical_race(rows: int, classes: int, dtype: str, draws: int, mapped: b
         for impl in KEY_IMPLS
     }
     sampler = Contender(over_rows(ours, mapped), [key, logits], error)
-    return Race(sampler, peers, read_floor(logits), Contender(multinomial, [logits]))
+    others = Contender(multinomial, [logits]), Contender(in_distrax, [key, logits])
+    return Race(sampler, peers, read_floor(logits), *others)
 
 
 def _normal_race(count: int, mapped: bool) -> Race:
@@ -95,7 +102,14 @@ def _normal_race(count: int, mapped: bool) -> Race:
     }
     like = jnp.zeros(count)
     ours = Contender(drawing(ps.random.normal), [key], error)
-    return Race(ours, peers, copy_floor(like), Contender(lambda t, x: t.randn_like(x), [like]))
+
+    def in_distrax(distrax: Any, key: jax.Array) -> jax.Array:
+        return drawing(lambda key, s: distrax.Normal(0.0, 1.0).sample(seed=key, sample_shape=s))(
+            key
+        )
+
+    others = Contender(lambda t, x: t.randn_like(x), [like]), Contender(in_distrax, [key])
+    return Race(ours, peers, copy_floor(like), *others)
 
 
 def _uniforms(key: jax.Array, rows: int, width: int) -> np.ndarray:

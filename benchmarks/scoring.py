@@ -52,6 +52,11 @@ def _by_logsumexp(x: jax.Array, action: jax.Array) -> _Scores:
     return _take(x, action) - total, total - (jax.nn.softmax(x) * x).sum(-1)
 
 
+def _by_distrax(distrax: Any, x: jax.Array, action: jax.Array) -> _Scores:
+    distribution = distrax.Categorical(x.astype(jnp.float32))
+    return distribution.log_prob(action), distribution.entropy()
+
+
 def _race(rows: int, classes: int, dtype: str, mapped: bool) -> Race:
     logits = standard_normal((rows, classes), dtype)
     actions = jax.random.randint(jax.random.key(1), (rows,), 0, classes)
@@ -72,7 +77,12 @@ def _race(rows: int, classes: int, dtype: str, mapped: bool) -> Race:
         "logsumexp": contender(_by_logsumexp),
     }
     ours = contender(ps.categorical.log_prob_and_entropy)
-    return Race(ours, peers, copy_floor(logits), Contender(_in_torch, arguments))
+
+    def in_distrax(distrax: Any, *arguments: jax.Array) -> Any:
+        return contender(functools.partial(_by_distrax, distrax)).function(*arguments)
+
+    others = Contender(_in_torch, arguments), Contender(in_distrax, arguments)
+    return Race(ours, peers, copy_floor(logits), *others)
 
 
 def _reference(x: np.ndarray, actions: np.ndarray, advantages: np.ndarray) -> list[np.ndarray]:

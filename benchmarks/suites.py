@@ -59,6 +59,17 @@ SUITES: dict[str, list[Case]] = {
         for batch in (1, 256, 65536)
         if batch * n**3 <= 2**26
     ],
+    "scaling": [
+        *(
+            case(*shape)
+            for case in (sampling.categorical, scoring.score)
+            for shape in [
+                *((256, classes) for classes in (6, 60, 600, 6000, 60000)),
+                *((rows, 18) for rows in (4, 40, 400, 4000, 40000, 400000)),
+            ]
+        ),
+        *(matrices.case(work, 4096, n) for work in matrices.WORKS for n in (2, 3, 6, 12)),
+    ],
     "agents": [
         agents.training("ppo", "CartPole-v1", 32, 2**15),
         agents.training("ppo", "CartPole-v1", 4096, 2**19),

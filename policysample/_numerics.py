@@ -27,6 +27,24 @@ def widen(x: Array) -> Array:
     return x.astype(jnp.float64 if x.dtype == jnp.float64 else jnp.float32)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def narrow(x: Array, dtype: np.dtype) -> Array:
+    """`x.astype(dtype)`. A CPU rounds to bfloat16 twice as fast when it is spelled out."""
+    if (x.dtype, dtype) != (jnp.float32, jnp.bfloat16):
+        return x.astype(dtype)
+    return lax.platform_dependent(x, cpu=_to_bfloat16, default=lambda x: x.astype(dtype))
+
+
+narrow.defjvp(lambda dtype, x, tangent: (narrow(*x, dtype), tangent[0].astype(dtype)))
+
+
+def _to_bfloat16(x: Array) -> Array:
+    word = lax.bitcast_convert_type(x, jnp.uint32)
+    to_nearest_even = word + (0x7FFF + (word >> 16 & 1))
+    word = jnp.where(jnp.isnan(x), jnp.uint32(0x7FC00000), to_nearest_even)
+    return lax.bitcast_convert_type((word >> 16).astype(jnp.uint16), jnp.bfloat16)
+
+
 def widen_together(*arrays: Array) -> list[Array]:
     """The arrays in one computing dtype. Python numbers follow the others."""
     wide = any(x.dtype == jnp.float64 and not jax.typeof(x).weak_type for x in arrays)
@@ -63,6 +81,11 @@ def pairwise(combine: Callable[[_Term, _Term], _Term], terms: Sequence[_Term]) -
         return terms[0]
     half = len(terms) // 2
     return combine(pairwise(combine, terms[:half]), pairwise(combine, terms[half:]))
+
+
+def across(combine: Callable[[Array, Array], Array], x: Array) -> Array:
+    """Reduce a short last axis by elementwise work on its columns, which a CPU does faster."""
+    return pairwise(combine, [x[..., k] for k in range(x.shape[-1])])
 
 
 def polynomial(x: Array, coefficients: Sequence[float]) -> Array:

@@ -9,11 +9,11 @@ from jax import lax
 
 from policysample._checks import check
 from policysample._numerics import (
+    across,
     computed_once,
     exp_non_positive,
     exp_of_floored,
     floored,
-    pairwise,
     widen,
 )
 from policysample._row_sums import UNROLLED_CLASSES, sum_pair
@@ -115,7 +115,7 @@ def _largest(logits: Array) -> Array:
 def _largest_on_cpu(logits: Array) -> Array:
     if logits.shape[-1] > UNROLLED_CLASSES:
         return _largest(logits)
-    return widen(pairwise(jnp.maximum, [logits[..., k] for k in range(logits.shape[-1])]))
+    return widen(across(jnp.maximum, logits))
 
 
 @jax.jit

@@ -9,7 +9,7 @@ from jax import lax
 from policysample._arguments import as_float, as_index, as_real, class_axis
 from policysample._autodiff import is_used, mark_bad
 from policysample._checks import check
-from policysample._numerics import at_least, computed_once, laid_out_like, widen
+from policysample._numerics import at_least, computed_once, laid_out_like, narrow, widen
 from policysample._row_sums import sum_pair
 from policysample._softmax import Summary, check_rows, summarise
 from policysample._types import Array, ArrayLike
@@ -44,7 +44,7 @@ def _log_softmax(x: Array) -> Array:
 def _log_softmax_forward(x: Array) -> tuple[Array, tuple[Array, Summary]]:
     summary = summarise(x, False)
     top = jnp.where(summary.empty, 0, jnp.where(summary.bad, jnp.nan, summary.top))
-    return summary._replace(top=top).log_probs(x).astype(x.dtype), (x, summary)
+    return narrow(summary._replace(top=top).log_probs(x), x.dtype), (x, summary)
 
 
 def _log_softmax_backward(saved: tuple[Array, Summary], cotangent: Array) -> tuple[Array]:
@@ -53,7 +53,7 @@ def _log_softmax_backward(saved: tuple[Array, Summary], cotangent: Array) -> tup
     total = computed_once(mark_bad(total, summary.bad, uses > 0)[..., None])
     probs, _ = summary.probs_and_logs(x)
     kept = jnp.where(computed_once(summary.bad[..., None]), 0, _kept_and_used(x, cotangent)[0])
-    return ((kept - probs * total).astype(x.dtype),)
+    return (narrow(kept - probs * total, x.dtype),)
 
 
 @jax.jit

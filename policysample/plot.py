@@ -16,7 +16,7 @@ from policysample.random import stream
 
 try:
     from matplotlib.axes import Axes
-    from matplotlib.ticker import MaxNLocator
+    from matplotlib.ticker import EngFormatter, MaxNLocator
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"{error.name} is missing; run: pip install 'policysample[plot]'"
@@ -153,6 +153,7 @@ def learning_curve(
         for text in ax.legend().get_texts():
             text.set_parse_math(False)
     ax.set(xlabel="environment steps", ylabel="episode return")
+    ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     ax.grid(True, alpha=0.3)
     return ax
 

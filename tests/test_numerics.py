@@ -1,8 +1,9 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from policysample._numerics import exp_non_positive
+from policysample._numerics import exp_non_positive, narrow
 from policysample._row_sums import sum_pair
 from tests.support import as_float64, assert_equal, inf, nan
 
@@ -24,3 +25,12 @@ def test_row_sums_count_each_class_once(classes):
     scale = np.array([1, 2], np.float32)
     sums = jax.jit(lambda x, s: sum_pair(lambda x, s: (x * s, 0 * x + 1), [x], s))(x, scale)
     assert_equal(sums, [x.sum(-1) * scale, [classes, classes]])
+
+
+def test_narrowing_rounds_as_a_cast_does():
+    # Every bfloat16, with the remainders that decide a rounding.
+    low = np.array([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], np.uint32)
+    x = (np.arange(2**16, dtype=np.uint32)[:, None] << 16 | low).view(np.float32)
+    with np.errstate(invalid="ignore"):
+        found, expected = jax.jit(narrow, static_argnums=1)(x, jnp.bfloat16), x.astype(jnp.bfloat16)
+        np.testing.assert_array_equal(np.float32(found), np.float32(expected))

@@ -60,6 +60,7 @@ def apply(
         (5, 2)
     """
     x = obs.reshape(len(obs), math.prod(obs.shape[1:])).astype(jnp.float32)
+    x = x.T  # With the batch last, a CPU takes the weights' gradients faster.
     for i, (weights, bias) in enumerate(layers):
-        x = jnp.matmul(activation(x) if i else x, weights, precision="highest") + bias[None]
-    return x
+        x = jnp.matmul(weights.T, activation(x) if i else x, precision="highest") + bias[:, None]
+    return x.T

@@ -16,6 +16,7 @@ from policysample._numerics import (
     computed_once,
     exp_of_floored,
     floored,
+    narrow,
     non_negative,
     widen,
 )
@@ -69,7 +70,7 @@ def _score_backward(
     shifted = floored(widen(logits) - top)
     factor = base + slope * shifted if with_entropy else base
     gradient = _spread(of_log_prob, actions, shifted) - exp_of_floored(shifted) * factor
-    return gradient.astype(logits.dtype), None
+    return narrow(gradient, logits.dtype), None
 
 
 score.defvjp(_score_forward, _score_backward)
@@ -138,7 +139,7 @@ def _divergence_backward(
     probs, log_ratio = _log_ratio(relative, p, q, *row_numbers)
     to_p = probs * (log_ratio - total)
     to_q = of_q.probs_and_logs(q)[0] - probs
-    return (weight * to_p).astype(p.dtype), (weight * to_q).astype(q.dtype)
+    return narrow(weight * to_p, p.dtype), narrow(weight * to_q, q.dtype)
 
 
 divergence.defvjp(_divergence_forward, _divergence_backward)

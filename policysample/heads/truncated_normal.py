@@ -184,6 +184,13 @@ def _interval(function: str, gaussian: Gaussian, bounds: Bounds) -> Bounds:
     return bounds.inward(function, gaussian.action_dtype, gaussian.computed().mean, endless=True)
 
 
+def _for_each_sample(gaussian: Gaussian, samples: Array) -> Gaussian:
+    """XLA moves a broadcast down a formula one step a pass, and logs an error on one this long."""
+    if samples.shape == gaussian.shape:
+        return gaussian
+    return Gaussian(*map(jax.lax.optimization_barrier, alike(*gaussian, samples)[:2]))
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _sample(
     function: str, scored: bool, request: Request, gaussian: Gaussian, bounds: Bounds
@@ -199,7 +206,8 @@ def _sample(
         return action, law.log_density(distance) if scored else None
 
     interval = _interval(function, gaussian, bounds)
-    action, logs = per_entry(draw, gaussian, interval, request.uniforms(gaussian.shape))
+    uniforms = request.uniforms(gaussian.shape)
+    action, logs = per_entry(draw, _for_each_sample(gaussian, uniforms), interval, uniforms)
     return action, None if logs is None else logs.sum(-1)
 
 
@@ -211,7 +219,8 @@ def _log_prob(function: str, gaussian: Gaussian, bounds: Bounds, action: Array) 
 
     interval = bounds.inward(function, gaussian.action_dtype, action, endless=True)
     beyond = bounds.excludes(function, action)
-    return jnp.where(beyond, -jnp.inf, per_entry(log_density, gaussian, interval, action).sum(-1))
+    logs = per_entry(log_density, _for_each_sample(gaussian, action), interval, action)
+    return jnp.where(beyond, -jnp.inf, logs.sum(-1))
 
 
 @_jit

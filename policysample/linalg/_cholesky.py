@@ -10,7 +10,8 @@ from policysample._checks import check
 from policysample._numerics import widen
 from policysample._types import Array, ArrayLike
 from policysample.linalg._factor import Factor, factor, lower_half
-from policysample.linalg._matrices import as_square, diagonal, product, symmetrise, unless
+from policysample.linalg._inverse import inverted
+from policysample.linalg._matrices import as_square, product, symmetrise, unless
 from policysample.linalg._substitution import invert
 
 _Pair = tuple[Array, Array]
@@ -123,17 +124,15 @@ def _logdet(a: Array) -> _Pair:
     return _logdet_forward(a)[0]
 
 
-def _logdet_forward(a: Array) -> tuple[_Pair, Factor]:
-    lower, bad, failed_pivot = saved = factor(a)
-    return (unless(bad, jnp.nan, 2 * jnp.log(diagonal(lower)).sum(-1)), failed_pivot), saved
+def _logdet_forward(a: Array) -> tuple[_Pair, _Pair]:
+    logdet, inverse, bad, failed_pivot = inverted(a)
+    return (unless(bad, jnp.nan, logdet), failed_pivot), (inverse, bad)
 
 
-def _logdet_backward(saved: Factor, cotangents: _Pair) -> tuple[Array]:
-    """The inverse, `L^-T L^-1`."""
-    (lower, bad, _), (cotangent, _) = saved, cotangents
-    inverse = invert(lower)
-    weight = mark_bad(cotangent, bad, is_used(cotangent))
-    return (weight[..., None, None] * product(inverse.mT, inverse),)
+def _logdet_backward(saved: _Pair, cotangents: _Pair) -> tuple[Array]:
+    """The inverse."""
+    (inverse, bad), (cotangent, _) = saved, cotangents
+    return (mark_bad(cotangent, bad, is_used(cotangent))[..., None, None] * inverse,)
 
 
 _logdet.defvjp(_logdet_forward, _logdet_backward)

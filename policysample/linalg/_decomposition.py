@@ -1,13 +1,13 @@
 """The eigendecomposition itself: one scaling, one order and one sign rule for every path."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
 from policysample._numerics import computed_once, pairwise
 from policysample._types import Array
+from policysample.linalg._batch_last import in_tiles, sees_the_batch
 from policysample.linalg._crossovers import EIGH, by_size
 from policysample.linalg._jacobi import diagonalise
 from policysample.linalg._matrices import positions
@@ -16,6 +16,8 @@ from policysample.linalg._matrices import positions
 _NEARLY = 0.9999
 # Up to this size, the reductions of the sign rule would add a tenth to the time.
 _UNROLLED_SIGN_RULE = 16
+# Matrices in a tile, for the sizes at which tiles pay.
+_TILES = {4: 256, 5: 128, 6: 128, 7: 128, 8: 64}
 
 
 class Decomposition(NamedTuple):
@@ -26,7 +28,7 @@ class Decomposition(NamedTuple):
     bad: Array
 
 
-@jax.custom_batching.custom_vmap
+@sees_the_batch
 def decompose(a: Array) -> Decomposition:
     """Decompose symmetric matrices. It has no derivative of its own."""
     if a.size == 0:
@@ -34,14 +36,13 @@ def decompose(a: Array) -> Decomposition:
     return by_size(EIGH, a.shape[-1], by_jacobi, by_library, a)
 
 
-@decompose.def_vmap
-def _mapped_axis_joins_the_batch(size: int, batched: list[bool], a: Array) -> tuple[Any, Any]:
-    # Left to itself, `vmap` would put its axis first, where Jacobi's loops cannot vectorise.
-    return decompose(a), Decomposition._make([True] * 3)
-
-
 def by_jacobi(a: Array) -> Decomposition:
-    """The path for small matrices."""
+    """The path for small matrices. Tiles also stop at their own convergence."""
+    tile = _TILES.get(a.shape[-1])
+    return _rotated(a) if tile is None else in_tiles(_rotated, a, tile)
+
+
+def _rotated(a: Array) -> Decomposition:
     batch_last = jnp.moveaxis(a, (-2, -1), (0, 1))
     matrix, scale, bad = _scaled(lax.optimization_barrier(batch_last), (0, 1))
     values, rows = diagonalise(matrix)

@@ -15,6 +15,7 @@ from policysample.random._keys import Key, stream_of
 from policysample.random._stream import Stream
 
 _Convert = Callable[[Elements, np.dtype], Array]
+_LONG_ROW = 64
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _INTEGERS = tuple(f"{kind}{width}" for kind in ("uint", "int") for width in (8, 16, 32, 64))
 
@@ -85,7 +86,11 @@ def normal(key: Key, shape: ShapeLike = (), dtype: DTypeLike = jnp.float32) -> A
 def _normal(elements: Elements, dtype: np.dtype) -> Array:
     if dtype == jnp.float64:
         return _elements.normal64(elements)
-    return _elements.normal32(elements).astype(dtype)
+    *_, width = (1, *elements.position.shape)
+    on_cpu = _elements.normal32 if width % 2 or width < _LONG_ROW else _elements.normal32_in_pairs
+    return jax.lax.platform_dependent(elements, cpu=on_cpu, default=_elements.normal32).astype(
+        dtype
+    )
 
 
 def gumbel(key: Key, shape: ShapeLike = (), dtype: DTypeLike = jnp.float32) -> Array:

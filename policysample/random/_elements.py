@@ -117,6 +117,17 @@ def normal32(elements: Elements) -> Array:
     return radius(first) * _sin_of_turns(turns)
 
 
+def normal32_in_pairs(elements: Elements) -> Array:
+    """`normal32` with half the blocks and radii, where the last axis holds whole pairs."""
+    first, turns = map(
+        to_float32, word_pair(Elements(elements.stream, elements.position[..., ::2]))
+    )
+    # A loop has one output, and a complex number holds both.
+    pairs = lax.complex(*(radius(first) * _sin_of_turns(x) for x in (turns, turns + 0.25)))
+    pairs = lax.optimization_barrier(pairs)
+    return jnp.stack([pairs.real, pairs.imag], -1).reshape(elements.position.shape)
+
+
 def normal64(elements: Elements) -> Array:
     """Box-Muller on whole blocks, the sine first."""
     words = _block(elements)

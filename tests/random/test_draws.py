@@ -95,3 +95,10 @@ def test_64_bit_draws_reach_the_limit_at_half_the_size():
         assert jax.eval_shape(lambda: ps.random.uniform(STREAM, 2**31)).shape == (2**31,)
         with raises(ValueError, "random words"):
             ps.random.uniform(STREAM, 2**31, jnp.float64)
+
+
+def test_normals_drawn_in_pairs_are_those_drawn_one_by_one():
+    key = ps.random.stream(3)
+    np.testing.assert_array_equal(
+        ps.random.normal(key, (3, 200)).ravel(), ps.random.normal(key, 601)[:-1]
+    )

@@ -1,0 +1,47 @@
+"""Large batches on one device are worked through in tiles."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import policysample as ps
+from policysample.linalg import _batch_last
+from tests.linalg.matrices import easy_batch
+from tests.support import as_float64, assert_close, assert_equal, quick_jit
+
+
+@pytest.fixture(autouse=True)
+def _one_device(monkeypatch):
+    monkeypatch.setattr(_batch_last, "may_be_sharded", lambda: False)
+
+
+def test_tiles_cover_a_batch_that_they_do_not_divide():
+    a, sizes = easy_batch(3, 7, n=2), set()
+
+    def f(tile):
+        sizes.add(len(tile))
+        return {"negated": -tile, "corner": tile[:, 0, 0]}
+
+    found = _batch_last.in_tiles(f, jnp.asarray(a), 4)
+    assert sizes == {4}
+    assert_equal(found["negated"], -a)
+    assert_equal(found["corner"], a[..., 0, 0])
+
+
+def test_logdet_and_its_gradient_under_vmap():
+    a = easy_batch(3, 47, n=6)
+    a[2, 46, 1, 1] = -1
+    values, inverses = quick_jit(jax.vmap(jax.vmap(jax.value_and_grad(ps.linalg.logdet))))(a)
+    a = as_float64(a)
+    expected, inverted = np.linalg.slogdet(a).logabsdet, np.linalg.inv(a)
+    expected[2, 46] = inverted[2, 46] = np.nan
+    assert_close(values, expected)
+    assert_close(inverses, inverted)
+
+
+def test_eigh():
+    a = easy_batch(261, n=8)
+    values, vectors = map(as_float64, quick_jit(ps.linalg.eigh)(a))
+    assert_close(values, np.linalg.eigvalsh(as_float64(a)), 1e-5)
+    assert_close(vectors * values[:, None] @ vectors.mT, a, 1e-5)
