@@ -62,13 +62,13 @@ def _race(rows: int, classes: int, dtype: str, mapped: bool) -> Race:
     actions = jax.random.randint(jax.random.key(1), (rows,), 0, classes)
     advantages = standard_normal((rows,), seed=2)
     arguments = [logits, actions, advantages]
+    expected = _reference(*map(first_rows, arguments))
 
     def contender(scores: Callable[[jax.Array, jax.Array], _Scores]) -> Contender:
         def with_gradient(x: jax.Array, action: jax.Array, advantage: jax.Array) -> Any:
             values, pull_back = jax.vjp(lambda x: over_rows(scores, mapped)(x, action), x)
             return *values, *pull_back((advantage, jnp.full_like(advantage, _ENTROPY_WEIGHT)))
 
-        expected = _reference(*map(first_rows, arguments))
         return Contender(with_gradient, arguments, lambda found: relative_error(found, expected))
 
     peers = {

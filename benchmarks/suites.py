@@ -1,5 +1,7 @@
 """The rows that are run together. `must` is the least ratio to the fastest peer that we accept."""
 
+import dataclasses
+
 from benchmarks import agents, data, filtering, heads, matrices, sampling, scoring
 from benchmarks.case import Case
 
@@ -61,14 +63,18 @@ SUITES: dict[str, list[Case]] = {
     ],
     "scaling": [
         *(
-            case(*shape)
+            dataclasses.replace(case(*shape), maps=False)
             for case in (sampling.categorical, scoring.score)
             for shape in [
                 *((256, classes) for classes in (6, 60, 600, 6000, 60000)),
                 *((rows, 18) for rows in (4, 40, 400, 4000, 40000, 400000)),
             ]
         ),
-        *(matrices.case(work, 4096, n) for work in matrices.WORKS for n in (2, 3, 6, 12)),
+        *(
+            dataclasses.replace(matrices.case(work, 4096, n), maps=False)
+            for work in matrices.WORKS
+            for n in (2, 3, 6, 12)
+        ),
     ],
     "agents": [
         agents.training("ppo", "CartPole-v1", 32, 2**15),

@@ -16,6 +16,8 @@ _Term = TypeVar("_Term")
 
 # exp() of this is zero in every dtype, and a product with it is still finite.
 LOG_ZERO = -1000.0
+# float32 numbers in the vectors that XLA uses on a CPU.
+LANES = 8
 
 _LN2_HIGH, _LN2_LOW = 355 / 512, np.log(2).item() - 355 / 512
 # Minimax on |r| <= ln(2) / 2 with exp(0) exact: relative error 3e-9 before rounding.

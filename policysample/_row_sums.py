@@ -10,13 +10,13 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._numerics import across, computed_once, pairwise
+from policysample._numerics import LANES, across, computed_once, pairwise
 from policysample._types import Array
 
 # Up to this many classes, every slice is one column, and a CPU vectorises over the batch.
 UNROLLED_CLASSES = 16
 _MOST_SLICES = 16
-_LANES = 8
+# From this width, the slices' sum is cut into slices again.
 _WIDE = 1024
 
 _Pair = tuple[Array, Array]
@@ -42,9 +42,9 @@ def _in_slices(
 ) -> _Pair:
     classes = rows[0].shape[-1]
     # Slices are whole vectors, and the last overlaps: a ragged end would run as scalar code.
-    width = 1 if classes <= UNROLLED_CLASSES else _LANES * -(-classes // (_LANES * _MOST_SLICES))
+    width = 1 if classes <= UNROLLED_CLASSES else LANES * -(-classes // (LANES * _MOST_SLICES))
     if folds_twice := width >= _WIDE:
-        width += -width % (_LANES * _MOST_SLICES)
+        width += -width % (LANES * _MOST_SLICES)
     pairs = []
     for start in range(0, classes, width):
         overlap = max(0, start + width - classes)
@@ -61,7 +61,7 @@ def _in_slices(
     both = lax.optimization_barrier(both)
     if folds_twice:  # Taking a complex array apart is a pass of its own, so shrink it first.
         both = lax.optimization_barrier(pairwise(lax.add, jnp.split(both, _MOST_SLICES, -1)))
-    if width > _LANES:
+    if width > LANES:
         return both.real.sum(-1), both.imag.sum(-1)
     # Stored, since a loop that reads complex numbers would take its logarithms one at a time.
     return computed_once((across(lax.add, both.real), across(lax.add, both.imag)))

@@ -6,8 +6,8 @@ import jax
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import filtering, heads, matrices, sampling, scoring
-from tests.support import quick_jit
+from benchmarks import data, filtering, heads, matrices, sampling, scoring
+from tests.support import assert_close, quick_jit
 
 SMALL = [
     sampling.categorical(4, 5, draws=3),
@@ -40,3 +40,9 @@ def test_the_command_prints_and_saves_its_rows(monkeypatch, tmp_path, capsys):
     times = {name: figures["microseconds"] for name, figures in rows[0]["contenders"].items()}
     assert rows[0]["ratio"] == min(times["jnp"], times["lax"]) / times["ours"]
     assert capsys.readouterr().out.count("| cholesky") == 2
+
+
+def test_lazy_and_hand_indexing_do_the_same_work():
+    race = data.epoch(64, 3, 16, same_shuffle=True).build(False)
+    ours, by_hand = (quick_jit(c.function)(*c.arguments) for c in (race.ours, *race.peers.values()))
+    assert_close(ours, by_hand, 1e-5)

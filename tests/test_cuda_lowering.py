@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import policysample as ps
-from policysample.agents import ppo
+from policysample.agents import ppo, sac
 from tests.heads.subjects import SUBJECTS
 from tests.heads.test_conformance import everything
 
@@ -83,11 +83,13 @@ def test_heads(subject):
     assert_fit_for_a_gpu(lowered(every_function, subject.flat(4)))
 
 
-@pytest.mark.parametrize("name", ps.envs.names())
-def test_a_whole_ppo_step(name):
-    static = {"env": ps.envs.make(name), "config": ppo.Config()}
-    state = jax.eval_shape(functools.partial(ppo.init, **static), KEY)
-    text = lowered(functools.partial(ppo.step, **static), KEY, state)
+@pytest.mark.parametrize(
+    ("agent", "name"), [(ppo, "CartPole-v1"), (ppo, "Pendulum-v1"), (sac, "Pendulum-v1")]
+)
+def test_an_agents_whole_step(agent, name):
+    static = {"env": ps.envs.make(name), "config": agent.Config()}
+    state = jax.eval_shape(functools.partial(agent.init, **static), KEY)
+    text = lowered(functools.partial(agent.step, **static), KEY, state)
     assert "stablehlo.dot_general" in text
     assert_fit_for_a_gpu(text)
 

@@ -19,9 +19,9 @@ def test_exp_at_the_ends():
     assert_equal(jax.jit(exp_non_positive)(x), [1, 0, 0, 0, 0])
 
 
-@pytest.mark.parametrize("classes", [1, 20, 21, 24, 128, 129, 1001])
+@pytest.mark.parametrize("classes", [1, 16, 17, 24, 128, 129, 1001, 16400])
 def test_row_sums_count_each_class_once(classes):
-    x = np.arange(2 * classes, dtype=np.float32).reshape(2, classes)
+    x = np.arange(2 * classes, dtype=np.float32).reshape(2, classes) % 101
     scale = np.array([1, 2], np.float32)
     sums = jax.jit(lambda x, s: sum_pair(lambda x, s: (x * s, 0 * x + 1), [x], s))(x, scale)
     assert_equal(sums, [x.sum(-1) * scale, [classes, classes]])

@@ -15,6 +15,7 @@ from policysample.random._keys import Key, stream_of
 from policysample.random._stream import Stream
 
 _Convert = Callable[[Elements, np.dtype], Array]
+# From this length, a CPU gains by drawing a row's normals in pairs.
 _LONG_ROW = 64
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _INTEGERS = tuple(f"{kind}{width}" for kind in ("uint", "int") for width in (8, 16, 32, 64))

@@ -1,0 +1,157 @@
+"""Draw transitions, and build their frame stacks and n-step windows."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from policysample import lazy, random
+from policysample._arguments import as_count, as_float
+from policysample._checks import check
+from policysample._types import Array, ArrayLike, PyTree
+from policysample.replay._buffer import GOES_ON, TERMINATED, Buffer
+
+
+class Batch(NamedTuple):
+    """Sampled transitions. The n-step target is `reward + discount * value(next_obs)`.
+
+    Attributes:
+        obs: `[B, ...]`, or with `frames` `[B, frames, ...]`, oldest first. An episode's first
+            observation stands in for any before it.
+        action: the one taken at `obs`.
+        reward: the discounted sum over the window's `k` steps, which stop at an episode's end.
+        discount: `gamma**k`, or 0 after a termination.
+        terminated: whether the window ended in a termination.
+        next_obs: what the window led to. A terminal observation is not stored, as nothing is
+            bootstrapped from it: the one before it stands in.
+
+    Examples:
+        >>> ps.replay.Batch._fields
+        ('obs', 'action', 'reward', 'discount', 'terminated', 'next_obs')
+    """
+
+    obs: PyTree
+    action: PyTree
+    reward: Array
+    discount: Array
+    terminated: Array
+    next_obs: PyTree
+
+
+def size(buffer: Buffer, *, n_step: int = 1, frames: int | None = None) -> Array:
+    """How many transitions `sample` chooses among, with these options. It needs at least one.
+
+    A step counts once `n_step` later ones have been added, and while its frames are all kept.
+
+    Examples:
+        >>> buffer = ps.replay.init(obs=jnp.zeros((8, 3)), action=jnp.zeros(8), capacity=800)
+        >>> print(ps.replay.size(buffer, n_step=3) >= 256)
+        False
+    """
+    _, count = _starts(buffer, *_window("replay.size", buffer, n_step, frames))
+    return count * len(buffer.spares)
+
+
+def sample(
+    key: random.Key,
+    buffer: Buffer,
+    batch_size: int,
+    *,
+    gamma: ArrayLike,
+    n_step: int = 1,
+    frames: int | None = None,
+) -> Batch:
+    """Transitions drawn uniformly, with replacement. Row `i` reads words `2i` and `2i + 1`.
+
+    While `size` is 0, every row is marked: its reward, its discount and all other floats are NaN.
+
+    Examples:
+        >>> buffer = ps.replay.init(obs=jnp.zeros((8, 3)), action=jnp.zeros(8), capacity=800)
+        >>> batch = ps.replay.sample(jax.random.key(0), buffer, 2, gamma=0.99, frames=4)
+        >>> batch.obs.shape, batch.reward.tolist()
+        ((2, 4, 3), [nan, nan])
+    """
+    function = "replay.sample"
+    gamma = as_float(function, "gamma", gamma)
+    if gamma.ndim:
+        raise ValueError(f"{function}: gamma must be a scalar, got shape {gamma.shape}")
+    words = random.bits(key, (as_count(function, "batch_size", batch_size), 2))
+    batch = _sample(words, buffer, gamma, *_window(function, buffer, n_step, frames))
+    if frames is not None:
+        return batch
+    obs, next_obs = jax.tree.map(lambda x: x[:, 0], (batch.obs, batch.next_obs))
+    return batch._replace(obs=obs, next_obs=next_obs)
+
+
+def _window(function: str, buffer: Buffer, n_step: int, frames: int | None) -> tuple[int, int]:
+    n_step = as_count(function, "n_step", n_step, least=1)
+    frames = as_count(function, "frames", 1 if frames is None else frames, least=1)
+    if n_step + frames > (length := len(buffer.steps.reward)):
+        raise ValueError(
+            f"{function}: n_step + frames must be at most the {length} steps that the buffer "
+            f"holds of each environment, got {n_step} + {frames}"
+        )
+    return n_step, frames
+
+
+def _starts(buffer: Buffer, n_step: int, frames: int) -> tuple[Array, Array]:
+    """The first step at which a window may start, and the number of such steps."""
+    length, rows = len(buffer.steps.reward), len(jax.tree.leaves(buffer.obs)[0])
+    oldest = jnp.maximum(buffer.added - length, 0)
+    spares = (buffer.spares - buffer.steps.spares[oldest % length]).max()
+    # Every step holds a row at least, so dropping this many leaves none that was overwritten.
+    oldest = jnp.maximum(oldest, buffer.added + spares - rows)
+    first = jnp.where(oldest > 0, oldest + frames - 1, 0)
+    return first, jnp.maximum(buffer.added - n_step - first, 0)
+
+
+@jax.jit(static_argnums=(3, 4))
+def _sample(words: Array, buffer: Buffer, gamma: Array, n_step: int, frames: int) -> Batch:
+    envs = len(buffer.spares)
+    first, count = _starts(buffer, n_step, frames)
+    problem = "the buffer holds no whole window yet; wait until replay.size is above 0"
+    check("replay.sample", problem, lambda: count == 0)
+    start = first + (words[:, 0] % jnp.maximum(count, 1).astype(jnp.uint32)).astype(jnp.int32)
+    env = (words[:, 1] % envs).astype(jnp.int32)
+
+    def read(rings: PyTree, row: Array) -> PyTree:
+        rows = len(jax.tree.leaves(rings)[0])
+        ids = lax.rem(row, jnp.int32(rows)) * envs + jnp.expand_dims(env, range(1, row.ndim))
+        return lazy.materialize(lazy.of(rings, ids=jnp.where(count > 0, ids, -1), batch_axes=2))
+
+    def window(first_offset: int, length: int) -> Array:
+        return (
+            start[:, None] + jnp.arange(first_offset, first_offset + length, dtype=jnp.int32)[None]
+        )
+
+    action, spares = read((buffer.steps.action, buffer.steps.spares), start)
+    rewards, endings = read((buffer.steps.reward, buffer.steps.ending), window(0, n_step))
+    steps = 1 + _leading(endings[:, :-1] == GOES_ON)
+    taken = jnp.arange(n_step)[None] < steps[:, None]
+    terminated = (taken & (endings == TERMINATED)).any(1)
+    powers = jnp.stack([gamma.astype(jnp.float32) ** k for k in range(n_step + 1)])
+
+    earlier = window(1 - frames, frames - 1)[:, ::-1]
+    age = _leading((earlier >= 0) & (read(buffer.steps.ending, earlier.clip(0)) == GOES_ON))
+
+    def stack(ahead: Array | int) -> PyTree:
+        # Within an episode, rows follow each other, and a truncation's spare row comes next.
+        offsets = jnp.reshape(ahead, (-1, 1)) + jnp.arange(1 - frames, 1, dtype=jnp.int32)[None]
+        offsets = jnp.clip(offsets, -age[:, None], (steps - terminated)[:, None])
+        return read(buffer.obs, (start + spares)[:, None] + offsets)
+
+    return Batch(
+        obs=stack(0),
+        action=action,
+        reward=jnp.where(taken, powers[None, :-1] * rewards, 0).sum(1),
+        discount=jnp.where(count > 0, jnp.where(terminated, 0, powers[steps]), jnp.nan),
+        terminated=terminated,
+        next_obs=stack(steps),
+    )
+
+
+def _leading(flags: Array) -> Array:
+    """How many of each row's flags are true before its first false one."""
+    width = flags.shape[1]
+    return jnp.where(flags, width, jnp.arange(width, dtype=jnp.int32)[None]).min(1, initial=width)
