@@ -19,7 +19,8 @@ _PICTURES = {
 
 
 def _draw(ax: Axes, rows: dict[int, dict[str, Any]]) -> None:
-    sizes = sorted(rows)
+    # Two suites may hold nearly the same size, and their labels would overlap.
+    sizes = [n for n in sorted(rows) if not any(m < n < 1.1 * m for m in rows)]
     styles = {"policysample": "o-", "fastest plain JAX": "s-", "memory floor": "k:"}
     for label, style in styles.items():
         names = {"policysample": "ours", "memory floor": "floor"}

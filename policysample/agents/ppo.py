@@ -311,4 +311,4 @@ def _clip_norm(gradient: list[networks.Layer], limit: float) -> list[networks.La
 def _optimiser(config: Config) -> optax.GradientTransformation:
     gradient_steps = config.updates * config.epochs * config.minibatches
     schedule = optax.linear_schedule(config.learning_rate, 0.0, gradient_steps)
-    return optax.flatten(optax.adam(schedule, eps=1e-5))  # One vector makes fewer kernels.
+    return optax.adam(schedule, eps=1e-5)

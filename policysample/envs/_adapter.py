@@ -52,7 +52,7 @@ class Adapter(abc.ABC):
         if isinstance(self.action_spec, Box):
             low, high = np.array([self.action_spec.low, self.action_spec.high], np.float32)
             action = jnp.clip(jnp.asarray(action), low, high)
-        move_key, start_key = jax.random.split(random.jax_key(key))
+        move_key, start_key = (random.jax_key(random.skip(key, i)) for i in range(2))
         # Some environments write into the dicts of the state that they are given.
         final, reward, *endings = self._move(move_key, jax.tree.map(lambda x: x, inner), action)
         terminated, truncated = (jnp.asarray(flag).astype(bool).reshape(()) for flag in endings)

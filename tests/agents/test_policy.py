@@ -6,7 +6,7 @@ import policysample as ps
 from policysample.agents import networks
 from policysample.agents.policy import for_actions
 from policysample.envs import Box, Discrete, MultiBinary, MultiDiscrete
-from tests.support import inf, raises
+from tests.support import assert_close, inf, normals, raises
 
 OBS, MASK = np.zeros((2, 1), np.float32), np.array([[True, False, False]] * 2)
 
@@ -56,3 +56,11 @@ def test_none_leaves_a_whole_branch_unmasked():
 def test_a_mask_must_fit(spec, legal):
     with raises(TypeError, "legal does not fit the actions"):
         shapes_of_params(spec, legal)
+
+
+@pytest.mark.parametrize("outputs", [1, 2, 3])
+def test_a_network_is_the_plain_formula(outputs):
+    first, last = layers = networks.init(ps.random.stream(0), (3, 5, outputs))
+    obs = normals(4, 3)
+    expected = np.tanh(obs @ np.asarray(first.weights)) @ np.asarray(last.weights)
+    assert_close(jax.jit(networks.apply)(layers, obs), expected)
