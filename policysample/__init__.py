@@ -2,6 +2,7 @@
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from policysample import (
     envs,
@@ -12,7 +13,6 @@ from policysample import (
     random,
     replay,
     returns,
-    tape,
     tf_compat,
 )
 from policysample._autodiff import forward_mode
@@ -30,6 +30,9 @@ from policysample.heads import (
     truncated_normal,
 )
 from policysample.ops import argmax, gather, log_softmax, max
+
+if TYPE_CHECKING:
+    from policysample import tape
 
 __version__ = "0.1.0"
 
@@ -65,7 +68,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # These import optax and matplotlib, so they load on first use.
-    if name in ("agents", "plot"):
+    # These import optax, matplotlib and jax.extend, which are slow, so they load on first use.
+    if name in ("agents", "plot", "tape"):
         return importlib.import_module(f"policysample.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

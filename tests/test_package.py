@@ -32,6 +32,7 @@ settings = dict(jax.config.values)
 import policysample
 assert dict(jax.config.values) == settings
 assert not {"optax", "matplotlib", "tqdm", "gymnasium", "safetensors", "h5py"} & set(sys.modules)
+assert not {"jax.extend", "jax.scipy.special"} & set(sys.modules)  # Each adds a tenth of a second.
 jax.config.update("jax_num_cpu_devices", 3)  # JAX refuses this once a backend has started.
 assert policysample.agents.ppo.train
 """

@@ -9,15 +9,11 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import policysample
-from policysample import envs
+from policysample import envs, heads
 from policysample.agents import ppo, sac
 
 MAX_ENVS = 65536
-HEADS = [
-    name
-    for name in policysample.__all__
-    if name.islower() and isinstance(getattr(policysample, name), policysample.Head)
-]
+HEADS = [name for name in heads.__all__ if name.islower()]
 
 
 class _Parser(argparse.ArgumentParser):

@@ -5,7 +5,7 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import erf
+from jax import lax
 
 from policysample._types import Array
 from policysample.heads._gaussian import HALF_LOG_TWO_PI, standardise
@@ -41,7 +41,7 @@ def _over_the_noise(mean: Array, log_std: Array) -> Array:
 def _over_the_bend(mean: Array, log_std: Array) -> Array:
     """log_slope is `2 (log 2 - |x| - log(1 + exp(-2 |x|)))`: a closed form, and a short bump."""
     distance = standardise(mean, log_std)
-    mean_size = mean * erf(distance / math.sqrt(2)) + 2 * _density(distance, -log_std)
+    mean_size = mean * lax.erf(distance / math.sqrt(2)) + 2 * _density(distance, -log_std)
     nodes, weights = (_along_last_axis(x, mean) for x in _bump_rule())
     mean, log_std = mean[..., None], log_std[..., None]
     right, left = (_density(standardise(mean - x, log_std), log_std) for x in (nodes, -nodes))
