@@ -27,8 +27,8 @@ def _on_a_vector(function: _Path) -> _Path:
 
 _SOLVES = _substitution.row_by_row, _substitution.library_solve
 _PATHS: dict[str, list[_Path]] = {
-    "factor": [lambda a: _factor.column_by_column(a)[:2], lambda a: _factor.library_factor(a)[:2]],
-    "inverse": [_inverse.with_the_batch_last, _inverse.from_the_factor],
+    "factor": [lambda a: _factor.unrolled_factor(a)[::2], lambda a: _factor.library_factor(a)[::2]],
+    "inverse": [_inverse.by_sweeping, _inverse.in_separate_steps],
     "solve": [_twice(functools.partial(solve, False)) for solve in _SOLVES],
     "solve-vector": [_on_a_vector(solve) for solve in _SOLVES],
     "product": [_twice(_matrices.sum_of_outer_products), _twice(_matrices.library_product)],

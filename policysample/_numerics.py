@@ -22,6 +22,8 @@ LANES = 8
 _LN2_HIGH, _LN2_LOW = 355 / 512, np.log(2).item() - 355 / 512
 # Minimax on |r| <= ln(2) / 2 with exp(0) exact: relative error 3e-9 before rounding.
 _EXP_SERIES = (1.0, 1.0, 0.499999934, 0.166665205, 0.0416683899, 0.00836873726, 0.00138145659)
+# Minimax for 2**r on |r| <= 1/2 with 2**0 exact: relative error 1e-7.
+_EXP2_SERIES = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151265, 0.00132647276)
 
 
 def widen(x: Array) -> Array:
@@ -146,9 +148,21 @@ def exp_of_floored(x: Array) -> Array:
         return jnp.exp(x)
     exponent = lax.round(x * (1 / np.log(2)).item(), lax.RoundingMethod.TO_NEAREST_EVEN)
     remainder = x - exponent * _LN2_HIGH - exponent * _LN2_LOW
-    # Adding 2**23 leaves the biased exponent in the low bits, with no float-to-int conversion.
-    biased = lax.bitcast_convert_type(exponent + (2.0**23 + 127), jnp.int32)
-    return polynomial(remainder, _EXP_SERIES) * lax.bitcast_convert_type(biased << 23, jnp.float32)
+    return polynomial(remainder, _EXP_SERIES) * _power_of_two(exponent)
 
 
 exp_of_floored.defjvps(lambda tangent, out, _: tangent * out)
+
+
+def exp2_up_to_one(x: Array) -> Array:
+    """float32 `min(2**x, 1)` to 2e-7. It is exact at 0, and zero below -127 and at NaN."""
+    x = at_least(x, -127.0)
+    x = jnp.where(x < 0, x, 0)
+    exponent = lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+    return polynomial(x - exponent, _EXP2_SERIES) * _power_of_two(exponent)
+
+
+def _power_of_two(exponent: Array) -> Array:
+    # Adding 2**23 leaves the biased exponent in the low bits, with no float-to-int conversion.
+    biased = lax.bitcast_convert_type(exponent + (2.0**23 + 127), jnp.int32)
+    return lax.bitcast_convert_type(biased << 23, jnp.float32)

@@ -1,6 +1,7 @@
 """The few numbers a row of logits reduces to, from which every softmax quantity follows."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
@@ -9,9 +10,10 @@ from jax import lax
 
 from policysample._checks import check
 from policysample._numerics import (
+    LOG_ZERO,
     across,
     computed_once,
-    exp_non_positive,
+    exp2_up_to_one,
     exp_of_floored,
     floored,
     widen,
@@ -104,8 +106,10 @@ def probs_and_logs(logits: Array, top: Array, log_mass: Array) -> tuple[Array, A
 @jax.jit
 def weight(logits: Array, top: Array) -> Array:
     """float32 `exp(logits - top)`. NaN weighs 0, and so does all below a `top` of +inf."""
-    logits = widen(logits)
-    return exp_non_positive(jnp.where(logits == top, 0, logits - top).astype(jnp.float32))
+    # Under +inf, a finite top and a penalty that only +inf survives cost each class nothing.
+    penalty = jnp.where(top == jnp.inf, jnp.float32(LOG_ZERO), 0)
+    shifted = widen(logits) - jnp.minimum(top, jnp.finfo(top.dtype).max)
+    return exp2_up_to_one(shifted.astype(jnp.float32) * math.log2(math.e) + penalty)
 
 
 def _largest(logits: Array) -> Array:

@@ -27,5 +27,5 @@ def correlation_factor(pairs: Array, size: int) -> Array:
     rows /= lax.stop_gradient(jnp.abs(rows).max(-1, keepdims=True))  # So that no square overflows.
     rows /= jnp.sqrt((rows * rows).sum(-1, keepdims=True))
     cosines = (1 - _SMALLEST_EIGENVALUE) * product(rows, rows.mT)
-    lower, bad, _ = factor(jnp.where(positions(rows, -2) == positions(rows, -1), 1, cosines))
+    lower, _, bad, _ = factor(jnp.where(positions(rows, -2) == positions(rows, -1), 1, cosines))
     return unless(bad, jnp.nan, lower)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._numerics import at_least, pairwise, widen
+from policysample._numerics import at_least, computed_once, pairwise, widen
 from policysample._softmax import weight
 from policysample._types import Array
 
@@ -22,6 +22,8 @@ from policysample._types import Array
 _FEW_CLASSES = 32
 # Classes in a group. LLVM vectorises strided loads well up to a stride of 8.
 _GROUP = 8
+# A CPU runs a loop over fewer groups as scalar code, so their weights get a loop of their own.
+_FEW_GROUPS = 16
 # Slices of a long row that are compared elementwise before it is reduced to its maximum.
 _FOLDS = 16
 
@@ -38,7 +40,10 @@ def invert(logits: Array, uniforms: Array) -> Array:
     """The classes `[..., S]` at uniforms `[..., S]`; -1 in a row with no class to draw."""
     top = _largest(logits)
     unrolled = _FEW_CLASSES if logits.shape[-1] <= _FEW_CLASSES else _GROUP
-    index, _ = _search(logits, lambda part: weight(part, top), uniforms, unrolled)
+    if _FEW_CLASSES < logits.shape[-1] < _FEW_GROUPS * _GROUP:
+        index, _ = _search(computed_once(weight(logits, top)), lambda x: x, uniforms, _FEW_GROUPS)
+    else:
+        index, _ = _search(logits, lambda part: weight(part, top), uniforms, unrolled)
     return jnp.where(top > -jnp.inf, index, -1)
 
 

@@ -11,6 +11,9 @@ from jax import lax
 
 from policysample._types import Array
 
+# Matrices in a tile. With 32, LLVM unrolls the loop over them and does not vectorise it.
+TILE = 64
+
 
 def sees_the_batch(f: Callable[[Array], Any]) -> Callable[[Array], Any]:
     """`f`, for which a mapped axis joins the batch. It then has no derivative of its own.
@@ -31,7 +34,7 @@ def in_tiles(f: Callable[[Array], Any], a: Array, size: int) -> Any:
     """`f(a)`, `size` matrices at a time, so that its many passes stay in a core's nearest cache."""
     *batch, _, n = a.shape
     count = math.prod(batch)
-    if count < 4 * size or may_be_sharded():
+    if not fills_tiles(a, size):
         return f(a)
     # The last tile overlaps the one before, so that one compiled body serves all.
     flat = a.reshape(count, n, n)
@@ -45,6 +48,11 @@ def in_tiles(f: Callable[[Array], Any], a: Array, size: int) -> Any:
     empty = jax.tree.map(lambda x: jnp.zeros((count, *x.shape[1:]), x.dtype), types)
     results = lax.fori_loop(0, -(-count // size), fill, empty)
     return jax.tree.map(lambda x: x.reshape(*batch, *x.shape[1:]), results)
+
+
+def fills_tiles(a: Array, size: int) -> bool:
+    """Whether `in_tiles` cuts this batch."""
+    return math.prod(a.shape[:-2]) >= 4 * size and not may_be_sharded()
 
 
 def may_be_sharded() -> bool:

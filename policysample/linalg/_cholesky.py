@@ -10,7 +10,7 @@ from policysample._checks import check
 from policysample._numerics import widen
 from policysample._types import Array, ArrayLike
 from policysample.linalg._factor import Factor, factor, lower_half
-from policysample.linalg._inverse import inverted
+from policysample.linalg._inverse import in_separate_steps, inverted
 from policysample.linalg._matrices import as_square, product, symmetrise, unless
 from policysample.linalg._substitution import invert
 
@@ -103,13 +103,13 @@ def _cholesky(a: Array) -> _Pair:
 
 
 def _cholesky_forward(a: Array) -> tuple[_Pair, Factor]:
-    lower, bad, failed_pivot = saved = factor(a)
+    lower, _, bad, failed_pivot = saved = factor(a)
     return (unless(bad, jnp.nan, lower), failed_pivot), saved
 
 
 def _cholesky_backward(saved: Factor, cotangents: _Pair) -> tuple[Array]:
     """The symmetric part of `L^-T lower_half(L^T cotangent) L^-1`."""
-    (lower, bad, _), (cotangent, _) = saved, cotangents
+    (lower, _, bad, _), (cotangent, _) = saved, cotangents
     used = is_used(cotangent).any((-2, -1))
     inverse = invert(lower)
     inner = lower_half(product(lower.mT, unless(bad, 0, jnp.tril(cotangent))))
@@ -121,7 +121,8 @@ _cholesky.defvjp(_cholesky_forward, _cholesky_backward)
 
 @jax.custom_vjp
 def _logdet(a: Array) -> _Pair:
-    return _logdet_forward(a)[0]
+    logdet, _, bad, failed_pivot = in_separate_steps(a)
+    return unless(bad, jnp.nan, logdet), failed_pivot
 
 
 def _logdet_forward(a: Array) -> tuple[_Pair, _Pair]:

@@ -31,8 +31,8 @@ FACTOR = Crossover(cpu=24, older_cpu=8, gpu=8)
 SOLVE_MATRIX = Crossover(cpu=12, older_cpu=8, gpu=8)
 SOLVE_VECTOR = Crossover(cpu=24, older_cpu=24, gpu=8)
 PRODUCT = Crossover(cpu=24, older_cpu=24, gpu=8)
-# Up to this size, the log-determinant and the inverse are one computation with the batch last.
-INVERSE = Crossover(cpu=8, older_cpu=0, gpu=0)
+# Up to this size, one loop gives both the log-determinant and the inverse.
+INVERSE = Crossover(cpu=48, older_cpu=0, gpu=0)
 EIGH = Crossover(cpu=8, older_cpu=4, gpu=0)
 
 

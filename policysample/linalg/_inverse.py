@@ -1,27 +1,26 @@
 """The log-determinant of a positive-definite matrix, with its derivative: the inverse."""
 
-import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.custom_derivatives import zero_from_primal
 
+from policysample._numerics import computed_once
 from policysample._types import Array
-from policysample.linalg._batch_last import in_tiles, sees_the_batch
+from policysample.linalg._batch_last import TILE, in_tiles, sees_the_batch
 from policysample.linalg._crossovers import INVERSE, by_size
-from policysample.linalg._factor import factor
-from policysample.linalg._matrices import diagonal, product, symmetrise, unless
+from policysample.linalg._factor import factor, is_good_pivot
+from policysample.linalg._matrices import positions, product, symmetrise, unless
 from policysample.linalg._substitution import invert
 
-# Above this size, the columns of a few thousand matrices outgrow the cache.
-_LARGEST_UNTILED, _TILE = 4, 32
+# A CPU vectorises a loop over a batch or a row of these lengths, and not over a shorter one.
+_LONG_BATCH, _LONG_ROW = 48, 32
 
 
 class Inverted(NamedTuple):
-    """Both are finite for a `bad` matrix. XLA drops whichever is not used."""
+    """Both are finite for a `bad` matrix."""
 
     logdet: Array
     inverse: Array
@@ -32,9 +31,9 @@ class Inverted(NamedTuple):
 @jax.custom_jvp
 def inverted(a: Array) -> Inverted:
     """For the symmetric matrices whose lower triangles `a` holds."""
-    if a.size == 0 or a.shape[-1] == 1:
-        return from_the_factor(a)
-    return by_size(INVERSE, a.shape[-1], with_the_batch_last, from_the_factor, a)
+    if a.size == 0 or a.shape[-1] <= 2:
+        return in_separate_steps(a)
+    return by_size(INVERSE, a.shape[-1], by_sweeping, in_separate_steps, a)
 
 
 @inverted.defjvp
@@ -45,34 +44,64 @@ def _inverted_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Invert
     return result, Inverted(*slopes, zero_from_primal(bad), zero_from_primal(pivot))
 
 
-def from_the_factor(a: Array) -> Inverted:
-    lower, bad, pivot = factor(a)
+def in_separate_steps(a: Array) -> Inverted:
+    """The path in which XLA drops the inverse if it is not used."""
+    if a.shape[-1] == 2:
+        return _by_the_adjugate(a)
+    lower, logdet, bad, pivot = factor(a)
     inverse = invert(lower)
-    return Inverted(2 * jnp.log(diagonal(lower)).sum(-1), product(inverse.mT, inverse), bad, pivot)
+    return Inverted(logdet, product(inverse.mT, inverse), bad, pivot)
+
+
+def _by_the_adjugate(a: Array) -> Inverted:
+    """It works with the determinant's root, since the determinant itself may overflow."""
+    first, mixed, second = a[..., 0, 0], a[..., 1, 0], a[..., 1, 1]
+    root = jnp.sqrt(first)
+    root *= jnp.sqrt(second - (mixed / root) ** 2)
+    shrink = computed_once(jnp.where(is_good_pivot(root), 1 / root, 0))
+    bad, scale = shrink == 0, shrink[..., None, None]
+    adjugate = jnp.stack([jnp.stack(row, -1) for row in ([second, -mixed], [-mixed, first])], -2)
+    pivot = jnp.where(bad, is_good_pivot(first).astype(jnp.int32), -1)
+    logdet = 0 - 2 * jnp.log(unless(bad, 1, shrink))
+    return Inverted(logdet, unless(bad, 0, adjugate * scale * scale), bad, pivot)
 
 
 @sees_the_batch
-def with_the_batch_last(a: Array) -> Inverted:
-    return in_tiles(_in_one_go, a, _TILE) if a.shape[-1] > _LARGEST_UNTILED else _in_one_go(a)
+def by_sweeping(a: Array) -> Inverted:
+    """Gauss-Jordan elimination that keeps the symmetry. Its pivots are Cholesky's."""
+    logdet, negated, passed = in_tiles(_swept, a, TILE)
+    bad = passed < a.shape[-1]
+    inverse = unless(bad, 0, 0 - negated)
+    return Inverted(unless(bad, 0, logdet), inverse, bad, jnp.where(bad, passed, -1))
 
 
-def _in_one_go(a: Array) -> Inverted:
-    """One transposition in and one out, for each costs as much as the arithmetic."""
-    a = jnp.moveaxis(a, (-2, -1), (0, 1))
-    columns: list[Array] = []  # Of the factor, each from its diagonal down.
-    rows: list[Array] = []  # Of the factor's inverse.
-    for j, unit in enumerate(np.eye(len(a), dtype=a.dtype)):
-        down, along = a[j:, j], jnp.expand_dims(unit, range(1, a.ndim - 1))
-        for k, (column, row) in enumerate(zip(columns, rows, strict=True)):
-            down -= column[j - k :] * column[j - k][None]
-            along -= row * column[j - k][None]
-        columns.append(lax.optimization_barrier(down / jnp.sqrt(down[:1])))
-        rows.append(lax.optimization_barrier(along / columns[j][:1]))
-    # A pivot that is not positive and finite makes every later pivot NaN.
-    good = functools.reduce(lax.add, [(column[0] > 0).astype(jnp.int32) for column in columns])
-    pivot = lax.optimization_barrier(jnp.where(good == len(a), -1, good))
-    logdet = 2 * functools.reduce(lax.add, [jnp.log(column[0]) for column in columns])
-    inverse = functools.reduce(lax.add, [row[:, None] * row[None] for row in rows])
-    inverse = lax.optimization_barrier(jnp.where(pivot[None, None] < 0, inverse, 0))
-    inverse = jnp.moveaxis(inverse, (0, 1), (-2, -1))
-    return Inverted(jnp.where(pivot < 0, logdet, 0), inverse, pivot >= 0, pivot)
+def _swept(a: Array) -> tuple[Array, Array, Array]:
+    """The log-determinant, minus the inverse, and the number of pivots before the first bad one."""
+    *_, count, n, _ = (1, *a.shape)
+    if count >= _LONG_BATCH:
+        pivots, negated = _eliminated(a, n, 0)
+    else:
+        spare = _LONG_ROW - n if _LONG_ROW / 2 < n < _LONG_ROW else 0
+        padded = jnp.pad(a, [(0, 0)] * (a.ndim - 2) + [(0, spare)] * 2)
+        pivots, negated = _eliminated(padded, n, a.ndim - 2)
+    passed = jnp.where(is_good_pivot(pivots), n, positions(pivots, 0)).min(0)
+    return jnp.log(pivots).sum(0), negated[..., :n, :n], passed
+
+
+def _eliminated(a: Array, steps: int, rows: int) -> tuple[Array, Array]:
+    """The pivots `[steps, ...]` and minus the inverse. `rows` is the axis to keep rows on."""
+    axes = rows, rows + 1
+    a = lax.optimization_barrier(jnp.moveaxis(a, (-2, -1), axes))
+    index = jnp.arange(a.shape[rows], dtype=jnp.int32)
+    i, j = (jnp.expand_dims(index, [k for k in range(a.ndim) if k != axis]) for axis in axes)
+
+    def eliminate(rest: Array, k: Array) -> tuple[Array, Array]:
+        row = lax.dynamic_index_in_dim(rest, k, rows)
+        pivot = lax.dynamic_index_in_dim(row, k, rows + 1)
+        root = lax.optimization_barrier(jnp.sqrt(pivot))
+        row = lax.optimization_barrier(jnp.where(j == k, -1, row) / root)
+        rest = jnp.where((i == k) | (j == k), 0, rest) - row * row.swapaxes(*axes)
+        return lax.optimization_barrier(rest), pivot.squeeze(axes)
+
+    negated, pivots = lax.scan(eliminate, jnp.where(i >= j, a, a.swapaxes(*axes)), index[:steps])
+    return pivots, jnp.moveaxis(negated, axes, (-2, -1))
