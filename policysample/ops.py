@@ -14,6 +14,9 @@ from policysample._row_sums import sum_pair
 from policysample._softmax import Summary, check_rows, summarise
 from policysample._types import Array, ArrayLike
 
+# Up to this many classes, unrolled columns beat the library kernel.
+_SHORT_ROW = 12
+
 
 def log_softmax(x: ArrayLike, *, axis: int = -1) -> Array:
     """Log-probabilities `x - logsumexp(x)` along `axis`, in the dtype of `x`.
@@ -38,7 +41,12 @@ def _log_softmax_along(x: Array, axis: int) -> Array:
 
 @jax.custom_vjp
 def _log_softmax(x: Array) -> Array:
-    return _log_softmax_forward(x)[0]
+    if x.shape[-1] <= _SHORT_ROW or x.dtype.itemsize < 4:
+        return _log_softmax_forward(x)[0]
+    # With no select in it, this is one library kernel on a CPU. Both floors serve an empty row.
+    limits = jnp.finfo(x.dtype)
+    shifted = x - jnp.maximum(x.max(-1, keepdims=True), limits.min)
+    return shifted - jnp.log(jnp.exp(shifted).sum(-1, keepdims=True) + limits.smallest_normal)
 
 
 def _log_softmax_forward(x: Array) -> tuple[Array, tuple[Array, Summary]]:

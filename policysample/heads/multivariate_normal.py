@@ -16,7 +16,7 @@ from policysample.heads._correlation import correlation_factor
 from policysample.heads._gaussian import HALF_LOG_TWO_PI
 from policysample.heads._request import Request, as_output, as_request, check_kind
 from policysample.linalg._cholesky import checked_cholesky
-from policysample.linalg._matrices import as_square, diagonal
+from policysample.linalg._matrices import as_square, diagonal, diagonal_for_gradients, lower_times
 from policysample.linalg._solve import solve
 from policysample.random import Key
 
@@ -200,8 +200,7 @@ def _sample(request: Request, law: _Validated) -> tuple[Array, Array]:
     mean, lower = widen_together(*law)
     noise = request.normals(law.shape).astype(mean.dtype)
     noise = laid_out_like(noise, diagonal(lower))
-    lower = jnp.expand_dims(jnp.tril(lower), range(noise.ndim + 1 - lower.ndim))
-    spread = jnp.einsum("...ij,...j->...i", lower, noise, precision=lax.Precision.HIGHEST)
+    spread = lower_times(jnp.expand_dims(lower, range(noise.ndim + 1 - lower.ndim)), noise)
     return (jnp.broadcast_to(mean, noise.shape) + spread).astype(law.action_dtype), noise
 
 
@@ -230,7 +229,7 @@ def _log_density(law: _Validated, noise: Array) -> Array:
 
 
 def _log_scales(law: _Validated) -> Array:
-    return jnp.log(jnp.abs(diagonal(widen_together(*law)[1])))
+    return jnp.log(jnp.abs(diagonal_for_gradients(widen_together(*law)[1])))
 
 
 @jax.jit

@@ -3,13 +3,15 @@
 Matrices are `[n, n, ...]`: with the batch last, every step is one vectorised loop over it.
 """
 
+from typing import NamedTuple
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from policysample._numerics import laid_out_like
 from policysample._types import Array
-from policysample.linalg._matrices import positions
 
 # Convergence is quadratic and takes under ten sweeps. This only keeps the loop finite.
 _MOST_SWEEPS = 40
@@ -17,26 +19,56 @@ _MOST_SWEEPS = 40
 _Pair = tuple[Array, Array]
 
 
+class _Round(NamedTuple):
+    """Where one round's rotations read. Only the upper triangle is kept, an entry a row."""
+
+    partner: Array  # Of each index.
+    corners: Array  # Of each index's pair: both diagonal entries, then the one between.
+    sources: Array  # Of each entry: it with the partner for its row, for its column, and for both.
+    kept: Array  # Whether an entry outlasts the round.
+
+
 def diagonalise(matrix: Array) -> _Pair:
     """Ascending eigenvalues, and eigenvectors as rows, given a largest entry of about 1."""
     n = len(matrix)
     identity = laid_out_like(_leading(np.eye(n, dtype=matrix.dtype), matrix), matrix)
     negligible = float(jnp.finfo(matrix.dtype).eps) / 2
+    rounds = jax.tree.map(jnp.asarray, _rounds(n))
 
     def unconverged(state: tuple[Array, _Pair]) -> Array:
-        sweeps, (matrix, _) = state
-        largest = jnp.where(positions(matrix, 0) < positions(matrix, 1), jnp.abs(matrix), 0).max()
-        return (sweeps < _MOST_SWEEPS) & (largest > negligible)
+        sweeps, (entries, _) = state
+        return (sweeps < _MOST_SWEEPS) & (jnp.abs(entries[n:]).max(initial=0) > negligible)
 
-    def rotate(pair: _Pair, partner: Array) -> tuple[_Pair, None]:
-        return _rotate(*pair, partner, negligible), None
+    def rotate(pair: _Pair, round_: _Round) -> tuple[_Pair, None]:
+        return _rotate(*pair, round_, negligible), None
 
     def sweep(state: tuple[Array, _Pair]) -> tuple[Array, _Pair]:
         # Two rounds a step write back into the first buffer, which saves a copy.
-        return state[0] + 1, lax.scan(rotate, state[1], jnp.asarray(_pairings(n)), unroll=2)[0]
+        return state[0] + 1, lax.scan(rotate, state[1], rounds, unroll=2)[0]
 
-    _, (matrix, vectors) = lax.while_loop(unconverged, sweep, (jnp.int32(0), (matrix, identity)))
-    return _ascending(jnp.stack([matrix[i, i] for i in range(n)]), vectors)
+    start = _at(matrix, *_triangle(n)), identity
+    _, (entries, vectors) = lax.while_loop(unconverged, sweep, (jnp.int32(0), start))
+    return _ascending(entries[:n], vectors)
+
+
+def _triangle(n: int) -> np.ndarray:
+    """The row and the column of each entry that is kept, with the diagonal first."""
+    return np.hstack([np.diag_indices(n), np.triu_indices(n, 1)]).astype(np.int32)
+
+
+def _rounds(n: int) -> _Round:
+    rows, columns = _triangle(n)
+    place, own, partner = np.zeros((n, n), np.int32), np.arange(n, dtype=np.int32), _pairings(n)
+    place[rows, columns] = place[columns, rows] = np.arange(len(rows))
+    corners = np.minimum(own, partner), np.maximum(own, partner), place[own, partner]
+    other_rows, other_columns = partner[:, rows], partner[:, columns]
+    sources = (
+        place[other_rows, columns],
+        place[rows, other_columns],
+        place[other_rows, other_columns],
+    )
+    kept = (other_rows != columns) | (rows == columns)
+    return _Round(partner, np.stack(corners, 1), np.stack(sources, 1), kept)
 
 
 def _pairings(n: int) -> np.ndarray:
@@ -49,12 +81,12 @@ def _pairings(n: int) -> np.ndarray:
     return partners.astype(np.int32)
 
 
-def _rotate(matrix: Array, vectors: Array, partner: Array, negligible: float) -> _Pair:
+def _rotate(entries: Array, vectors: Array, round_: _Round, negligible: float) -> _Pair:
     """Zero the entry between each index and its partner. A converged result stays as it is."""
+    partner = round_.partner
     own = jnp.arange(len(partner), dtype=jnp.int32)
-    first, second = jnp.minimum(own, partner), jnp.maximum(own, partner)
-    coupling = _at(matrix, first, second)
-    gap = _at(matrix, second, second) - _at(matrix, first, first)
+    first, second, coupling = (_at(entries, index) for index in round_.corners)
+    gap = second - first
     size = 2 * coupling / (jnp.abs(gap) + jnp.sqrt(gap * gap + 4 * coupling * coupling))
     tan = jnp.where((gap < 0) == _leading(own < partner, gap), size, -size)
     tan = jnp.where(_leading(own != partner, gap) & (jnp.abs(coupling) > negligible), tan, 0)
@@ -62,14 +94,15 @@ def _rotate(matrix: Array, vectors: Array, partner: Array, negligible: float) ->
     tan = lax.optimization_barrier(tan)
     cos = lax.optimization_barrier(1 / jnp.sqrt(1 + tan * tan))
 
-    def rotated_rows(x: Array) -> Array:
-        return lax.optimization_barrier(cos[:, None] * (x + tan[:, None] * _at(x, partner)))
-
-    matrix = rotated_rows(matrix)
-    matrix = cos[None] * (matrix + tan[None] * _at(matrix, slice(None), partner))
-    kept = (partner[:, None] != own[None]) | (own == partner)[:, None]
-    matrix = lax.optimization_barrier(jnp.where(_leading(kept, matrix), matrix, 0))
-    return matrix, rotated_rows(vectors)
+    rows, columns = _triangle(len(partner))
+    below, beside, across = (_at(entries, index) for index in round_.sources)
+    row_tan = _at(tan, rows)
+    entries = entries + row_tan * below + _at(tan, columns) * (beside + row_tan * across)
+    entries = jnp.where(
+        _leading(round_.kept, entries), _at(cos, rows) * _at(cos, columns) * entries, 0
+    )
+    vectors = cos[:, None] * (vectors + tan[:, None] * _at(vectors, partner))
+    return lax.optimization_barrier(entries), lax.optimization_barrier(vectors)
 
 
 def _ascending(values: Array, vectors: Array) -> _Pair:

@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -40,6 +41,17 @@ def diagonal(a: Array) -> Array:
     return lax.slice_in_dim(flat, 0, n * n, n + 1, axis=-1)
 
 
+@jax.custom_jvp
+def diagonal_for_gradients(a: Array) -> Array:
+    """`diagonal`, whose gradient is a select. That of a strided slice runs as scalar code."""
+    return diagonal(a)
+
+
+diagonal_for_gradients.defjvps(
+    lambda tangent, _, a: jnp.where(positions(a, -2) == positions(a, -1), tangent, 0).sum(-1)
+)
+
+
 def unless(bad: Array, stand_in: Array | float, x: Array) -> Array:
     """`x`, with a stand-in for the rows that are `bad`, which has the batch shape."""
     return jnp.where(jnp.expand_dims(bad, range(bad.ndim, x.ndim)), stand_in, x)
@@ -58,6 +70,30 @@ def product(*matrices: Array) -> Array:
 def _product_of_two(a: Array, b: Array) -> Array:
     size = max(*a.shape[-2:], b.shape[-1])
     return by_size(PRODUCT, size, sum_of_outer_products, library_product, a, b)
+
+
+@jax.custom_jvp
+def lower_times(lower: Array, x: Array) -> Array:
+    """`tril(lower) @ x` for vectors `[..., n]`, whose batch has as many axes as that of `lower`."""
+    if lower.shape[:-1] != x.shape or x.size == 0:
+        return _library_lower_times(lower, x)
+    return by_size(PRODUCT, x.shape[-1], _sum_of_columns, _library_lower_times, lower, x)
+
+
+lower_times.defjvps(
+    lambda tangent, _, __, x: _library_lower_times(tangent, x),
+    lambda tangent, _, lower, __: _library_lower_times(lower, tangent),
+)
+
+
+def _sum_of_columns(lower: Array, x: Array) -> Array:
+    rows = positions(x, -1)
+    columns = [jnp.where(rows >= k, lower[..., k], 0) * x[..., k, None] for k in range(x.shape[-1])]
+    return functools.reduce(lax.add, columns)
+
+
+def _library_lower_times(lower: Array, x: Array) -> Array:
+    return jnp.einsum("...ij,...j->...i", jnp.tril(lower), x, precision=lax.Precision.HIGHEST)
 
 
 def sum_of_outer_products(a: Array, b: Array) -> Array:
