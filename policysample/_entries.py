@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from policysample._numerics import LANES, alike, computed_once
+from policysample._numerics import alike, computed_once
 from policysample._types import PyTree
 
 _Result = TypeVar("_Result")
 
 # On a CPU, a long formula over a last axis of these sizes runs as scalar code, ten times slower.
-_UNVECTORISED = range(5, 16)
+# Each is padded to the next power of two.
+_UNVECTORISED = {3, 5, 6, 7, *range(9, 16)}
 
 
 def in_whole_vectors(f: Callable[..., _Result], *arguments: PyTree) -> _Result:
@@ -23,13 +24,13 @@ def in_whole_vectors(f: Callable[..., _Result], *arguments: PyTree) -> _Result:
     """
     leaves, structure = jax.tree.flatten(arguments)
     shape = leaves[0].shape
-    if not shape or shape[-1] not in _UNVECTORISED or shape[-1] % LANES == 0:
+    if not shape or shape[-1] not in _UNVECTORISED:
         return f(*arguments)
 
     # Fillers that rise within (0, 1) are valid as bounds, uniforms and concentrations, so the spare
     # lanes make no NaN for `jax_debug_nans` to find.
     fillers = np.linspace(0, 1, len(leaves) + 2)[1:-1]
-    widths = [(0, 0)] * (len(shape) - 1) + [(0, -shape[-1] % LANES)]
+    widths = [(0, 0)] * (len(shape) - 1) + [(0, 2 ** shape[-1].bit_length() - shape[-1])]
     padded = [
         jnp.pad(x, widths, constant_values=filler.astype(x.dtype))
         for x, filler in zip(leaves, fillers, strict=True)

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from policysample._checks import check
 from policysample._numerics import (
     LOG_ZERO,
     across,
+    at_least,
     computed_once,
     exp2_up_to_one,
     exp_of_floored,
@@ -20,6 +22,9 @@ from policysample._numerics import (
 )
 from policysample._row_sums import UNROLLED_CLASSES, sum_pair
 from policysample._types import Array
+
+# Slices of a long row that are compared elementwise before it is reduced to its maximum.
+_FOLDS = 16
 
 
 class Summary(NamedTuple):
@@ -110,6 +115,18 @@ def weight(logits: Array, top: Array) -> Array:
     penalty = jnp.where(top == jnp.inf, jnp.float32(LOG_ZERO), 0)
     shifted = widen(logits) - jnp.minimum(top, jnp.finfo(top.dtype).max)
     return exp2_up_to_one(shifted.astype(jnp.float32) * math.log2(math.e) + penalty)
+
+
+def largest_number(*rows: Array, of: Callable[..., Array] = widen) -> Array:
+    """The largest of the elementwise `of(*rows)` in each row, NaN left out, as `[..., 1]`."""
+    classes = rows[0].shape[-1]
+    width = 1 if classes <= 2 * _FOLDS else -(-classes // _FOLDS)
+    largest: Any = -jnp.inf
+    for start in range(0, classes, width):
+        start = min(start, classes - width)  # The last slice may overlap, which a maximum allows.
+        parts = (lax.slice_in_dim(x, start, start + width, axis=-1) for x in rows)
+        largest = at_least(of(*parts), largest)
+    return largest.max(-1, keepdims=True)
 
 
 def _largest(logits: Array) -> Array:

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._numerics import at_least, computed_once, pairwise, widen
-from policysample._softmax import weight
+from policysample._numerics import computed_once, pairwise
+from policysample._softmax import largest_number, weight
 from policysample._types import Array
 
 # Up to this many classes make one tree.
@@ -24,8 +24,6 @@ _FEW_CLASSES = 32
 _GROUP = 8
 # A CPU runs a loop over fewer groups as scalar code, so their weights get a loop of their own.
 _FEW_GROUPS = 16
-# Slices of a long row that are compared elementwise before it is reduced to its maximum.
-_FOLDS = 16
 
 _Weigh = Callable[[Array], Array]
 
@@ -38,24 +36,13 @@ class _Node(NamedTuple):
 
 def invert(logits: Array, uniforms: Array) -> Array:
     """The classes `[..., S]` at uniforms `[..., S]`; -1 in a row with no class to draw."""
-    top = _largest(logits)
-    unrolled = _FEW_CLASSES if logits.shape[-1] <= _FEW_CLASSES else _GROUP
-    if _FEW_CLASSES < logits.shape[-1] < _FEW_GROUPS * _GROUP:
+    top = largest_number(logits)
+    if _FEW_CLASSES < (classes := logits.shape[-1]) < _FEW_GROUPS * _GROUP:
         index, _ = _search(computed_once(weight(logits, top)), lambda x: x, uniforms, _FEW_GROUPS)
     else:
+        unrolled = _FEW_CLASSES if classes <= _FEW_CLASSES else _GROUP
         index, _ = _search(logits, lambda part: weight(part, top), uniforms, unrolled)
     return jnp.where(top > -jnp.inf, index, -1)
-
-
-def _largest(logits: Array) -> Array:
-    """Each row's largest logit, NaN left out, as `[..., 1]`."""
-    classes = logits.shape[-1]
-    width = 1 if classes <= _FEW_CLASSES else -(-classes // _FOLDS)
-    largest = jnp.array(-jnp.inf, widen(logits).dtype)
-    for start in range(0, classes, width):
-        start = min(start, classes - width)  # The last slice may overlap, which a maximum allows.
-        largest = at_least(widen(lax.slice_in_dim(logits, start, start + width, axis=-1)), largest)
-    return largest.max(-1, keepdims=True)
 
 
 def _search(values: Array, weigh: _Weigh, uniforms: Array, unrolled: int) -> tuple[Array, Array]:

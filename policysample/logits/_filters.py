@@ -16,6 +16,7 @@ from policysample._arguments import (
 )
 from policysample._checks import check
 from policysample._numerics import at_least, computed_once, largest_few, widen, widen_together
+from policysample._softmax import largest_number
 from policysample._types import Array, ArrayLike
 from policysample.logits._nucleus import smallest_in_nucleus
 
@@ -116,14 +117,14 @@ def _top_k(x: Array, k: int) -> Array:
 
 @jax.jit
 def _top_p(x: Array, p: Array) -> Array:
-    ranked, p = widen_together(_ranked(x), lax.stop_gradient(p))
-    smallest = jnp.where(p < 1, smallest_in_nucleus(ranked, p), -jnp.inf)
+    logits, p = lax.stop_gradient((x, widen(p)))
+    smallest = jnp.where(p < 1, smallest_in_nucleus(logits, p), -jnp.inf)
     return _without(x, widen(x) < computed_once(smallest), p)
 
 
 @jax.jit
 def _min_p(x: Array, p: Array) -> Array:
-    top, p = _ranked(x).max(-1, keepdims=True), lax.stop_gradient(p)
+    top, p = computed_once(largest_number(lax.stop_gradient(x))), lax.stop_gradient(p)
     return _without(x, widen(x) - top < jnp.log(widen(p)), p)
 
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from policysample._numerics import computed_once, pairwise
+from policysample._numerics import computed_once, pairwise, widen
 from policysample._row_sums import sum_pair
-from policysample._softmax import weight
+from policysample._softmax import largest_number, weight
 from policysample._types import Array
 
 # Up to this many classes, comparing every pair takes less work than the search.
@@ -21,16 +21,19 @@ _PLACES = 3 ** np.arange(18, -1, -1, dtype=np.int32)
 
 
 def smallest_in_nucleus(logits: Array, p: Array) -> Array:
-    """The smallest logit to keep, `[..., 1]`, for logits with no NaN and `p` as `[..., 1]`."""
-    top = logits.max(-1, keepdims=True)
+    """The smallest logit to keep, `[..., 1]`, for `p` as `[..., 1]`."""
+    top = computed_once(largest_number(logits))
     weights = computed_once(weight(logits, top))
     allowance = (1 - p).astype(weights.dtype) * weights.sum(-1, keepdims=True)
-    if logits.shape[-1] <= _FEW_CLASSES:
-        kept = _mass_up_to_each(logits, weights) > allowance
-    else:
-        kept = weights >= _lightest_kept(weights, allowance[..., 0])[..., None]
+    few = logits.shape[-1] <= _FEW_CLASSES
+    ranks = _mass_up_to_each(logits, weights) if few else weights
+    cut = allowance if few else _lightest_kept(weights, allowance[..., 0])[..., None]
+
+    def negated_if_kept(logits: Array, ranks: Array) -> Array:
+        return -jnp.where(ranks > cut if few else ranks >= cut, widen(logits), top)
+
     # Cutting at a logit keeps the order exact where rounding has swapped two weights.
-    return jnp.where(kept, logits, top).min(-1, keepdims=True)
+    return -largest_number(logits, ranks, of=negated_if_kept)
 
 
 def _mass_up_to_each(logits: Array, weights: Array) -> Array:
