@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from benchmarks import agents, data, filtering, heads, matrices, sampling, scoring
+from benchmarks import agents, data, filtering, heads, matrices, normalising, sampling, scoring
 from benchmarks.case import Case
 
 SUITES: dict[str, list[Case]] = {
@@ -50,14 +50,25 @@ SUITES: dict[str, list[Case]] = {
             (1, 50257),
         ]
     ],
+    "softmax": [
+        normalising.case(name, *shape, gradient=gradient)
+        for name in normalising.WORKS
+        for gradient in (False, True)
+        for shape in [(4096, 6), (4096, 18), (4096, 33), (32, 50257)]
+    ],
     "heads": [
         *(heads.case(name, rows, 6) for rows in (4096, 1) for name in heads.WORKS),
         *(heads.case("multivariate_normal", rows, 17) for rows in (4096, 1)),
+        *(
+            heads.case(name, 4096, d)
+            for name in ("bernoulli", "normal", "tanh_normal", "truncated_normal")
+            for d in (3, 17)
+        ),
     ],
     "matrices": [
         matrices.case(work, batch, n)
         for work in matrices.WORKS
-        for n in (1, 3, 8, 9, 24, 25, 64)
+        for n in (2, 8, 9, 25, 64)
         for batch in (1, 256, 65536)
         if batch * n**3 <= 2**26
     ],

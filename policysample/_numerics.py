@@ -155,7 +155,7 @@ exp_of_floored.defjvps(lambda tangent, out, _: tangent * out)
 
 
 def exp2_up_to_one(x: Array) -> Array:
-    """float32 `min(2**x, 1)` to 2e-7. It is exact at 0, and zero below -127 and at NaN."""
+    """float32 `min(2**x, 1)` to 2.5e-7. It is exact at 0, and zero below -127 and at NaN."""
     x = at_least(x, -127.0)
     x = jnp.where(x < 0, x, 0)
     exponent = lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)

@@ -6,7 +6,7 @@ import jax
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import data, filtering, heads, matrices, sampling, scoring
+from benchmarks import data, filtering, heads, matrices, normalising, sampling, scoring
 from tests.support import assert_close, quick_jit
 
 SMALL = [
@@ -14,6 +14,7 @@ SMALL = [
     sampling.normal(512),
     scoring.score(4, 5),
     filtering.top_p(4, 9),
+    *(normalising.case(name, 4, 5, gradient=True) for name in normalising.WORKS),
     *(heads.case(name, 4, 2) for name in heads.WORKS),
     *(matrices.case(work, 4, 2) for work in matrices.WORKS),
 ]

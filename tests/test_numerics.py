@@ -3,8 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from policysample._numerics import exp_non_positive, narrow
+from policysample._numerics import exp2_up_to_one, exp_non_positive, narrow
 from policysample._row_sums import sum_pair
+from policysample._softmax import weight
 from tests.support import as_float64, assert_equal, inf, nan
 
 
@@ -17,6 +18,19 @@ def test_exp_is_within_two_ulp():
 def test_exp_at_the_ends():
     x = np.array([0, -88, -1e30, -inf, nan], np.float32)
     assert_equal(jax.jit(exp_non_positive)(x), [1, 0, 0, 0, 0])
+
+
+def test_exp2():
+    x = np.linspace(-125, 0, 1_000_001, dtype=np.float32)
+    np.testing.assert_allclose(jax.jit(exp2_up_to_one)(x), np.exp2(as_float64(x)), rtol=2.5e-7)
+    x = np.array([inf, 0, -127, -inf, nan], np.float32)
+    assert_equal(jax.jit(exp2_up_to_one)(x), [1, 1, 0, 0, 0])
+
+
+def test_the_largest_float_weighs_nothing_beside_infinity():
+    x = np.array([inf, np.finfo(np.float32).max, -inf, nan], np.float32)
+    assert_equal(weight(x, x[:1]), [1, 0, 0, 0])
+    assert_equal(weight(x[1:], x[1:2]), [1, 0, 0])
 
 
 @pytest.mark.parametrize("classes", [1, 16, 17, 24, 128, 129, 1001, 16400])

@@ -47,6 +47,14 @@ def test_log_softmax_at_the_edges():
     assert_close(ps.log_softmax(list(rows)), list(rows.values()))
 
 
+def test_log_softmax_at_the_edges_of_long_rows():
+    x = np.full((5, 40), -inf, np.float32)
+    x[1, :2], x[2, :2], x[3, 7], x[4, 7] = 1e9, np.finfo(np.float32).min, nan, inf
+    expected = np.full(x.shape, -inf)
+    expected[1:3, :2], expected[3:] = -np.log(2), nan
+    assert_close(ps.log_softmax(np.tile(x, (200, 1))), np.tile(expected, (200, 1)))
+
+
 @pytest.mark.parametrize("classes", [3, 45])
 def test_log_softmax_drops_the_cotangent_of_masked_entries(classes):
     x, cotangent = np.full((2, 2, classes), -inf, np.float32)

@@ -35,7 +35,7 @@ def test_temporary_memory_as_a_share_of_the_logits(f, most, mapped):
 @pytest.mark.parametrize("f", [ps.linalg.cholesky, jax.grad(ps.linalg.logdet), ps.linalg.eigh])
 def test_only_large_matrices_call_lapack_under_vmap(f):
     export = jax.export.export(jax.jit(jax.vmap(f)), platforms=["cpu"])
-    calls = ["@lapack_" in export(jnp.zeros((8, n, n))).mlir_module() for n in (4, 32)]
+    calls = ["@lapack_" in export(jnp.zeros((8, n, n))).mlir_module() for n in (4, 64)]
     assert calls == [False, True]
 
 

@@ -58,12 +58,12 @@ def _by_the_adjugate(a: Array) -> Inverted:
     first, mixed, second = a[..., 0, 0], a[..., 1, 0], a[..., 1, 1]
     root = jnp.sqrt(first)
     root *= jnp.sqrt(second - (mixed / root) ** 2)
-    shrink = computed_once(jnp.where(is_good_pivot(root), 1 / root, 0))
-    bad, scale = shrink == 0, shrink[..., None, None]
+    root = computed_once(jnp.where(is_good_pivot(root), root, 0))
+    bad, root = root == 0, unless(root == 0, 1, root)
+    scale = (1 / root)[..., None, None]
     adjugate = jnp.stack([jnp.stack(row, -1) for row in ([second, -mixed], [-mixed, first])], -2)
     pivot = jnp.where(bad, is_good_pivot(first).astype(jnp.int32), -1)
-    logdet = 0 - 2 * jnp.log(unless(bad, 1, shrink))
-    return Inverted(logdet, unless(bad, 0, adjugate * scale * scale), bad, pivot)
+    return Inverted(2 * jnp.log(root), unless(bad, 0, adjugate * scale * scale), bad, pivot)
 
 
 @sees_the_batch

@@ -5,7 +5,6 @@ Matrices are `[n, n, ...]`: with the batch last, every step is one vectorised lo
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -33,7 +32,7 @@ def diagonalise(matrix: Array) -> _Pair:
     n = len(matrix)
     identity = laid_out_like(_leading(np.eye(n, dtype=matrix.dtype), matrix), matrix)
     negligible = float(jnp.finfo(matrix.dtype).eps) / 2
-    rounds = jax.tree.map(jnp.asarray, _rounds(n))
+    rounds = _rounds(n)
 
     def unconverged(state: tuple[Array, _Pair]) -> Array:
         sweeps, (entries, _) = state
@@ -68,7 +67,7 @@ def _rounds(n: int) -> _Round:
         place[other_rows, other_columns],
     )
     kept = (other_rows != columns) | (rows == columns)
-    return _Round(partner, np.stack(corners, 1), np.stack(sources, 1), kept)
+    return _Round(*map(jnp.asarray, (partner, np.stack(corners, 1), np.stack(sources, 1), kept)))
 
 
 def _pairings(n: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from tests.support import SIGNIFICANCE, as_float64, assert_equal, inf, nan, norm
 
 KEY = ps.random.stream(3)
 # Both sides of the unrolled limit, whole and ragged groups, and several levels.
-CLASSES = [1, 2, 18, 32, 33, 64, 362, 50257]
+CLASSES = [1, 2, 18, 32, 33, 64, 127, 128, 362, 50257]
 
 
 def hard_rows(classes):

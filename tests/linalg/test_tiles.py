@@ -30,7 +30,7 @@ def test_tiles_cover_a_batch_that_they_do_not_divide():
 
 
 def test_logdet_and_its_gradient_under_vmap():
-    a = easy_batch(3, 47, n=6)
+    a = easy_batch(3, 97, n=6)
     a[2, 46, 1, 1] = -1
     values, inverses = quick_jit(jax.vmap(jax.vmap(jax.value_and_grad(ps.linalg.logdet))))(a)
     a = as_float64(a)
@@ -38,6 +38,19 @@ def test_logdet_and_its_gradient_under_vmap():
     expected[2, 46] = inverted[2, 46] = np.nan
     assert_close(values, expected)
     assert_close(inverses, inverted)
+
+
+@pytest.mark.parametrize("n", [4, 8])
+def test_cholesky_under_vmap(n):
+    a = easy_batch(261, n=n)
+    expected, pivots = np.linalg.cholesky(as_float64(a)), np.full(len(a), -1)
+    logdets = np.linalg.slogdet(as_float64(a)).logabsdet
+    a[260, 2, 2], expected[260], logdets[260], pivots[260] = -1, np.nan, np.nan, 2
+    both = quick_jit(jax.vmap(lambda a: (ps.linalg.try_cholesky(a), ps.linalg.logdet(a))))
+    (lower, failed), values = both(np.where(np.tri(n, dtype=bool), a, np.nan))
+    assert_close(lower, expected)
+    assert_equal(failed, pivots)
+    assert_close(values, logdets)
 
 
 def test_eigh():

@@ -1,0 +1,55 @@
+"""`logdet` has its own paths under `grad`, by the matrices' size and their number."""
+
+import jax
+import numpy as np
+import pytest
+from scipy.linalg import lapack
+
+import policysample as ps
+from policysample.linalg._crossovers import INVERSE
+from policysample.linalg._inverse import inverted
+from tests.linalg.matrices import assert_stable, easy_batch, hard_batch, norm
+from tests.support import as_float64, assert_close, assert_equal, inf, nan, quick_jit
+
+with_gradient = jax.jit(jax.vmap(jax.value_and_grad(ps.linalg.logdet)))
+
+
+@pytest.mark.parametrize(
+    ("n", "count", "dtype"),
+    [
+        *((n, count, np.float32) for n in (2, 5, 20, INVERSE.cpu) for count in (18, 54)),
+        (INVERSE.cpu + 1, 18, np.float32),
+        *((n, 18, np.float64) for n in (2, 20)),
+    ],
+)
+def test_the_value_and_the_inverse_of_hard_matrices(n, count, dtype):
+    a = hard_batch(n, dtype)[:count]
+    with jax.enable_x64(dtype == np.float64):
+        logdet, inverse = map(as_float64, with_gradient(a))
+    a = as_float64(a)
+    assert_stable(inverse @ a - np.eye(n), norm(a) * norm(np.linalg.inv(a)), dtype)
+    expected = np.linalg.slogdet(a).logabsdet
+    allowed = 4 * np.finfo(dtype).eps * (n * np.linalg.cond(a) + np.abs(expected))
+    assert (np.abs(logdet - expected) <= allowed).all()
+
+
+@pytest.mark.parametrize(("n", "count"), [(2, 8), (5, 12), (5, 50), (20, 26)])
+def test_failed_pivots_are_lapacks_and_spoil_no_other_matrix(n, count):
+    a = easy_batch(count, n=n)
+    for j in range(n):
+        a[j, j, j] = -j
+    expected = [lapack.spotrf(matrix, lower=True)[1] - 1 for matrix in a]
+    a[-4, 0, 0], a[-3, -1, -1], a[-2, 1, 0], a[-1, :2, :2] = inf, inf, nan, 41**2
+    expected[-4:] = 0, n - 1, 1, 1
+    found = quick_jit(inverted)(np.where(np.tri(n, dtype=bool), a, nan))
+    assert_equal(found.failed_pivot, expected)
+    good = np.equal(expected, -1)
+    assert np.isfinite(found.inverse).all()
+    assert_close(np.asarray(found.inverse)[good], np.linalg.inv(as_float64(a[good])), 1e-5)
+
+
+def test_a_2_x_2_determinant_beyond_the_range_of_its_dtype():
+    scales = np.array([[3e38, 3e38], [2e-38, 2e-38], [1e30, 1e-30]])
+    logdet, inverse = with_gradient(np.float32(scales[..., None] * np.eye(2)))
+    np.testing.assert_allclose(logdet, np.log(scales).sum(-1), 1e-6, 1e-6)
+    np.testing.assert_allclose(inverse, np.eye(2) / scales[..., None], 1e-6, 1e-38)
