@@ -18,6 +18,8 @@ _Term = TypeVar("_Term")
 LOG_ZERO = -1000.0
 # float32 numbers in the vectors that XLA uses on a CPU.
 LANES = 8
+# On jax 0.10.2, a CPU's maximum of a large array skips NaN. This is the first release known not to.
+MAXIMUM_SEES_NAN = jax.__version_info__ >= (0, 12, 2)
 
 _LN2_HIGH, _LN2_LOW = 355 / 512, np.log(2).item() - 355 / 512
 # Minimax on |r| <= ln(2) / 2 with exp(0) exact: relative error 3e-9 before rounding.
@@ -103,6 +105,11 @@ def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
 def at_least(x: Array, floor: float | Array) -> Array:
     """`max(x, floor)` in which NaN gives `floor`, with no gradient to `x` at or below it."""
     return jnp.where(x > floor, x, floor)
+
+
+def nan_as_inf(x: Array) -> Array:
+    """`x` widened, for a maximum that must notice a NaN."""
+    return jnp.where(jnp.isnan(x), jnp.inf, widen(x))
 
 
 def exp_remainder(x: Array) -> Array:

@@ -12,12 +12,14 @@ from jax import lax
 from policysample._checks import check
 from policysample._numerics import (
     LOG_ZERO,
+    MAXIMUM_SEES_NAN,
     across,
     at_least,
     computed_once,
     exp2_up_to_one,
     exp_of_floored,
     floored,
+    nan_as_inf,
     widen,
 )
 from policysample._row_sums import UNROLLED_CLASSES, sum_pair
@@ -134,9 +136,9 @@ def _largest(logits: Array) -> Array:
 
 
 def _largest_on_cpu(logits: Array) -> Array:
-    if logits.shape[-1] > UNROLLED_CLASSES:
-        return _largest(logits)
-    return widen(across(jnp.maximum, logits))
+    if logits.shape[-1] <= UNROLLED_CLASSES:
+        return widen(across(jnp.maximum, logits))
+    return _largest(logits) if MAXIMUM_SEES_NAN else largest_number(logits, of=nan_as_inf)[..., 0]
 
 
 @jax.jit

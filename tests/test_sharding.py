@@ -115,6 +115,15 @@ def test_gradients_on_an_explicit_mesh_and_in_shard_map():
     assert jax.eval_shape(mapped, BATCH).shape == BATCH.shape
 
 
+@pytest.mark.parametrize("n", [12, 50])
+def test_larger_matrices_on_an_explicit_mesh(n):
+    a = (np.arange(1, 9)[:, None, None] * np.eye(n)).astype(np.float32)
+    with jax.set_mesh(mesh_of(4, AxisType.Explicit)):
+        slopes = jax.grad(lambda a: ps.linalg.logdet(a).sum())
+        found = [quick_jit(f)(jax.device_put(a, P("batch"))) for f in (ps.linalg.cholesky, slopes)]
+    assert_trees_close(found, [np.sqrt(a), np.linalg.inv(a)])
+
+
 @pytest.mark.parametrize("subject", SUBJECTS.values(), ids=SUBJECTS)
 def test_every_heads_gradient_traces_with_a_sharded_batch(subject):
     @jax.grad

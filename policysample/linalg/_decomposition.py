@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._numerics import computed_once, pairwise
+from policysample._numerics import MAXIMUM_SEES_NAN, computed_once, nan_as_inf, pairwise
 from policysample._types import Array
 from policysample.linalg._batch_last import in_tiles, sees_the_batch
 from policysample.linalg._crossovers import EIGH, by_size
@@ -60,7 +60,7 @@ def by_library(a: Array) -> Decomposition:
 def _scaled(a: Array, axes: tuple[int, int]) -> tuple[Array, Array, Array]:
     """Matrices with a largest entry of about 1, the powers of two that undo that, and the bad."""
     info = jnp.finfo(a.dtype)
-    largest = jnp.abs(a).max(axes)
+    largest = jnp.abs(a if MAXIMUM_SEES_NAN else nan_as_inf(a)).max(axes)
     bad = ~jnp.isfinite(largest)
     largest = jnp.clip(jnp.where(bad, 1, largest), info.smallest_normal, 1 / info.smallest_normal)
     words = lax.bitcast_convert_type(largest, f"int{info.bits}")

@@ -3,6 +3,7 @@
 The stand-in keeps every derivative of a bad matrix finite, so a zero cotangent stays zero.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -10,7 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import zero_from_primal
 
-from policysample._numerics import pairwise
+from policysample._numerics import computed_once, pairwise
+from policysample._sharding import partitioned_by_xla, spec_of
 from policysample._types import Array
 from policysample.linalg._batch_last import TILE, fills_tiles, in_tiles, sees_the_batch
 from policysample.linalg._crossovers import FACTOR, by_size
@@ -111,13 +113,18 @@ def _column_by_column(a: Array) -> Factor:
 
 
 def _judged(lower: Array, roots: list[Array]) -> Factor:
-    # A pivot that is not positive and finite makes every later pivot NaN.
-    passed = (jnp.stack(roots) > 0).sum(0, dtype=jnp.int32)
-    return Factor(lower, 2 * pairwise(lax.add, list(map(jnp.log, roots))), ~(roots[-1] > 0), passed)
+    # A pivot that is not positive and finite leaves a root of NaN.
+    passed = jnp.int32(len(roots))
+    for j, root in reversed(list(enumerate(roots))):
+        passed = jnp.where(root > 0, passed, j)
+    logdet = 2 * pairwise(lax.add, list(map(jnp.log, roots)))
+    return Factor(lower, logdet, computed_once(jnp.isnan(pairwise(lax.add, roots))), passed)
 
 
 def library_factor(a: Array) -> Factor:
-    lower = lax.linalg.cholesky(a, symmetrize_input=False)
+    # On explicit mesh axes, jax 0.10.2 cannot lower this call.
+    cholesky = functools.partial(lax.linalg.cholesky, symmetrize_input=False)
+    lower = partitioned_by_xla(cholesky, a, out_specs=spec_of(a))
     # Some LAPACKs pass a NaN or infinite pivot without a word.
     roots = diagonal(lower)
     bad = ~jnp.isfinite(roots).all(-1)

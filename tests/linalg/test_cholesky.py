@@ -43,12 +43,13 @@ def test_failed_pivots_are_lapacks(n):
     for j in range(n):
         a[j, j, j] = -j
     expected = [lapack.spotrf(matrix, lower=True)[1] - 1 for matrix in a]
-    junk = easy_batch(4, n=n)
+    junk = easy_batch(5, n=n)
+    junk[4, 0, 0] = inf
     junk[0, 1, 1], junk[1, -1, -1], junk[2, 2, 0], junk[3, :2, :2] = nan, inf, inf, 4
     a = np.concatenate([a, junk])
     for try_cholesky in (linalg.try_cholesky, jax.vmap(linalg.try_cholesky)):
         lower, pivots = try_cholesky(a)
-        assert_equal(pivots, [*expected, 1, n - 1, 2, 1])
+        assert_equal(pivots, [*expected, 1, n - 1, 2, 1, 0])
         assert_equal(np.isnan(lower).mean((1, 2)), pivots >= 0)
 
 
@@ -70,8 +71,8 @@ def test_one_bad_matrix_in_a_batch():
 
 @both_paths
 def test_a_bad_matrix_that_the_loss_leaves_out_has_zero_derivatives(n):
-    a = easy_batch(3, n=n)
-    a[1], a[2] = -a[1], nan
+    a = easy_batch(4, n=n)
+    a[1], a[2], a[3, 0, 0] = -a[1], nan, inf
 
     def loss(a):
         return (linalg.cholesky(a) ** 3)[0].sum() + linalg.det(a / 4)[0]
