@@ -13,7 +13,7 @@ from policysample.linalg._batch_last import TILE, in_tiles, sees_the_batch
 from policysample.linalg._crossovers import INVERSE, by_size
 from policysample.linalg._factor import factor, is_good_pivot
 from policysample.linalg._matrices import positions, product, symmetrise, unless
-from policysample.linalg._substitution import invert
+from policysample.linalg._substitution import invert, substitute
 
 # A CPU vectorises a loop over a batch or a row of these lengths, and not over a shorter one.
 _LONG_BATCH, _LONG_ROW = 48, 32
@@ -49,8 +49,19 @@ def in_separate_steps(a: Array) -> Inverted:
     if a.shape[-1] == 2:
         return _by_the_adjugate(a)
     lower, logdet, bad, pivot = factor(a)
+    on_cpu = _by_a_product if a.shape[-1] <= INVERSE.cpu else _by_a_second_solve
+    inverse = lax.platform_dependent(lower, cpu=on_cpu, default=_by_a_product)
+    return Inverted(logdet, inverse, bad, pivot)
+
+
+def _by_a_product(lower: Array) -> Array:
     inverse = invert(lower)
-    return Inverted(logdet, product(inverse.mT, inverse), bad, pivot)
+    return product(inverse.mT, inverse)
+
+
+def _by_a_second_solve(lower: Array) -> Array:
+    """It stays in LAPACK's column-major layout, which a product would first have to transpose."""
+    return symmetrise(substitute(lower, invert(lower), transpose=True).mT)
 
 
 def _by_the_adjugate(a: Array) -> Inverted:

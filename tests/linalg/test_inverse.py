@@ -53,3 +53,9 @@ def test_a_2_x_2_determinant_beyond_the_range_of_its_dtype():
     logdet, inverse = with_gradient(np.float32(scales[..., None] * np.eye(2)))
     np.testing.assert_allclose(logdet, np.log(scales).sum(-1), 1e-6, 1e-6)
     np.testing.assert_allclose(inverse, np.eye(2) / scales[..., None], 1e-6, 1e-38)
+
+
+@pytest.mark.parametrize("n", [2, 5, INVERSE.cpu + 1])
+def test_the_gradient_is_symmetric_to_the_bit(n):
+    _, inverse = with_gradient(easy_batch(18, n=n))
+    assert_equal(inverse, inverse.mT)
