@@ -82,8 +82,8 @@ def read_floor(x: jax.Array) -> Contender:
 
 
 def copy_floor(x: jax.Array) -> Contender:
-    """One read and one write of `x`."""
-    return Contender(jnp.negative, [x])
+    """One read and one write of `x`, flat: a CPU does not vectorise over a short last axis."""
+    return Contender(jnp.negative, [x.ravel()])
 
 
 def describe(shape: tuple[int, ...], dtype: str = "float32") -> str:
