@@ -68,7 +68,7 @@ SUITES: dict[str, list[Case]] = {
     "matrices": [
         matrices.case(work, batch, n)
         for work in matrices.WORKS
-        for n in (2, 8, 9, 25, 64)
+        for n in (1, 2, 3, 8, 9, 24, 25, 64)
         for batch in (1, 256, 65536)
         if batch * n**3 <= 2**26
     ],

@@ -32,10 +32,13 @@ def test_temporary_memory_as_a_share_of_the_logits(f, most, mapped):
     assert compiled.memory_analysis().temp_size_in_bytes < most * 2 * LOGITS.size
 
 
-@pytest.mark.parametrize("f", [ps.linalg.cholesky, jax.grad(ps.linalg.logdet), ps.linalg.eigh])
-def test_only_large_matrices_call_lapack_under_vmap(f):
+@pytest.mark.parametrize(
+    ("f", "large"),
+    [(ps.linalg.cholesky, 32), (jax.grad(ps.linalg.logdet), 49), (ps.linalg.eigh, 32)],
+)
+def test_only_large_matrices_call_lapack_under_vmap(f, large):
     export = jax.export.export(jax.jit(jax.vmap(f)), platforms=["cpu"])
-    calls = ["@lapack_" in export(jnp.zeros((8, n, n))).mlir_module() for n in (4, 64)]
+    calls = ["@lapack_" in export(jnp.zeros((8, n, n))).mlir_module() for n in (4, large)]
     assert calls == [False, True]
 
 
