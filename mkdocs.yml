@@ -23,6 +23,7 @@ nav:
   - index.md
   - heads.md
   - logits.md
+  - critics.md
   - language-models.md
   - edge-cases.md
   - linalg.md

@@ -4,6 +4,7 @@ import dataclasses
 
 from benchmarks import (
     agents,
+    critics,
     data,
     filtering,
     heads,
@@ -88,6 +89,7 @@ SUITES: dict[str, list[Case]] = {
             for d in (3, 17)
         ),
     ],
+    "critics": [critics.case(name, 4096, bins) for name in critics.WORKS for bins in (51, 255)],
     "matrices": [
         matrices.case(work, batch, n)
         for work in matrices.WORKS

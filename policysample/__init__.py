@@ -15,6 +15,7 @@ from policysample import (
     replay,
     returns,
     tf_compat,
+    two_hot,
 )
 from policysample._core.autodiff import forward_mode
 from policysample._core.checks import CheckError, checked
@@ -68,6 +69,7 @@ __all__ = [
     "tape",
     "tf_compat",
     "truncated_normal",
+    "two_hot",
 ]
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks import __main__ as command
 from benchmarks import (
+    critics,
     data,
     device_check,
     filtering,
@@ -26,6 +27,7 @@ SMALL = [
     filtering.top_p(4, 9),
     language_models.scores(64, 3, 9, kept=0.5),
     *(normalising.case(name, 4, 5, gradient=True) for name in normalising.WORKS),
+    *(critics.case(name, 4, 5) for name in critics.WORKS),
     *(heads.case(name, 4, 2) for name in heads.WORKS),
     *(matrices.case(work, 4, 2) for work in matrices.WORKS),
 ]

@@ -61,6 +61,14 @@ def as_flags(name: str, value: ArrayLike) -> Array:
     return x if x.dtype == jnp.bool_ else as_real(name, x) != 0
 
 
+def as_where(where: ArrayLike, shape: Shape) -> Array:
+    """Flags for the samples that count: a scalar, or an array of this shape."""
+    where = as_flags("where", where)
+    if where.shape not in ((), shape):
+        raise value_error(f"where must be a scalar or have shape {shape}, got {where.shape}")
+    return where
+
+
 def as_index(name: str, value: ArrayLike) -> Array:
     """An int32 array. Values beyond int32 saturate, so that none wraps into range."""
     # Host integers stay in NumPy until they are clipped: with x64 off, JAX would wrap them.

@@ -7,23 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._core.arguments import as_flags, as_float, check_same_shape
+from policysample._core.arguments import as_float, as_where, check_same_shape
 from policysample._core.broadcasting import promote_and_broadcast
-from policysample._core.errors import value_error
-from policysample._core.types import Array, ArrayLike, Shape
+from policysample._core.types import Array, ArrayLike
 
 
 def of_one_shape(**given: ArrayLike) -> list[Array]:
     arrays = {name: as_float(name, value) for name, value in given.items()}
     check_same_shape(**arrays)
     return list(arrays.values())
-
-
-def as_where(where: ArrayLike, shape: Shape) -> Array:
-    where = as_flags("where", where)
-    if where.shape not in ((), shape):
-        raise value_error(f"where must be a scalar or have shape {shape}, got {where.shape}")
-    return where
 
 
 def terms_of(

@@ -14,6 +14,7 @@ from scipy import special
 
 import policysample as ps
 from benchmarks import h100
+from tests import test_two_hot
 from tests.heads.subjects import SUBJECTS, row
 from tests.heads.test_inverse_cdf import assert_inverts, hard_rows
 from tests.linalg.matrices import easy_batch
@@ -189,6 +190,22 @@ def test_losses_of_sequences():
     assert_close(terms, [np.where(kept, y, 0) for y in expected])
     assert_close(total, np.nanmean(expected[1], -1).mean())
     assert_rounded(slopes, np.where(kept, -weights / lengths / 16, 0), BFLOAT16)
+
+
+@pytest.mark.parametrize(("count", "dtype"), [(7, FLOAT16), (101, BFLOAT16)])
+def test_categorical_critics(count, dtype):
+    logits, values, used = 3 * normals(32, count), 3 * normals(32, seed=1), np.arange(32) > 1
+    logits[0, 1], values[1], logits[2], bins = nan, nan, 0.3, np.linspace(-6, 6, count)
+    (found, slopes), *arrays = on_h100(
+        test_two_hot.everything, dtype, logits, values, bins, exact=(np.float32(used),)
+    )
+    assert found[0][2] == 0
+    assert np.isnan([x[:2] for x in found[1:3]]).all()
+    assert not np.any([x[:2] for x in slopes])
+    expected, expected_slopes = test_two_hot.expected(arrays[0][2:], arrays[1][2:], arrays[2])
+    for x, y in zip(found, expected, strict=True):
+        assert_close(x[2:], y, 1e-5)
+    assert_rounded([x[2:] for x in slopes], expected_slopes, dtype)
 
 
 def on_a_bound(params, actions, i):

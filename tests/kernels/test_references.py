@@ -101,6 +101,9 @@ CASES = {
     "digamma_minus_log": [case(30 * uniforms(9))],
     "downcast": [case(normals(99), jnp.bfloat16)],
     "elementwise": [case(jnp.arctan2, normals(2, d), normals(d, seed=1)) for d in (2, 3)],
+    "enclosing_interval": [
+        case(np.arange(k, dtype=np.float32), (k * normals(2, 40)).round() / 2) for k in (2, 12)
+    ],
     "exp2_up_to_one": [case(with_nan(logits(9)))],
     "exp_non_positive": [case(-np.abs(with_nan(logits(9))))],
     "contract": [

@@ -130,6 +130,16 @@ def of_losses(x):
     ]
 
 
+def of_critics(x):
+    two_hot, whole, bins = ps.two_hot, jnp.ones(x.shape), ps.two_hot.symlog_bins(x.shape[-1], 2)
+    return [
+        two_hot.mean(x, bins) + two_hot.loss(x, whole[:, 0], bins, where=x[:, 0] > 0),
+        two_hot.loss(whole, x[:, 0], bins) + two_hot.loss(x, x[:, 0], bins, sigma=0.5),
+        two_hot.encode(x[:, 0], bins) + two_hot.encode(whole[:, 0], bins, sigma=jnp.exp(x[:, 0])),
+        two_hot.project(whole, x, bins) + two_hot.project(jnp.exp(x), bins / 2, bins),
+    ]
+
+
 def of_sequences(x):
     whole, flags = jnp.ones(x.shape), x > -1
     terms = [
@@ -218,6 +228,7 @@ CALLS = {
     "spectral": of_matrices(of_spectra, crossovers.EIGH),
     "diagonals": Call(of_diagonals, (3,)),
     "losses": Call(of_losses, (3,)),
+    "critics": Call(of_critics, (40,)),
     "k for each row": Call(lambda x: logits.top_k(x, jnp.arange(len(x))), (8,)),
     "sequences": Call(of_sequences, (4,)),
     "returns": Call(of_steps, (5,)),
