@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from policysample import (
     envs,
+    heads,
     lazy,
     linalg,
     lm,
@@ -51,6 +52,7 @@ __all__ = [
     "envs",
     "forward_mode",
     "gather",
+    "heads",
     "lazy",
     "linalg",
     "lm",

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import inspect
 from collections.abc import Sequence
 from decimal import Decimal
 from pathlib import Path
@@ -13,7 +14,7 @@ from policysample import envs, heads
 from policysample.agents import ppo, sac
 
 MAX_ENVS = 65536
-HEADS = [name for name in heads.__all__ if name.islower()]
+HEADS = [name for name in heads.__all__ if inspect.ismodule(getattr(heads, name))]
 
 
 class _Parser(argparse.ArgumentParser):

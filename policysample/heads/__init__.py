@@ -11,17 +11,26 @@ from policysample.heads import (
     truncated_normal,
 )
 from policysample.heads._composite import Composite
+from policysample.heads._define import define
+from policysample.heads._estimators import estimate_entropy, estimate_kl
 from policysample.heads._protocol import Head
+from policysample.heads._traits import RawActions, Traits, traits_of
 
 __all__ = [
     "Composite",
     "Head",
+    "RawActions",
+    "Traits",
     "bernoulli",
     "beta",
     "categorical",
+    "define",
+    "estimate_entropy",
+    "estimate_kl",
     "multi_categorical",
     "multivariate_normal",
     "normal",
     "tanh_normal",
+    "traits_of",
     "truncated_normal",
 ]

@@ -109,6 +109,16 @@ def as_bounded(params: Any, base: Any, *, default_low: float = -1.0) -> Bounded:
     return Bounded(base, Bounds(*bounds))
 
 
+def representable_bounds(low: Any, high: Any, shape: Shape, dtype: Any) -> Bounds:
+    """The bounds, or -1 and 1, rounded inward to `dtype`, in the computing dtype at `shape`."""
+
+    def rounded(name: str, bound: Any, sign: float) -> Array:
+        array = _as_bound(name, sign if bound is None else bound, dtype)
+        return broadcast_to(name, _round_inward(array, dtype, toward=-sign * jnp.inf), shape)
+
+    return Bounds(rounded("low", low, -1.0), rounded("high", high, 1.0))
+
+
 def with_given_bounds(params: Any, bounds: Bounds) -> Any:
     """`params`, with the bounds that it was given replaced by their validated arrays."""
     given = {name: x for name, x in bounds._asdict().items() if getattr(params, name) is not None}

@@ -2,22 +2,30 @@
 
 import dataclasses
 import functools
-import inspect
 import itertools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from policysample._core.arguments import check_same_shape
 from policysample._core.errors import public, type_error, user_code, value_error
 from policysample._core.types import Array, ArrayLike, PyTree, ShapeLike
 from policysample.heads._protocol import Head
 from policysample.heads._request import as_output
+from policysample.heads._traits import (
+    FUNCTIONS,
+    RawActions,
+    Traits,
+    initial_output,
+    raw_actions,
+    traits_of,
+)
 from policysample.random import Key, as_stream, fold_in
 
-_Method = Callable[[Head], Callable[..., Any]]
+_Method = Callable[[Any], Callable[..., Any]]
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
@@ -46,18 +54,16 @@ class Composite:
 
     _parts: tuple[Head, ...]
     _structure: Any
+    _traits: tuple[Traits, ...] = dataclasses.field(compare=False)
 
     @public
     def __init__(self, heads: PyTree) -> None:
         parts, structure = jax.tree.flatten(heads)
-        names = [name for name in vars(Head) if not name.startswith("_")]
-        for part in parts:
-            if 0 < len(missing := [name for name in names if not hasattr(part, name)]) < len(names):
-                raise type_error(f"{part!r} lacks {' and '.join(missing)}, which every head has")
-        if not parts or not all(isinstance(part, Head) for part in parts):
+        if not parts or not all(any(hasattr(part, name) for name in FUNCTIONS) for part in parts):
             raise type_error(
                 f"heads must be a dict or tuple of heads like ps.normal, got {heads!r}"
             )
+        object.__setattr__(self, "_traits", tuple(map(traits_of, parts)))
         object.__setattr__(self, "_parts", tuple(parts))
         object.__setattr__(self, "_structure", structure)
 
@@ -69,6 +75,25 @@ class Composite:
     def heads(self) -> PyTree:
         """The heads, nested as they were given."""
         return self._structure.unflatten(self._parts)
+
+    @functools.cached_property
+    def traits(self) -> Traits:
+        """What holds for all the parts, or for all that take bounds."""
+        parts = self._traits
+        bounded = [part for part in parts if part.takes_bounds]
+        raw = RawActions(self._sample_raw, self._to_action, self._log_prob_raw)
+        return Traits(
+            takes_bounds=bool(bounded),
+            keeps_to_bounds=bool(bounded) and all(part.keeps_to_bounds for part in bounded),
+            needs_finite_bounds=any(part.needs_finite_bounds for part in bounded),
+            scales_with_bounds=bool(bounded) and all(part.scales_with_bounds for part in bounded),
+            reparameterized=all(part.reparameterized for part in parts),
+            has_entropy=all(part.has_entropy for part in parts),
+            has_kl=all(part.has_kl for part in parts),
+            mask=self._mask if any(part.mask for part in parts) else None,
+            raw=raw if any(part.raw for part in parts) else None,
+            initial_output=self._initial_output,
+        )
 
     @public
     def sample(
@@ -191,21 +216,66 @@ class Composite:
         """
         *starts, width = itertools.accumulate(self._each(lambda head: head.output_size, size=size))
         slices = jnp.split(as_output(flat, width), starts, -1)
+        bounds = self._bounds(low, high)
+        parts = zip(self._parts, slices, self._split("size", size), bounds, strict=True)
+        with user_code():
+            params = [head.from_output(x, n, **more) for head, x, n, more in parts]
+        return self._structure.unflatten(params)
+
+    def _bounds(self, low: PyTree, high: PyTree) -> list[dict[str, Any]]:
+        """Each part's bounds, as keywords."""
         bounds: list[dict[str, Any]] = [{} for _ in self._parts]
         for name, tree in (("low", low), ("high", high)):
             for i, bound in enumerate([] if tree is None else self._split(name, tree)):
                 if bound is None:
                     continue
-                taken = inspect.signature(self._parts[i].from_output).parameters.values()
-                if not any(x.name == name or x.kind is x.VAR_KEYWORD for x in taken):
+                if not self._traits[i].takes_bounds:
                     raise type_error(
                         f"{name}{self._paths[i]} must be None, since that head takes no bounds"
                     )
                 bounds[i][name] = bound
-        parts = zip(self._parts, slices, self._split("size", size), bounds, strict=True)
-        with user_code():
-            params = [head.from_output(x, n, **more) for head, x, n, more in parts]
-        return self._structure.unflatten(params)
+        return bounds
+
+    def _initial_output(self, size: PyTree, *, low: PyTree = None, high: PyTree = None) -> Any:
+        parts = zip(self._parts, self._split("size", size), self._bounds(low, high), strict=True)
+        return np.concatenate([initial_output(head, n, **bounds) for head, n, bounds in parts])
+
+    def _mask(self, params: PyTree, legal: PyTree) -> PyTree:
+        def mask(path: Any, legal: PyTree, traits: Traits, params: PyTree) -> PyTree:
+            if legal is None:
+                return params
+            if not isinstance(traits, Traits):
+                return below(path, legal, traits, params)
+            if traits.mask is None:
+                where = jax.tree_util.keystr(path)
+                raise type_error(f"legal{where} must be None, since that head cannot be masked")
+            return traits.mask(params, legal)
+
+        def below(path: Any, legal: PyTree, traits: PyTree, params: PyTree) -> PyTree:
+            # One level at a time, since None may stand for a whole branch.
+            return jax.tree.map_with_path(
+                lambda step, traits, legal, params: mask(path + step, legal, traits, params),
+                traits,
+                legal,
+                params,
+                is_leaf=lambda x: x is not traits,
+            )
+
+        return mask((), legal, self._structure.unflatten(self._traits), params)
+
+    def _sample_raw(
+        self, key: Key, params: PyTree, *, shape: ShapeLike = (), offset: int | Array = 0
+    ) -> PyTree:
+        draws = self._draw(lambda head: raw_actions(head).sample, key, params, shape, offset)
+        return self._structure.unflatten(draws)
+
+    def _to_action(self, params: PyTree, raw: PyTree) -> PyTree:
+        actions = self._each(lambda head: raw_actions(head).to_action, params=params, raw=raw)
+        return self._structure.unflatten(actions)
+
+    def _log_prob_raw(self, params: PyTree, raw: PyTree) -> Array:
+        terms = self._each(lambda head: raw_actions(head).log_prob, params=params, raw=raw)
+        return self._total(terms)
 
     @property
     def _paths(self) -> list[str]:

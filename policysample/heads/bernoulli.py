@@ -27,6 +27,8 @@ from policysample._kernels.bernoulli_quantile import bernoulli_quantile
 from policysample._kernels.elementwise import elementwise
 from policysample._kernels.exp import exp_and_clamped, log_sigmoids
 from policysample.heads._request import DrawRequest, as_output, as_request
+from policysample.heads._traits import Traits
+from policysample.logits import mask
 from policysample.random import Key
 
 __all__ = [
@@ -248,3 +250,6 @@ def _kl(p: Array, q: Array) -> Array:
     p, q = (jnp.where(jnp.isinf(q), 0, x) for x in (p, q))
     total = non_negative(elementwise(both_terms, p, q).sum(-1))
     return jnp.where(unsupported, jnp.inf, total) + nan_rows
+
+
+traits = Traits(reparameterized=False, mask=mask)

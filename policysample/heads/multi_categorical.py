@@ -30,6 +30,8 @@ from policysample._kernels.categorical_quantile import categorical_quantile
 from policysample._kernels.noise import open_uniform32
 from policysample.heads import categorical
 from policysample.heads._request import DrawRequest, as_output, as_request, check_params_type
+from policysample.heads._traits import Traits
+from policysample.logits import mask
 from policysample.random import Key
 
 __all__ = [
@@ -240,3 +242,15 @@ def _sample(request: DrawRequest, parts: list[Array]) -> Array:
 @jax.jit
 def _log_prob(parts: list[Array], action: Array) -> Array:
     return _total([categorical.log_prob(x, action[..., d]) for d, x in enumerate(parts)])
+
+
+def _mask(params: Params, legal: Sequence[ArrayLike | None]) -> Params:
+    if not isinstance(legal, tuple | list) or len(legal) != len(params.logits):
+        raise type_error(
+            f"legal must be a tuple of {len(params.logits)} masks, one for each choice"
+        )
+    choices = zip(params.logits, legal, strict=True)
+    return Params(tuple(x if allowed is None else mask(x, allowed) for x, allowed in choices))
+
+
+traits = Traits(reparameterized=False, mask=_mask)

@@ -12,6 +12,7 @@ from policysample._core.types import Array, ArrayLike, ShapeLike
 from policysample.heads import _gaussian
 from policysample.heads._gaussian import Gaussian, as_gaussian
 from policysample.heads._request import DrawRequest, as_action, as_pair, as_request
+from policysample.heads._traits import Traits
 from policysample.random import Key
 
 __all__ = [
@@ -205,3 +206,6 @@ def _log_prob(gaussian: Gaussian, action: Array) -> Array:
 @jax.jit
 def _entropy(gaussian: Gaussian) -> Array:
     return _gaussian.entropy(gaussian).sum(-1)
+
+
+traits = Traits()

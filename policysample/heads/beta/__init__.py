@@ -33,6 +33,7 @@ from policysample.heads._request import (
     as_request,
     check_params_type,
 )
+from policysample.heads._traits import Traits
 from policysample.heads.beta import _distribution
 from policysample.random import Key
 
@@ -319,3 +320,8 @@ def _mode(given: Bounded) -> Array:
     no_peak = (a <= 1) & (b <= 1)
     up, down = (jnp.where(no_peak, x >= y, jnp.maximum(x - 1, 0)) for x, y in ((a, b), (b, a)))
     return _between(interval, up / (up + down), down / (up + down)).astype(given.action_dtype)
+
+
+traits = Traits(
+    takes_bounds=True, keeps_to_bounds=True, needs_finite_bounds=True, scales_with_bounds=True
+)

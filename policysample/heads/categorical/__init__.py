@@ -17,9 +17,11 @@ from policysample._core.arguments import (
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike, ShapeLike
 from policysample.heads._request import as_output, as_request
+from policysample.heads._traits import Traits
 from policysample.heads.categorical import _distribution
 from policysample.heads.categorical._one_hots import relaxed, straight_through
 from policysample.heads.categorical._subsets import sample_without_replacement
+from policysample.logits import mask
 from policysample.random import Key
 
 __all__ = [
@@ -216,3 +218,6 @@ def _divergence(p: ArrayLike, q: ArrayLike, *, relative: bool) -> Array:
     p, q = as_logits("p", p), as_logits("q", q)
     common_shape(p=p.shape, q=q.shape)
     return _distribution.divergence(p, q, relative)
+
+
+traits = Traits(reparameterized=False, mask=mask)

@@ -29,6 +29,7 @@ from policysample.heads._request import (
     as_request,
     check_params_type,
 )
+from policysample.heads._traits import Traits
 from policysample.heads.multivariate_normal._correlation import correlation_factor
 from policysample.linalg import cholesky, solve_triangular
 from policysample.random import Key
@@ -303,3 +304,6 @@ def _kl(p: _Validated, q: _Validated) -> Array:
     of_shapes = (jnp.expm1(log_ratio) - log_ratio).sum(-1) + (shear * shear).sum((-2, -1))
     distance = _whiten(q, p.mean)
     return non_negative(0.5 * jnp.add(*jnp.broadcast_arrays(of_shapes, (distance**2).sum(-1))))
+
+
+traits = Traits()

@@ -6,7 +6,7 @@ you need the log-probability of such an action later, as PPO does, store the raw
 `ps.normal` with the same key, and use `squash` and `log_prob_raw`.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from policysample._core.broadcasting import broadcast_like
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike, ShapeLike
 from policysample._kernels.elementwise import elementwise
-from policysample.heads import _gaussian
+from policysample.heads import _gaussian, normal
 from policysample.heads._bounds import (
     Bounded,
     Bounds,
@@ -29,6 +29,7 @@ from policysample.heads._bounds import (
 )
 from policysample.heads._gaussian import Gaussian, as_gaussian
 from policysample.heads._request import DrawRequest, as_action, as_pair, as_request
+from policysample.heads._traits import RawActions, Traits
 from policysample.heads.tanh_normal._jacobian import log_tanh_slope, mean_log_tanh_slope
 from policysample.random import Key
 
@@ -306,3 +307,16 @@ def _entropy(given: Bounded) -> Array:
 def _kl(p: Bounded, q: Bounded) -> Array:
     like = broadcast_like(p.base.computed().mean, q.base.computed().mean)
     return kl_if_equal(*both_intervals(p, q, like), _gaussian.kl(p.base, q.base))
+
+
+def _sample_raw(key: Key, params: Params, **options: Any) -> Array:
+    return normal.sample(key, normal.Params(params.mean, params.log_std), **options)
+
+
+traits = Traits(
+    takes_bounds=True,
+    keeps_to_bounds=True,
+    needs_finite_bounds=True,
+    scales_with_bounds=True,
+    raw=RawActions(_sample_raw, squash, log_prob_raw),
+)

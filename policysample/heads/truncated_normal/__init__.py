@@ -4,10 +4,11 @@ It stays accurate when the mean lies thousands of standard deviations outside th
 the interval is as narrow as 1e-30 standard deviations.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from policysample._core.arithmetic import non_negative, tanh
 from policysample._core.autodiff import with_gradient_of
@@ -26,6 +27,7 @@ from policysample.heads._bounds import (
 )
 from policysample.heads._gaussian import Gaussian, as_gaussian
 from policysample.heads._request import DrawRequest, as_action, as_pair, as_request
+from policysample.heads._traits import Traits
 from policysample.heads.truncated_normal._distribution import truncate
 from policysample.random import Key
 
@@ -280,3 +282,14 @@ def _mode(given: Bounded) -> Array:
     interval = _interval(given)
     mode = jnp.where(jnp.isnan(interval.low), jnp.nan, interval.clip(given.base.computed().mean))
     return mode.astype(given.action_dtype)
+
+
+def _initial_output(size: int, *, low: Any = -1.0, high: Any = 1.0) -> np.ndarray:
+    """The mean starts at its only bound, which it could take too long to reach from zero."""
+    mean = np.where(np.isinf(low) == np.isinf(high), 0, np.where(np.isinf(low), high, low))
+    return np.concatenate([np.broadcast_to(mean, size), np.zeros(size)], dtype=np.float32)
+
+
+traits = Traits(
+    takes_bounds=True, keeps_to_bounds=True, scales_with_bounds=True, initial_output=_initial_output
+)
