@@ -32,6 +32,7 @@ nav:
   - tape.md
   - agents.md
   - training.md
+  - gymnasium.md
   - equinox.md
   - flax.md
   - porting.md

@@ -1,17 +1,26 @@
 """The `policysample` command."""
 
-import importlib
+import re
 import signal
 import sys
 from collections.abc import Sequence
 
 import jax
 
+from policysample.agents import RunError
 from policysample.agents.checkpoint import CheckpointError
-from policysample.cli._errors import CommandError, Interrupted
+from policysample.cli import _commands
 from policysample.cli._flags import parse
 
 __all__ = ["main"]
+
+# A `RunError` names the arguments of the Python calls, in backticks.
+_ARGUMENTS = (
+    "out resume overwrite seed seeds num_envs devices env head network seed_index sweep_index"
+)
+_FLAGS = {name: f"--{name.replace('_', '-')}" for name in _ARGUMENTS.split()}
+_FLAGS |= {name: f"--set {name}=NAME" for name in ("critic_network", "optimizer")}
+_FLAGS |= {"total_steps": "--steps"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,17 +38,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     try:
         options = parse(argv)
-        # Imported late, so that `--help` and flag errors need no extra.
-        importlib.import_module(f"policysample.cli._{options.command}").run(options)
-    except ModuleNotFoundError as error:
-        advice = f"{error.name} is missing; run: pip install 'policysample[train]'"
-        return _fail(advice if error.name else str(error))  # A suite names its own extra.
-    except (CommandError, CheckpointError, jax.errors.JaxRuntimeError) as error:
+        {"train": _commands.train, "eval": _commands.evaluate}[options.command](options)
+    except RunError as error:
+        return _fail(re.sub(r"`(\w+)`", lambda word: _FLAGS.get(word[1], word[0]), str(error)))
+    except (ModuleNotFoundError, CheckpointError, jax.errors.JaxRuntimeError) as error:
         return _fail(str(error))
     except OSError as error:
         return _fail(f"{str(error.filename)!r}: {error.strerror}" if error.filename else str(error))
     except KeyboardInterrupt as error:
-        number = error.args[0] if isinstance(error, Interrupted) else signal.SIGINT
+        number = error.args[0] if error.args else signal.SIGINT
         return _fail("interrupted; --resume goes on from a run's checkpoint", status=128 + number)
     return 0
 

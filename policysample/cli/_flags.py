@@ -14,7 +14,8 @@ from policysample import envs, heads
 from policysample.agents import ppo, sac
 
 MAX_ENVS = 65536
-HEADS = [name for name in heads.__all__ if inspect.ismodule(getattr(heads, name))]
+_HEADS = [name for name in heads.__all__ if inspect.ismodule(getattr(heads, name))]
+_NETWORKS = ["mlp", "conv", "gru"]
 
 
 class _Parser(argparse.ArgumentParser):
@@ -43,7 +44,8 @@ def _add_train(commands: Any) -> list[argparse.Action]:
         allow_abbrev=False,
     )
     train.add_argument("agent", choices=["ppo", "sac"])
-    train.add_argument("env", help=f"{', '.join(envs.names())}, gymnax:NAME, pgx:NAME or brax:NAME")
+    others = "gymnax:NAME, pgx:NAME, brax:NAME, brax:NAME:BACKEND, or your own as module:name"
+    train.add_argument("env", help=", ".join([*envs.names(), others]))
     count = functools.partial(_add_count, train)
     earlier_run = train.add_mutually_exclusive_group()
     steps, num_envs = (
@@ -55,7 +57,7 @@ def _add_train(commands: Any) -> list[argparse.Action]:
         count("--seeds", 1, 1024, "train this many seeds at once, counting from --seed"),
         count("--steps", 1, ppo.MAX_STEPS, f"environment steps, rounded up to updates {steps}"),
         count("--num-envs", 1, MAX_ENVS, f"environments that run side by side {num_envs}"),
-        train.add_argument("--head", choices=HEADS, metavar="NAME", help="one of %(choices)s"),
+        *_add_parts(train),
         train.add_argument(
             "--set",
             type=_setting,
@@ -64,6 +66,15 @@ def _add_train(commands: Any) -> list[argparse.Action]:
             metavar="NAME=VALUE",
             help="a field of the agent's Config, such as gamma=0.95 or hidden_sizes=256,256",
         ),
+        train.add_argument(
+            "--sweep",
+            type=_setting,
+            action="append",
+            default=[],
+            metavar="NAME=A,B,C",
+            help="train with each value of a float field at once; several sweeps make a grid",
+        ),
+        train.add_argument("--tensorboard", action="store_true", help="also log to TensorBoard"),
         count("--devices", 1, MAX_ENVS, "share ppo's work among this many devices", default=1),
         train.add_argument(
             "--deterministic",
@@ -91,7 +102,33 @@ def _add_eval(commands: Any) -> list[argparse.Action]:
     return [
         _add_count(command, "--episodes", 1, MAX_ENVS, "for each seed (default: 100)"),
         _add_count(command, "--seed", 0, 2**63, "decides the episodes (default: the run's seed)"),
+        command.add_argument("--env", metavar="NAME", help="the run's own, as module:name"),
+        *_add_parts(command),
+        command.add_argument(
+            "--watch",
+            type=lambda text: Path(text).expanduser(),
+            metavar="FILE",
+            help="save an episode as a .gif, or as .html for brax and .svg for pgx",
+        ),
+        _add_count(command, "--seed-index", 0, 1023, "which of the seeds to watch", default=0),
+        _add_count(command, "--sweep-index", 0, 1023, "which swept value to watch", default=0),
     ]
+
+
+def _add_parts(parser: Any) -> list[argparse.Action]:
+    """The flags that take a built-in name or `module:name`."""
+
+    def add(flag: str, names: list[str]) -> argparse.Action:
+        choices = f"{', '.join(names)}, or your own as module:name"
+
+        def convert(text: str) -> str:
+            if text not in names and ":" not in text:
+                raise argparse.ArgumentTypeError(f"must be {choices}, got {text!r}")
+            return text
+
+        return parser.add_argument(flag, type=convert, metavar="NAME", help=choices)
+
+    return [add("--head", _HEADS), add("--network", _NETWORKS)]
 
 
 def _add_count(

@@ -1,4 +1,4 @@
-"""The values of `--set`, each read by the type of its field in the agent's `Config`."""
+"""The values of `--set` and `--sweep`, each read by the type of its field in the `Config`."""
 
 import contextlib
 import typing
@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from types import NoneType, UnionType
 from typing import Any
 
-from policysample.cli._errors import CommandError
+from policysample.agents import RunError
 from policysample.cli._flags import whole_number
 
 
@@ -16,8 +16,24 @@ def read(agent: str, config: type, settings: Sequence[tuple[str, str]]) -> dict[
     fields = {name: types for name, types in fields.items() if set(types) - {NoneType}}
     if unknown := [name for name, _ in settings if name not in fields]:
         choices = ", ".join(fields)
-        raise CommandError(f"--set: {agent} has no {unknown[0]!r} (choose from {choices})")
+        raise RunError(f"--set: {agent} has no {unknown[0]!r} (choose from {choices})")
     return {name: _value(name, fields[name], text) for name, text in settings}
+
+
+def read_sweep(sweeps: Sequence[tuple[str, str]]) -> dict[str, list[float]]:
+    """The values of each `(name, text)`."""
+    sweep = {}
+    for name, text in sweeps:
+        if name in sweep:
+            raise RunError(f"--sweep: {name} is given twice; list all its values at once")
+        try:
+            sweep[name] = [float(value) for value in text.split(",")]
+        except ValueError:
+            raise RunError(
+                f"--sweep: only a float field can be swept, over numbers with commas between "
+                f"them, got {name}={text!r}"
+            ) from None
+    return sweep
 
 
 def _types(hint: Any) -> list[Any]:
@@ -31,7 +47,7 @@ def _value(name: str, types: list[Any], text: str) -> Any:
         with contextlib.suppress(ValueError, KeyError):
             return _READERS[kind][1](text)
     expected = " or ".join(_READERS[kind][0] for kind in types)
-    raise CommandError(f"--set: {name} must be {expected}, got {text!r}")
+    raise RunError(f"--set: {name} must be {expected}, got {text!r}")
 
 
 def _integer(text: str) -> int:

@@ -7,7 +7,8 @@ from policysample.envs._gymnax import Gymnax
 from policysample.envs._pendulum import Pendulum
 from policysample.envs._pgx import Pgx
 from policysample.envs._protocol import Env, Timestep
-from policysample.envs._registry import make, names
+from policysample.envs._recording import save_episode
+from policysample.envs._registry import check, make, names
 from policysample.envs._specs import Box, Discrete, MultiBinary, MultiDiscrete
 
 __all__ = [
@@ -23,6 +24,8 @@ __all__ = [
     "Pgx",
     "State",
     "Timestep",
+    "check",
     "make",
     "names",
+    "save_episode",
 ]

@@ -19,16 +19,23 @@ class Brax(Adapter):
     Args:
         env: a brax environment with no wrappers, or the name of one.
         time_limit: the number of steps after which an episode is truncated.
+        backend: the physics of a named environment: `generalized`, `positional`, `spring` or
+            `mjx`. None takes brax's default for it.
     """
 
     @public
     @untraced()
-    def __init__(self, env: Any, time_limit: int = 1000) -> None:
+    def __init__(self, env: Any, time_limit: int = 1000, *, backend: str | None = None) -> None:
         name = env if isinstance(env, str) else None
         if name is not None:
             envs = import_suite("brax.envs")
             require_name("brax", name, envs._envs)  # It has no public list.
-            env = envs.get_environment(name)
+            if backend is not None:
+                require_name("brax", backend, ("generalized", "positional", "spring", "mjx"))
+            env = envs.get_environment(name, **({} if backend is None else {"backend": backend}))
+            name = f"{name}:{backend}"
+        elif backend is not None:
+            raise value_error("backend is for an environment's name, since an object has its own")
         if env.unwrapped is not env:
             raise value_error(
                 f"env must have no wrappers, which hide how an episode ended, got "

@@ -4,6 +4,8 @@ import abc
 import dataclasses
 from typing import NamedTuple
 
+import numpy as np
+
 from policysample._core.arguments import as_count
 from policysample._core.errors import named, value_error
 from policysample._core.types import Array, ArrayLike, Shape
@@ -22,6 +24,15 @@ class State(NamedTuple):
 
     physics: Array
     time: Array
+
+
+class Bar(NamedTuple):
+    """A rectangle around the line between two points, each `x + 1j * y`."""
+
+    start: complex
+    end: complex
+    width: float
+    color: tuple[int, int, int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +56,27 @@ class BuiltIn(AutoReset[State]):
     @abc.abstractmethod
     def _observe(self, physics: Array) -> Array:
         """What the agent sees of a state."""
+
+    @abc.abstractmethod
+    def _bars(self, physics: np.ndarray) -> list[Bar]:
+        """A picture of a state, from back to front, in a view that spans [-3, 3] by [-2, 2]."""
+
+    def render(self, state: State) -> np.ndarray:
+        """Draw one environment's state. This runs on the host, and not under `jit`.
+
+        Args:
+            state: the state that `reset` or `step` returned.
+
+        Returns:
+            An RGB image, uint8 `[200, 300, 3]`.
+        """
+        pixels = np.linspace(-3, 3, 300)[None] + 1j * np.linspace(2, -2, 200)[:, None]
+        image = np.full((*pixels.shape, 3), 255, np.uint8)
+        for start, end, width, color in self._bars(np.asarray(state.physics, float)):
+            along = (pixels - start) / (end - start)
+            across = abs(along.imag * (end - start))
+            image[(abs(along.real - 0.5) <= 0.5) & (across <= width / 2)] = color
+        return image
 
     def _first(self, key: Key) -> Snapshot:
         physics = self._start(key)

@@ -5,11 +5,12 @@ import math
 from typing import ClassVar
 
 import jax.numpy as jnp
+import numpy as np
 
 from policysample._core.arguments import as_index
 from policysample._core.checks import check
 from policysample._core.types import Array, ArrayLike
-from policysample.envs._built_in import BuiltIn, check_action_shape
+from policysample.envs._built_in import Bar, BuiltIn, check_action_shape
 from policysample.envs._specs import Discrete
 from policysample.random import Key, uniform
 
@@ -65,3 +66,11 @@ class CartPole(BuiltIn):
 
     def _observe(self, physics: Array) -> Array:
         return physics
+
+    def _bars(self, physics: np.ndarray) -> list[Bar]:
+        cart = physics[0] - 0.5j
+        return [
+            Bar(-_TRACK_END - 0.5j, _TRACK_END - 0.5j, 0.04, (160, 160, 160)),
+            Bar(cart - 0.3, cart + 0.3, 0.3, (40, 40, 40)),
+            Bar(cart, cart + 2j * _HALF_LENGTH * np.exp(-1j * physics[2]), 0.1, (200, 120, 60)),
+        ]

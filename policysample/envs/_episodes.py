@@ -18,7 +18,7 @@ class Snapshot(NamedTuple):
     """A simulator's state, with the observation and the action mask that the agent gets for it."""
 
     state: PyTree
-    obs: Array
+    obs: PyTree
     legal: Array | None = None
 
 

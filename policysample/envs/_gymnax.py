@@ -74,7 +74,7 @@ class Gymnax(Adapter):
             truncated = after.time >= self.params.max_steps_in_episode
         return Transition(self._snapshot(after, obs), reward, terminated, truncated)
 
-    def _snapshot(self, state: PyTree, obs: Array) -> Snapshot:
+    def _snapshot(self, state: PyTree, obs: PyTree) -> Snapshot:
         return Snapshot(state, obs.reshape(-1) if self._flattens else obs)
 
 

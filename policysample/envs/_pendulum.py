@@ -5,10 +5,11 @@ import math
 from typing import ClassVar
 
 import jax.numpy as jnp
+import numpy as np
 
 from policysample._core.arguments import as_float
 from policysample._core.types import Array, ArrayLike
-from policysample.envs._built_in import BuiltIn, check_action_shape
+from policysample.envs._built_in import Bar, BuiltIn, check_action_shape
 from policysample.envs._specs import Box
 from policysample.random import Key, uniform
 
@@ -58,3 +59,7 @@ class Pendulum(BuiltIn):
     def _observe(self, physics: Array) -> Array:
         angle, spin = physics
         return jnp.stack([jnp.cos(angle), jnp.sin(angle), spin])
+
+    def _bars(self, physics: np.ndarray) -> list[Bar]:
+        rod = Bar(0, 1.7j * np.exp(1j * physics[0]), 0.2, (200, 120, 60))
+        return [rod, Bar(-0.06, 0.06, 0.12, (40, 40, 40))]

@@ -103,11 +103,12 @@ class Pgx(Adapter):
             obs = state.observation
         else:
             own = _observe(self.env, state, jnp.int32(_AGENT))
-            obs = jnp.where(state.current_player == _AGENT, state.observation, own)
+            to_move = state.current_player == _AGENT
+            obs = jax.tree.map(lambda x, y: jnp.where(to_move, x, y), state.observation, own)
         return Snapshot(state, obs, state.legal_action_mask)
 
 
-def _observe(env: Any, state: Any, player: Array) -> Array:
+def _observe(env: Any, state: Any, player: Array) -> PyTree:
     # Naming the player is deprecated, but pgx has no other way to a waiting player's view.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         return env.observe(state, player)
@@ -126,7 +127,8 @@ def _views_agree(env: Any) -> bool:
         first = env.init(key)
         states = first, env.step(first, first.legal_action_mask.argmax(), key)
         views = [(s.observation, _observe(env, s, s.current_player)) for s in states]
-        return jnp.stack([jnp.array_equal(*pair) for pair in views]).all()
+        same = [jax.tree.map(jnp.array_equal, *pair) for pair in views]
+        return jnp.stack(jax.tree.leaves(same)).all()
 
     # Compiled ahead of time, it gives a value even if the adapter is made under `jit`.
     return bool(jax.jit(agree).lower().compile()())

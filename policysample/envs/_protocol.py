@@ -10,8 +10,8 @@ class Timestep(NamedTuple):
     """What an environment's `reset` or `step` returns to the agent.
 
     Attributes:
-        obs: the observation to act on next. When an episode has just ended, it is the first
-            observation of the new one.
+        obs: the observation to act on next, an array or any pytree of arrays. When an episode has
+            just ended, it is the first observation of the new one.
         reward: the scalar reward for the action just taken. It is 0 after `reset`.
         terminated: a boolean scalar, true if the episode reached a terminal state.
         truncated: a boolean scalar, true if the episode was cut off, as by a time limit. Its value
@@ -23,11 +23,11 @@ class Timestep(NamedTuple):
             with None for a part that has no mask.
     """
 
-    obs: Array
+    obs: PyTree
     reward: Array
     terminated: Array
     truncated: Array
-    final_obs: Array
+    final_obs: PyTree
     legal: PyTree = None
 
 
@@ -36,7 +36,8 @@ class Env(Protocol):
     """The protocol for an environment, which resets itself at the end of an episode.
 
     Any object with these three members will do. It must be hashable, as a frozen dataclass is, to
-    be a static argument of `jax.jit`.
+    be a static argument of `jax.jit`. It may also have `render(state)`, which returns an image
+    for `save_episode`.
 
     Attributes:
         action_spec: the action space.

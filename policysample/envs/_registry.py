@@ -1,5 +1,6 @@
 """Environments by name."""
 
+import re
 from collections.abc import Callable
 
 from policysample._core.errors import public, value_error
@@ -11,7 +12,18 @@ from policysample.envs._pgx import Pgx
 from policysample.envs._protocol import Env
 
 _BUILT_IN: dict[str, Callable[[], Env]] = {"CartPole-v1": CartPole, "Pendulum-v1": Pendulum}
-_SUITES: dict[str, Callable[[str], Env]] = {"gymnax": Gymnax, "pgx": Pgx, "brax": Brax}
+_NOT_JAX = (
+    "gymnasium's environments run on the host, and cannot be compiled into an agent; "
+    "the manual's page docs/gymnasium.md shows how to train on one"
+)
+
+
+def _brax(task: str) -> Env:
+    name, _, backend = task.partition(":")
+    return Brax(name, backend=backend or None)
+
+
+_SUITES: dict[str, Callable[[str], Env]] = {"gymnax": Gymnax, "pgx": Pgx, "brax": _brax}
 
 
 def names() -> tuple[str, ...]:
@@ -33,7 +45,8 @@ def make(name: str) -> Env:
 
     Args:
         name: one of `names()`, or `gymnax:NAME`, `pgx:NAME` or `brax:NAME` for an environment of
-            that package, which needs the extra of the same name.
+            that package, which needs the extra of the same name. `brax:NAME:BACKEND` also
+            chooses the physics, as in `brax:hopper:positional`.
 
     Returns:
         The environment, with its default settings. Two that are made from one name are equal.
@@ -51,5 +64,37 @@ def make(name: str) -> Env:
         return _SUITES[suite](task)
     if name not in _BUILT_IN:
         choices = ", ".join([*names(), *(f"{suite}:NAME" for suite in _SUITES)])
-        raise value_error(f"name must be one of {choices}, got {name!r}")
+        is_gym = re.fullmatch(r"gym(nasium)?:.*|.*-v\d+", str(name))
+        hint = f". {_NOT_JAX}" if is_gym else ""
+        raise value_error(f"name must be one of {choices}, got {name!r}{hint}")
     return _BUILT_IN[name]()
+
+
+def check(env: object) -> None:
+    """Require an object to be an `Env`. The agents call this before they trace anything.
+
+    Args:
+        env: the object.
+
+    Raises:
+        TypeError: if it is not one. The message says what to do with an environment of gymnasium,
+            gymnax, pgx or brax.
+
+    Examples:
+        >>> ps.envs.check("CartPole-v1")
+        Traceback (most recent call last):
+        TypeError: env must have reset, step and action_spec, got str; pass ps.envs.make(name)
+    """
+    if isinstance(env, Env) and not isinstance(env, type):
+        return
+    remedies = {
+        **dict.fromkeys(("gym", "gymnasium"), _NOT_JAX),
+        **{suite: f"wrap it in ps.envs.{suite.title()}" for suite in _SUITES},
+    }
+    packages = (base.__module__.partition(".")[0] for base in type(env).__mro__)
+    remedy = next((remedies[name] for name in packages if name in remedies), "see ps.envs.Env")
+    if isinstance(env, str | type):
+        remedy = "pass ps.envs.make(name)" if isinstance(env, str) else "pass an instance"
+    raise TypeError(
+        f"env must have reset, step and action_spec, got {type(env).__name__}; {remedy}"
+    )

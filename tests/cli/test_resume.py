@@ -18,9 +18,9 @@ from tests.support import assert_close, assert_equal
 # The command, in a process that is killed between an update's row of metrics and its checkpoint.
 KILLED = """
 import runpy, signal, sys
-from policysample.cli import _train
+from policysample.agents._runs import _programs
 last = int(sys.argv.pop())
-_train._require_finite = lambda _, done, *__: done == last and signal.raise_signal(signal.SIGKILL)
+_programs.require_finite = lambda _, done, __: done == last and signal.raise_signal(signal.SIGKILL)
 runpy.run_module("policysample", run_name="__main__")
 """
 

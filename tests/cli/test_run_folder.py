@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from policysample.cli import _progress, _run_folder, _train, main
+from policysample.agents._runs import _folder, _plan, _programs, _progress, _train
+from policysample.cli import main
 from tests.cli.runs import SHORT, VERSION_1, contents, rows
 from tests.support import raises
 
@@ -25,7 +26,7 @@ FILES = {"checkpoint.safetensors", "metrics.csv", "curve.png", "summary.json"}
 @pytest.fixture
 def no_curve(monkeypatch):
     """Drawing takes longer than all the rest of a tiny run."""
-    monkeypatch.setattr(_run_folder, "write_curve", lambda *_: None)
+    monkeypatch.setattr(_folder, "write_curve", lambda *_: None)
 
 
 def before_call(monkeypatch, module, name, action, number=1):
@@ -67,14 +68,14 @@ def test_an_earlier_run_is_kept(out, fragment, capsys):
 
 def test_default_folders_are_numbered():
     with (
-        _run_folder.locked(None, "run", resume=False) as first,
-        _run_folder.locked(None, "run", resume=False) as second,
-        _run_folder.locked(None, "run", resume=False) as third,
+        _folder.locked(None, "run", resume=False) as first,
+        _folder.locked(None, "run", resume=False) as second,
+        _folder.locked(None, "run", resume=False) as third,
     ):
         assert [first.name, second.name, third.name] == ["run", "run-2", "run-3"]
 
 
-@pytest.mark.parametrize("stage", ["_compile", "_advance"])
+@pytest.mark.parametrize("stage", [(_programs, "compile_all"), (_train, "_advance")])
 @pytest.mark.parametrize("flags", [[], ["--resume"], ["--out", str(DEFAULT)]])
 def test_a_second_run_in_one_folder_is_refused(flags, stage, capsys, monkeypatch, no_curve):
     def start_others():
@@ -83,7 +84,7 @@ def test_a_second_run_in_one_folder_is_refused(flags, stage, capsys, monkeypatch
             assert main([*SHORT, *others]) == 1
             assert "is in use by another run" in capsys.readouterr().err
 
-    before_call(monkeypatch, _train, stage, start_others)
+    before_call(monkeypatch, *stage, start_others)
     assert main([*SHORT, *flags]) == 0
     assert list(Path("runs").iterdir()) == [DEFAULT]
     assert len(rows(DEFAULT)) == saved_updates(DEFAULT) == 6
@@ -93,7 +94,7 @@ def test_a_killed_run_leaves_no_lock_and_no_litter():
     Path("run").mkdir()
     Path("run/checkpoint.safetensors.0a1b2c3d.partial").touch()
     hold = "import filelock, sys; (lock := filelock.FileLock(sys.argv[1])).acquire(); input('.')"
-    command = [sys.executable, "-c", hold, f"run/{_run_folder._LOCK}"]
+    command = [sys.executable, "-c", hold, f"run/{_folder._LOCK}"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert process.stdout.read(1) == b"."
         assert main([*SHORT, "--out", "run"]) == 1
@@ -106,7 +107,7 @@ def test_a_killed_run_leaves_no_lock_and_no_litter():
 def test_overwrite_removes_a_runs_files_and_no_others():
     for name in (*FILES, "notes.txt"):
         Path(name).touch()
-    _run_folder.start(Path(), lambda path: path.write_text("new"))
+    _folder.start(Path(), lambda path: path.write_text("new"))
     assert contents(".") == {"notes.txt": b"", "checkpoint.safetensors": b"new"}
 
 
@@ -147,10 +148,11 @@ def test_no_moment_of_an_overwrite_mixes_two_runs_or_shows_half_a_file(monkeypat
 def test_a_failed_write_leaves_the_file_as_it_was(name, monkeypatch):
     Path(name).write_text("old")
     monkeypatch.setattr(os, "fsync", lambda _: fail())
+    experiment = _plan.plan("ppo", {"env": "CartPole-v1"}, None)
     writers = {
-        "summary.json": lambda: _run_folder.write_summary(Path(), {}),
-        "curve.png": lambda: _run_folder.write_curve(Path(), "", *np.ones((2, 3))),
-        "metrics.csv": lambda: _run_folder.metrics_writer(Path(), [], range(1), []).__enter__(),
+        "summary.json": lambda: _folder.write_summary(Path(), {}),
+        "curve.png": lambda: _folder.write_curve(Path(), experiment, *np.ones((2, 3))),
+        "metrics.csv": lambda: _folder.metrics_writer(Path(), [], [{}], []).__enter__(),
     }
     with raises(OSError, "no space left"):
         writers[name]()
@@ -169,7 +171,7 @@ def send(*numbers):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_saves_the_run_and_a_second_does_not_spoil_that(number, monkeypatch, no_curve):
     previous = signal.signal(number, signal.default_int_handler)  # The tests may run under nohup.
-    before_call(monkeypatch, _train, "_require_finite", send(number), 5)
+    before_call(monkeypatch, _programs, "require_finite", send(number), 5)
     before_call(monkeypatch, _progress, "save", send(number, signal.SIGTERM), 2)
     assert main([*SHORT, "--out", "run"]) == 128 + number
     assert signal.signal(number, previous) is signal.default_int_handler
@@ -181,7 +183,7 @@ def test_a_signal_saves_the_run_and_a_second_does_not_spoil_that(number, monkeyp
 
 def test_a_signal_does_not_wait_for_the_compiler_and_replaces_nothing(monkeypatch):
     before = contents(shutil.copytree(VERSION_1 / "sac", "run"))
-    monkeypatch.setattr(_train, "_compile", lambda *_: (send(signal.SIGTERM)(), fail()))
+    monkeypatch.setattr(_programs, "compile_all", lambda *_: (send(signal.SIGTERM)(), fail()))
     assert main([*SHORT, "--out", "run", "--overwrite"]) == 143
     assert contents("run") == before
 

@@ -4,11 +4,14 @@ import sys
 from pathlib import Path
 from unittest.mock import Mock
 
+import gymnasium
 import pytest
 from gymnax.environments.classic_control import mountain_car
 
+import policysample as ps
 from policysample.agents import ppo
-from policysample.cli import _experiment, _run_folder, _train, main
+from policysample.agents._runs import _folder, _plan, _programs
+from policysample.cli import _settings, main
 from policysample.cli._flags import parse
 from tests.cli.runs import RUNS, SHORT
 
@@ -36,6 +39,15 @@ def test_the_default_run_solves_cartpole(capsys):
     printed = capsys.readouterr()
     assert str(folder) in printed.out
     assert "100%" in printed.err
+
+    policy, env, totals = ps.agents.load(folder), gymnasium.make("CartPole-v1"), []
+    for seed in range(5):
+        (obs, _), ended = env.reset(seed=seed), False
+        totals.append(0)
+        while not ended:
+            obs, reward, terminated, truncated, _ = env.step(policy.act(obs))
+            totals[-1], ended = totals[-1] + reward, terminated or truncated
+    assert sum(totals) / 5 >= 475
 
 
 @pytest.mark.slow
@@ -66,6 +78,23 @@ def test_the_default_sac_run_solves_pendulum():
         (["ppo", "CartPole-v1", "--out", "a/b", "--set", "lam=2"], "lam must lie in"),
         (["ppo", "CartPole-v1", "--devices", "999"], "JAX_NUM_CPU_DEVICES=999"),
         (["ppo", "CartPole-v1", "--seeds", "2", "--num-envs", "65536"], "at most 65536"),
+        (["ppo", "LunarLander-v3"], "docs/gymnasium.md"),
+        (["ppo", "gymnasium:CartPole-v1"], "docs/gymnasium.md"),
+        (["ppo", "nowhere:Task"], "there is no module nowhere in"),
+        (["ppo", "examples.tasks:Task"], "has no 'Task'"),
+        (["ppo", "examples.tasks:"], "must be module:name"),
+        (["ppo", "math:pi"], "env must have reset, step and action_spec, got float"),
+        (["ppo", "CartPole-v1", "--head", "math:pi"], "head"),
+        (["ppo", "CartPole-v1", "--sweep", "num_envs=4,8"], "num_envs cannot be swept: it sets"),
+        (["ppo", "CartPole-v1", "--sweep", "hidden_sizes=4,8"], "hidden_sizes cannot be swept"),
+        (["ppo", "CartPole-v1", "--sweep", "gama=0.5,1"], "has no 'gama'"),
+        (["ppo", "CartPole-v1", "--sweep", "gamma=0.5,2"], "gamma must lie in [0, 1]"),
+        (["ppo", "CartPole-v1", "--sweep", "gamma=0.5;1"], "numbers with commas between"),
+        (["ppo", "CartPole-v1", "--sweep", "gamma=0.5,.5"], "repeats a value"),
+        (["ppo", "CartPole-v1", "--sweep", "lam=1", "--sweep", "lam=0"], "given twice"),
+        (["ppo", "CartPole-v1", "--sweep", "lam=0,1", "--set", "lam=1"], "both set and swept"),
+        (["ppo", "CartPole-v1", "--sweep", "lam=0,1", "--seeds", "513"], "--seeds times the 2"),
+        (["ppo", "CartPole-v1", "--sweep", f"clip={str([*range(65)])[1:-1]}"], "at most 64"),
         (["ppo", "pgx:2048"], "pgx is missing; run: pip install 'policysample[pgx]'"),
     ],
 )
@@ -126,7 +155,7 @@ def test_a_64_bit_seed_is_read_exactly():
 )
 def test_a_setting_is_read_by_its_fields_type(setting, expected):
     options = parse([*CARTPOLE, "--set", setting])
-    found = _experiment.from_flags(options, None).config[options.set[0][0]]
+    found = _settings.read("ppo", ppo.Config, options.set)[options.set[0][0]]
     assert repr(found) == repr(expected)
 
 
@@ -156,25 +185,25 @@ def test_a_suite_is_not_blamed_for_a_wrong_name(capsys):
 
 @pytest.mark.parametrize("flags", [[], ["--deterministic"]])
 def test_deterministic_reaches_the_compiler_and_the_summary(flags, compiles_once, monkeypatch):
+    monkeypatch.setattr(_programs, "compile_all", spy := Mock(wraps=compiles_once))
     assert main([*SHORT, *flags, "--out", "run"]) == 0
+    assert spy.call_args.args[1:] == (1, bool(flags))
     assert json.loads(Path("run/summary.json").read_text())["deterministic"] is bool(flags)
 
-    options = parse([*SHORT, *flags])
-    experiment = _experiment.from_flags(options, None)
-    monkeypatch.setattr(_train, "jax", Mock())
-    compiles_once.__wrapped__(experiment, options)
+    experiment = _plan.plan("ppo", {"env": "CartPole-v1"}, None)
+    monkeypatch.setattr(_programs, "jax", Mock())
+    compiles_once.__wrapped__(experiment, 1, bool(flags))
     repeatable = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0}
-    given = [call.kwargs["compiler_options"] for call in _train.jax.jit.call_args_list]
+    given = [call.kwargs["compiler_options"] for call in _programs.jax.jit.call_args_list]
     assert given == [repeatable if flags else {}] * 3
 
 
 def test_a_diverged_run_leaves_valid_json():
-    _run_folder.write_summary(Path(), {"eval_return": float("nan")})
+    _folder.write_summary(Path(), {"eval_return": float("nan")})
     assert json.loads(Path("summary.json").read_text())["eval_return"] is None
 
 
 def test_a_missing_extra_names_the_install_command(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "tqdm", None)
-    monkeypatch.delitem(sys.modules, _train.__name__)
     assert main(CARTPOLE) == 1
     assert "tqdm is missing; run: pip install 'policysample[train]'" in capsys.readouterr().err

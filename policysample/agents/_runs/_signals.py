@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
-from policysample.cli._errors import Interrupted
+from policysample.agents._runs._errors import Interrupted
 
 _Result = TypeVar("_Result")
 _SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP")]

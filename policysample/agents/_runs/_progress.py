@@ -3,7 +3,6 @@
 The checkpoint holds the metrics too, so that a run and its `metrics.csv` go on from one moment.
 """
 
-import dataclasses
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +10,8 @@ import jax
 import numpy as np
 
 from policysample.agents import checkpoint
-from policysample.cli._errors import CommandError
-from policysample.cli._experiment import AGENTS, Experiment
+from policysample.agents._runs._errors import RunError
+from policysample.agents._runs._experiment import AGENTS, Experiment
 
 
 class Progress(NamedTuple):
@@ -28,7 +27,7 @@ class Progress(NamedTuple):
         return Progress(state, self.updates + 1, self.log)
 
     def columns(self) -> dict[str, np.ndarray]:
-        """Each metric as `[updates]` or `[updates, seeds]`; none before the first update."""
+        """Each metric as `[updates]` or `[updates, members]`; none before the first update."""
         rows = self.log[: self.updates]
         names = rows[0]._fields if rows else ()
         return dict(zip(names, map(np.stack, zip(*rows, strict=True)), strict=True))
@@ -36,21 +35,18 @@ class Progress(NamedTuple):
 
 def save(path: Path, experiment: Experiment, progress: Progress) -> None:
     """Replace the checkpoint."""
-    about = {"experiment": dataclasses.asdict(experiment), "updates": progress.updates}
+    about = {"experiment": experiment.stored, "updates": progress.updates}
     checkpoint.save(path, {"state": progress.state, "metrics": progress.columns()}, about)
 
 
-def describe(path: Path) -> tuple[Experiment, int]:
-    """The saved run, and the number of its updates."""
+def describe(path: Path) -> tuple[dict[str, Any], int]:
+    """The saved run's `Experiment.stored`, and the number of its updates."""
     about = checkpoint.metadata(path)
     if not isinstance(about, dict) or about.keys() != {"experiment", "updates"}:
-        raise CommandError(f"{str(path)!r} was not written by `policysample train`")
-    experiment = Experiment(**about["experiment"])
-    if experiment.agent not in AGENTS:
-        raise CommandError(
-            f"{str(path)!r} is of the agent {experiment.agent!r}; upgrade policysample"
-        )
-    return experiment, about["updates"]
+        raise RunError(f"{str(path)!r} was not written by `policysample train`")
+    if (agent := about["experiment"]["agent"]) not in AGENTS:
+        raise RunError(f"{str(path)!r} is of the agent {agent!r}; upgrade policysample")
+    return about["experiment"], about["updates"]
 
 
 def load(path: Path, like_state: Any, like_metrics: Any) -> Progress:
@@ -61,9 +57,3 @@ def load(path: Path, like_state: Any, like_metrics: Any) -> Progress:
     found = checkpoint.load(path, {"state": like_state, "metrics": columns})
     rows = zip(*(found["metrics"][name] for name in named), strict=True)
     return Progress(found["state"], updates, list(map(like_metrics._make, rows)))
-
-
-def load_params(path: Path, like_state: Any, action_spec: Any) -> Any:
-    """A state that holds the parameters alone, whatever has become of the environment's."""
-    bare = like_state._make(None for _ in like_state)._replace(params=like_state.params)
-    return checkpoint.load(path, {"state": bare}, partial=True, action_spec=action_spec)["state"]

@@ -8,17 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
 import numpy as np
-from matplotlib.figure import Figure
 
-from policysample import plot
 from policysample._core.files import replacing, sync_folder
-from policysample.cli._errors import CommandError
+from policysample.agents._runs._errors import RunError
+from policysample.agents._runs._experiment import Experiment, in_words
 
 FORMAT_VERSION = 1
 _FILES = ("checkpoint.safetensors", "metrics.csv", "curve.png", "summary.json")
 CHECKPOINT, _METRICS, _CURVE, _SUMMARY = _FILES
+TENSORBOARD = "tensorboard"
 _LOCK = ".policysample.lock"
 _RUNS = Path("runs")
 
@@ -26,10 +25,12 @@ _RUNS = Path("runs")
 @contextlib.contextmanager
 def locked(out: Path | None, name: str, resume: bool) -> Iterator[Path]:
     """The run's folder, which no other run can take until the block ends or the process dies."""
+    import filelock
+
     place = out or _RUNS
     for path in (place, *place.parents):
         if path.is_file():
-            raise CommandError(f"--out must be a folder, but {str(path)!r} is a file")
+            raise RunError(f"`out` must be a folder, but {str(path)!r} is a file")
     made = [path for path in (place, *place.parents) if not path.exists()]
     place.mkdir(parents=True, exist_ok=True)
     folder = out or (_latest(name) if resume else _new(name))
@@ -37,8 +38,8 @@ def locked(out: Path | None, name: str, resume: bool) -> Iterator[Path]:
     try:
         lock.acquire()
     except filelock.Timeout:
-        raise CommandError(
-            f"{str(folder)!r} is in use by another run; stop that run, or choose another --out"
+        raise RunError(
+            f"{str(folder)!r} is in use by another run; stop that run, or choose another `out`"
         ) from None
     try:
         for file in _FILES:
@@ -81,16 +82,16 @@ def can_resume(folder: Path) -> bool:
     """Whether it holds a checkpoint. A run writes that first, so no other file comes without it."""
     present = [name for name in _FILES if (folder / name).exists()]
     if present and CHECKPOINT not in present:
-        raise CommandError(f"{str(folder)!r} holds a run, but no {CHECKPOINT} to resume from")
+        raise RunError(f"{str(folder)!r} holds a run, but no {CHECKPOINT} to resume from")
     return bool(present)
 
 
 def require_free(folder: Path) -> None:
     """Refuse a folder that holds a run."""
     if any((folder / name).exists() for name in _FILES):
-        raise CommandError(
-            f"{str(folder)!r} already holds a run; pass --resume or --overwrite, "
-            "or choose another --out"
+        raise RunError(
+            f"{str(folder)!r} already holds a run; pass `resume` or `overwrite`, "
+            "or choose another `out`"
         )
 
 
@@ -103,20 +104,28 @@ def start(folder: Path, save: Callable[[Path], None]) -> None:
         save(partial)
         for name in (_SUMMARY, _CURVE, _METRICS):
             (folder / name).unlink(missing_ok=True)
+        remove_events(folder)
         sync_folder(folder)
+
+
+def remove_events(folder: Path) -> None:
+    """Remove the run's TensorBoard files."""
+    for path in (folder / TENSORBOARD).rglob("events.out.tfevents.*"):
+        path.unlink()
 
 
 @contextlib.contextmanager
 def metrics_writer(
-    folder: Path, columns: Sequence[str], seeds: range, earlier: Sequence[Any]
+    folder: Path, columns: Sequence[str], members: Sequence[dict[str, Any]], earlier: Sequence[Any]
 ) -> Iterator[Callable[[Any], object]]:
     """Start `metrics.csv` with the earlier updates, and yield a function that adds one more."""
 
     def lines(metrics: Sequence[Any]) -> bytes:
-        rows = zip(*map(np.atleast_1d, metrics), seeds, strict=True)
+        rows = zip(*map(np.atleast_1d, metrics), *labels, strict=True)
         return "".join(",".join(map(str, row)) + "\n" for row in rows).encode()
 
-    header = ",".join([*columns, "seed\n"]).encode()
+    labels = [[member[name] for member in members] for name in members[0]]
+    header = (",".join([*columns, *members[0]]) + "\n").encode()
     with replacing(folder / _METRICS) as partial:
         partial.write_bytes(b"".join([header, *map(lines, earlier)]))
         (folder / _SUMMARY).unlink(missing_ok=True)  # It would describe an earlier end of this run.
@@ -129,11 +138,20 @@ def metrics_writer(
         yield append
 
 
-def write_curve(folder: Path, title: str, steps: np.ndarray, returns: np.ndarray) -> None:
-    """Plot the training return against environment steps."""
+def write_curve(folder: Path, experiment: Experiment, steps: Any, returns: Any) -> None:
+    """Plot the training returns, `[members, updates]`, with a curve for each swept value."""
+    from matplotlib.figure import Figure
+
+    from policysample import plot
+
     figure = Figure(figsize=(7, 4), layout="constrained")
-    label = "mean, from the lowest seed to the highest" if returns.ndim > 1 else None
-    plot.learning_curve(steps, returns, label=label, ax=figure.subplots()).set_title(title)
+    ax = figure.subplots()
+    band = "mean, from the lowest seed to the highest" if experiment.seeds > 1 else None
+    for point, xs, ys in zip(
+        experiment.points, experiment.by_point(steps), experiment.by_point(returns), strict=True
+    ):
+        plot.learning_curve(xs, ys, label=in_words(point) or band, ax=ax)
+    ax.set_title(experiment.title, parse_math=False)
     with replacing(folder / _CURVE) as partial:
         figure.savefig(partial, format="png", dpi=120)
 

@@ -1,0 +1,66 @@
+"""Why a run does not start, or stops."""
+
+import contextlib
+import importlib
+import importlib.metadata
+import sys
+import traceback
+from collections.abc import Iterator
+
+SUITES = ("gymnax", "pgx", "brax")
+_NOT_THE_USERS = {"policysample", "jax", "numpy", "optax", *sys.stdlib_module_names}
+
+
+class RunError(Exception):
+    """A run cannot start, go on or be opened as asked. The message says why."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal asked the run to stop. The argument is its number."""
+
+
+def require_extra(extra: str, *packages: str) -> None:
+    """Say how to install a missing package, before any work is done."""
+    for package in packages:
+        try:
+            importlib.import_module(package)
+        except ModuleNotFoundError as error:
+            advice = f"{error.name} is missing; run: pip install 'policysample[{extra}]'"
+            raise ModuleNotFoundError(advice) from None
+
+
+@contextlib.contextmanager
+def bad_input() -> Iterator[None]:
+    """Report a failed check of the settings as a `RunError`, with any line of the user's code."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        places = [
+            f" (at line {line} of {module})"
+            for module, line in _frames(error)
+            if module.partition(".")[0] not in _NOT_THE_USERS
+        ]
+        raise RunError(f"{error}{places[0] if places else ''}") from error
+
+
+@contextlib.contextmanager
+def suite_errors(env: str) -> Iterator[None]:
+    """Blame gymnax, pgx or brax for an error that passed through that package's own code."""
+    suite = env.partition(":")[0]
+    try:
+        yield
+    except Exception as error:
+        for module, line in _frames(error):
+            if suite in SUITES and module.partition(".")[0] == suite:
+                theirs, jax = map(importlib.metadata.version, (suite, "jax"))
+                raise RunError(
+                    f"{env} fails inside {suite} {theirs} itself, with jax {jax}, and not in "
+                    f"policysample: {type(error).__name__} at line {line} of {module}: {error}"
+                ) from error
+        raise
+
+
+def _frames(error: Exception) -> list[tuple[str, int]]:
+    """The module and line of each call that the error passed through, innermost first."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return [(frame.f_globals.get("__name__", ""), line) for frame, line in frames][::-1]

@@ -1,0 +1,118 @@
+"""Settings that may be code, such as an environment or a network, and how a file records them.
+
+Only `from_caller` imports a module that is named. `from_file` knows the built-in names alone, so a
+file never decides what code is imported.
+"""
+
+import importlib
+import inspect
+import json
+import os
+import re
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+
+from policysample import envs, heads
+from policysample.agents._runs._errors import SUITES, RunError, suite_errors
+
+HEADS = {name: x for name in heads.__all__ if inspect.ismodule(x := getattr(heads, name))}
+_NETWORKS: dict[str, Any] = {}
+# A member that tells such an object from a function that makes one.
+_MEMBERS = {"env": "step", "head": "from_output", "network": "apply", "critic_network": "apply"}
+_CODE = (*_MEMBERS, "optimizer", "learning_rate")
+
+
+def from_caller(field: str, given: Any) -> tuple[Any, Any]:
+    """The JSON value to store for a setting, and the value to use."""
+    if isinstance(given, str) and field in _CODE:
+        module, colon, _ = given.partition(":")
+        if colon and not (field == "env" and module in (*SUITES, "gym", "gymnasium")):
+            return given, _imported(field, given)
+        if field == "env":
+            with suite_errors(given):
+                return given, envs.make(given)
+        given = _by_name(field, given)
+    return describe(field, given), given
+
+
+def from_file(field: str, stored: Any) -> Any:
+    """The value to use for a stored setting, unless it was the user's own code."""
+    if isinstance(stored, dict):
+        options = {k: _tuples(x) for k, x in stored.items() if k != "kind"}
+        return _by_name(field, stored.get("kind"), **options)
+    if not is_own(field, stored):
+        return from_caller(field, stored)[1]
+    raise RunError(
+        f"the run used its own {field}, {stored}, and a file cannot import code; "
+        f"name it again with `{field}`"
+    )
+
+
+def is_own(field: str, stored: Any) -> bool:
+    """Whether a stored setting stands for the user's own code."""
+    if not isinstance(stored, str):
+        return False
+    if field == "env":
+        suite, colon, _ = stored.partition(":")
+        return not (stored in envs.names() or (colon and suite in SUITES))
+    return not (field == "head" and stored in HEADS)
+
+
+def describe(field: str, value: Any) -> Any:
+    """A JSON value: enough to make a built-in thing again, and to recognize anything else."""
+    known = {name: envs.make(name) for name in envs.names()} if field == "env" else HEADS
+    for name, built_in in known.items():
+        if type(built_in) is type(value) and built_in == value:
+            return name
+    kinds = {network: kind for kind, network in _NETWORKS.items()}
+    plain = {"kind": kinds[type(value)], **vars(value)} if type(value) in kinds else value
+    try:
+        return json.loads(json.dumps(plain, default=_number))
+    except TypeError:
+        # Without what differs between processes and machines.
+        return re.sub(r" at 0x[0-9a-fA-F]+| from '.*?'(?=>)", "", repr(value))
+
+
+def _number(x: Any) -> Any:
+    if not isinstance(x, np.generic | np.ndarray | jax.Array):
+        raise TypeError
+    return x.tolist()
+
+
+def _tuples(x: Any) -> Any:
+    return tuple(map(_tuples, x)) if isinstance(x, list) else x
+
+
+def _by_name(field: str, name: Any, **options: Any) -> Any:
+    known = {"head": HEADS, "network": _NETWORKS, "critic_network": _NETWORKS}.get(field, {})
+    if name not in known:
+        raise RunError(f"{field} must be {' or '.join([*known, 'module:name'])}, got {name!r}")
+    return known[name] if field == "head" else known[name](**options)
+
+
+def _imported(field: str, text: str) -> Any:
+    """The object that `module:name` names, or that the class or function of that name makes."""
+    path, _, name = text.partition(":")
+    module = path.removesuffix(".py").removeprefix("./").replace("/", ".")
+    if not all(part.isidentifier() for part in (*module.split("."), name)):
+        raise RunError(f"{field} must be module:name, as in examples.tasks:Task, got {text!r}")
+    # It stays, since the module may import its neighbours as late as it is traced.
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    importlib.invalidate_caches()
+    try:
+        found = importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise RunError(
+            f"{field} {text}: there is no module {error.name} in {os.getcwd()!r} or installed"
+        ) from error
+    if not hasattr(found, name):
+        raise RunError(f"{field} {text}: {found!r} has no {name!r}")
+    found = getattr(found, name)
+    if field not in _MEMBERS:
+        return found
+    makes = inspect.isclass(found) or (callable(found) and not hasattr(found, _MEMBERS[field]))
+    return found() if makes else found

@@ -1,0 +1,12 @@
+"""Settings for the tasks that an agent's defaults do not suit, by agent and environment name."""
+
+from typing import Any
+
+PRESETS: dict[tuple[str, str], dict[str, Any]] = {
+    ("ppo", "Pendulum-v1"): {
+        "gamma": 0.95,
+        "epochs": 8,
+        "learning_rate": 2e-3,
+        "entropy_weight": 0.0,
+    },
+}

@@ -1,0 +1,58 @@
+"""Each command as a call of `ps.agents`, and its result in words."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+from policysample import agents
+from policysample.cli import _settings
+
+
+def train(options: argparse.Namespace) -> None:
+    """`policysample train`."""
+    config_type = getattr(agents, options.agent).Config
+    settings = _settings.read(options.agent, config_type, options.set)
+    flags = _given(options, "num_envs", "head", "network", "seed", "seeds")
+    steps = {} if options.steps is None else {"total_steps": options.steps}
+    run = agents.train(
+        options.agent,
+        options.env,
+        sweep=_settings.read_sweep(options.sweep) or None,
+        **_given(options, "out", "resume", "overwrite", "checkpoint_seconds", "tensorboard"),
+        **_given(options, "devices", "deterministic"),
+        **(settings | flags | steps),
+    )
+    print(f"{_report(run.summary)}; see {run.folder}")
+
+
+def evaluate(options: argparse.Namespace) -> None:
+    """`policysample eval`."""
+    shared = _given(options, "seed", "env", "head", "network")
+    if options.watch:
+        member = _given(options, "seed_index", "sweep_index")
+        total = agents.watch(options.folder, options.watch, **member, **shared)
+        print(f"return {total:.2f} in one greedy episode; see {options.watch}")
+        return
+    summary = agents.evaluate(options.folder, **_given(options, "episodes"), **shared)
+    print(f"{_report(summary)}; {summary['title']}, after {summary['steps']} steps")
+
+
+def _given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: x for name in names if (x := getattr(options, name)) is not None}
+
+
+def _report(summary: dict[str, Any]) -> str:
+    episodes = f"over {summary['eval_episodes']} greedy episodes"
+    if not summary["sweep"]:
+        return f"eval_return {_mean(summary['eval_returns'])} {episodes}"
+    rows = [[*summary["sweep"], "eval_return"]]
+    for result in summary["sweep_results"]:
+        rows += [[*(str(result[name]) for name in summary["sweep"]), _mean(result["eval_returns"])]]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join([*lines, f"each {episodes}"])
+
+
+def _mean(returns: Sequence[float]) -> str:
+    spread = f" (seeds from {min(returns):.2f} to {max(returns):.2f})" if len(returns) > 1 else ""
+    return f"{sum(returns) / len(returns):.2f}{spread}"

@@ -1,0 +1,196 @@
+"""`ps.agents.train` and `load`, on which the command is built."""
+
+import json
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import gymnasium
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+from safetensors.numpy import load_file
+from tensorboardX.proto.event_pb2 import Event
+
+import policysample as ps
+from policysample.agents import RunError, checkpoint, ppo
+from policysample.cli import main
+from tests.cli.runs import SHORT, VERSION_1, VERSION_2, contents, rows
+from tests.support import assert_close, assert_equal, assert_trees_close, normals, raises
+
+pytestmark = pytest.mark.usefixtures("compiles_once")
+TINY = {"num_envs": 4, "hidden_sizes": (4,), "rollout_length": 8, "total_steps": 192}
+
+
+def scalars(folder, tag):
+    """Each `(step, value)` in a folder's event files. A record has 12 bytes before and 4 after."""
+    found = []
+    for data in (path.read_bytes() for path in Path(folder).glob("events.*")):
+        while data:
+            end = 12 + int.from_bytes(data[:8], "little")
+            event, data = Event.FromString(data[12:end]), data[end + 4 :]
+            found += [(event.step, x.simple_value) for x in event.summary.value if x.tag == tag]
+    return found
+
+
+def test_the_call_gives_what_the_command_does_in_any_thread(capsys):
+    seen, config = [], ppo.Config(**TINY)
+    options = {"callback": seen.append, "progress": False}
+    with ThreadPoolExecutor() as pool:
+        run = pool.submit(ps.agents.train, "ppo", ps.envs.CartPole(), config, **options).result()
+    assert capsys.readouterr() == ("", "")
+    assert run.folder == Path("runs/ppo-CartPole-v1-seed0")
+    assert run.summary["env"] == "CartPole-v1"
+    assert run.summary.items() <= json.loads(contents(run.folder)["summary.json"]).items()
+    assert_equal(np.transpose(seen), run.metrics)
+    assert run.state.updates == len(seen) == 6
+    assert main([*SHORT, "--out", "command"]) == 0
+    assert rows("command") == rows(run.folder)
+
+
+def test_a_callback_can_stop_a_run_and_tensorboard_gets_each_update_once():
+    def stop(metrics):
+        if metrics.steps == 96:
+            raise StopIteration
+
+    options = {"out": "run", "tensorboard": True}
+    with pytest.raises(StopIteration):
+        ps.agents.train("ppo", "CartPole-v1", callback=stop, **options, **TINY)
+    run = ps.agents.train("ppo", "CartPole-v1", resume=True, **options)
+    assert run.summary["resumed_at_step"] == 96
+    expected = np.transpose([run.metrics.steps, run.metrics.entropy])
+    assert_close(scalars("run/tensorboard", "entropy"), expected)
+    assert main([*SHORT, "--out", "run", "--overwrite"]) == 0
+    assert not scalars("run/tensorboard", "entropy")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fragment"),
+    [
+        ({"agent": "dqn"}, "'ppo' or 'sac'"),
+        ({"env": gymnasium.make("CartPole-v1")}, "docs/gymnasium.md"),
+        ({"env": gymnasium.make_vec("CartPole-v1")}, "docs/gymnasium.md"),
+        ({"env": ps.envs.CartPole}, "pass an instance"),
+        ({"config": ps.agents.sac.Config()}, "must be a ppo.Config"),
+        ({"steps": 5}, "ppo has no 'steps' (choose from total_steps"),
+        ({"seed": -1}, "seed must be at least 0"),
+        ({"seeds": 1.5}, "seeds must be a static integer"),
+        ({"head": "gaussian"}, "or module:name, got 'gaussian'"),
+        ({"sweep": {"gamma": 0.9}}, "needs a list"),
+        ({"sweep": {"clip_high": [None, 0.1]}}, "needs a list"),
+        ({"resume": True, "overwrite": True}, "not both"),
+        ({"callback": []}, "must be a function"),
+    ],
+)
+def test_a_wrong_argument_is_named_and_nothing_is_written(arguments, fragment):
+    with raises(RunError, fragment):
+        ps.agents.train(**{"agent": "ppo", "env": "CartPole-v1", **arguments})
+    assert not any(Path().iterdir())
+
+
+@pytest.mark.slow
+def test_a_member_of_a_sweep_equals_its_single_run(capsys):
+    sweeps = ["--sweep", "learning_rate=1e-2,1e-3", "--sweep", "gamma=0.99,0.5", "--seeds", "2"]
+    assert main([*SHORT, *sweeps, "--tensorboard", "--out", "sweep"]) == 0
+    table = [line.split() for line in capsys.readouterr().out.splitlines()]
+    run = ps.agents.train("ppo", "CartPole-v1", seed=1, gamma=0.5, learning_rate=1e-2, **TINY)
+    own = [row for row in rows("sweep") if [*row.values()][-3:] == ["1", "0.01", "0.5"]]
+    assert_close([[float(row[x]) for row in own] for x in run.metrics._fields], run.metrics, 1e-4)
+    loaded = ps.agents.load("sweep", seed_index=1, sweep_index=1)
+    assert_trees_close(loaded.actor, run.state.params.actor, 1e-5)
+
+    results = json.loads(Path("sweep/summary.json").read_text())["sweep_results"]
+    assert_close(results[1]["eval_returns"][1], run.summary["eval_return"], 0.01)
+    assert table[0] == ["learning_rate", "gamma", "eval_return"]
+    assert table[2][:3] == ["0.01", "0.5", f"{results[1]['eval_return']:.2f}"]
+    assert ps.agents.evaluate("sweep")["sweep_results"] == results
+    assert len(scalars("sweep/tensorboard/learning_rate=0.001,gamma=0.5", "entropy")) == 6
+
+    before = rows("sweep")
+    assert main([*SHORT, "--out", "sweep", "--resume"]) == 0
+    assert rows("sweep") == before
+    assert main([*SHORT, "--out", "sweep", "--resume", "--sweep", "gamma=0.99,0.5"]) == 1
+    assert "the checkpoint has sweep" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("folder", [VERSION_1 / "ppo", VERSION_1 / "sac", VERSION_2 / "sac"])
+def test_a_stored_policy_acts_as_its_weights_say(folder):
+    saved, is_ppo = load_file(folder / "checkpoint.safetensors"), folder.name == "ppo"
+    first, last = (
+        [saved[f"state/params/actor/{i}/{x}"] for x in ("weights", "bias")] for i in "01"
+    )
+    obs = normals(50, len(first[0]), dtype=float)
+    hidden = obs @ first[0] + first[1]
+    outputs = (np.tanh(hidden) if is_ppo else hidden.clip(0)) @ last[0] + last[1]
+    policy = ps.agents.load(folder)
+    assert_close(policy.act(obs), outputs.argmax(1) if is_ppo else 2 * np.tanh(outputs[:, :1]))
+
+
+def test_a_policy_takes_one_observation_or_many_with_masks_and_keys():
+    policy, obs = ps.agents.load(VERSION_1 / "ppo"), np.zeros((50, 4))
+    assert gymnasium.spaces.Discrete(2).contains(policy.act([0, 0, 0.1, 0]))
+    assert [policy.act(obs[0], legal=x) for x in ([True, False], np.int8([0, 1]))] == [0, 1]
+    assert {*jax.jit(policy.act)(obs, key=jax.random.key(0)).tolist()} == {0, 1}
+    for wrong in (obs[:, :3], obs[None], 0.0, {"x": obs}):
+        with raises(ValueError, "obs must have the shape [4]"):
+            policy.act(wrong)
+    with raises(RunError, "`seed_index` must be from 0 to 0"):
+        ps.agents.load(VERSION_1 / "ppo", seed_index=1)
+
+
+@pytest.mark.parametrize("field", ["env", "head"])
+def test_a_file_never_decides_what_is_imported(field, capsys):
+    Path(f"own_{field}.py").write_text(
+        "import policysample as ps\nenv, head = ps.envs.CartPole, ps.categorical"
+    )
+    name, path = f"own_{field}:{field}", Path("checkpoint.safetensors")
+    about = checkpoint.metadata(VERSION_1 / "ppo" / path)
+    (about["experiment"] if field == "env" else about["experiment"]["config"])[field] = name
+    checkpoint.save(path, load_file(VERSION_1 / "ppo" / path), about)
+    sys.path.insert(0, "")
+    with raises(RunError, f"its own {field}, {name}", f"name it again with `{field}`"):
+        ps.agents.load(".")
+    assert main(["eval", "."]) == main([*SHORT, "--out", ".", "--resume"]) == 1
+    assert f"name it again with --{field}" in capsys.readouterr().err
+    assert f"own_{field}" not in sys.modules
+    sys.path.pop(0)
+    assert ps.agents.load(".", **{field: name}).act(np.zeros(4)) in (0, 1)
+
+
+def test_an_error_in_the_users_code_is_located(capsys):
+    Path("faulty.py").write_text("def make():\n    return int('x')")
+    assert main(["train", "ppo", "faulty.py:make"]) == 1
+    assert "'x' (at line 2 of faulty)" in capsys.readouterr().err
+
+
+def test_watching_saves_an_episode_and_leaves_the_run_alone(capsys):
+    before = contents(shutil.copytree(VERSION_1 / "ppo", "run"))
+    assert main(["eval", "run", "--watch", "run/summary.json"]) == 1
+    assert "saved as a .gif file" in capsys.readouterr().err
+    assert main(["eval", "run", "--watch", "new/episode.gif"]) == 0
+    with Image.open("new/episode.gif") as gif:
+        assert 1 < gif.n_frames <= float(capsys.readouterr().out.split()[1])
+    assert contents("run") == before
+
+
+class Glitch(ps.envs.Pendulum):
+    """One observation is NaN, and the physics does not notice."""
+
+    def step(self, key, state, action):
+        state, timestep = super().step(key, state, jax.numpy.nan_to_num(action))
+        obs = jax.numpy.where(state.time == 19, np.nan, timestep.obs)
+        return state, timestep._replace(obs=obs, final_obs=obs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("agent", "settings"),
+    [("ppo", {"minibatches": 1}), ("sac", {"warmup_steps": 8, "capacity": 300, "batch_size": 1})],
+)
+def test_one_nan_observation_stops_the_run(agent, settings):
+    with raises(RunError, "non-finite in the update that ended at step 24", "holds step 16"):
+        ps.agents.train(agent, Glitch(), out="run", **TINY | {"num_envs": 1}, **settings)
+    saved = load_file("run/checkpoint.safetensors")
+    assert all(np.isfinite(x).all() for name, x in saved.items() if name.startswith("state"))
