@@ -116,7 +116,8 @@ def define(
         None,
         _validate,
         "the parameters, whose arrays have batch axes `[...]`",
-        as_action=lambda name, action, _: as_array(name, action),
+        draw_shape=lambda given: (),  # Only the formulas know it, so they check it.
+        as_action=as_array,
         action_doc="actions, with leading axes `[{}]`",
     )
     with_output = kit.from_output_and_bounds if traits.takes_bounds else kit.from_output

@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._core.arguments import as_count, as_float, common_shape
+from policysample._core.arguments import as_float, common_shape
 from policysample._core.arithmetic import HALF_LOG_TWO_PI, non_negative, tanh
 from policysample._core.broadcasting import promote_and_broadcast
 from policysample._core.checks import check_no_nan
 from policysample._core.dtypes import upcast
 from policysample._core.errors import value_error
-from policysample._core.types import Array, ArrayLike, Shape
+from policysample._core.types import Array, Shape
 from policysample._kernels.elementwise import halves
-from policysample.heads._request import DrawRequest, as_output, check_params_type
+from policysample.heads._request import DrawRequest
 
 # `from_output` keeps log_std within the range that SAC implementations commonly clip it to.
 _LOG_STD_RANGE = (-20.0, 2.0)
@@ -44,9 +44,8 @@ class Gaussian(NamedTuple):
         )
 
 
-def as_gaussian(name: str, params: Any, kind: type) -> Gaussian:
-    """The mean and log_std of `params`, which must be an instance of `kind`."""
-    check_params_type(name, params, kind)
+def as_gaussian(params: Any, name: str) -> Gaussian:
+    """The validated mean and log_std of `params`."""
     mean, log_std = (as_float(field, getattr(params, field)) for field in Gaussian._fields)
     if mean.ndim == 0:
         raise value_error("mean must have shape [..., D], got a scalar")
@@ -99,14 +98,9 @@ def kl(p: Gaussian, q: Gaussian) -> Array:
     return non_negative(0.5 * (jnp.expm1(log_ratio) - log_ratio + distance * distance).sum(-1))
 
 
-def output_size(size: int) -> int:
-    """A mean and a log_std for each dimension."""
-    return 2 * as_count("size", size, least=1)
-
-
-def from_output(flat: ArrayLike, size: int) -> Gaussian:
+def from_output(flat: Array) -> Gaussian:
     """The first half as the mean, and the second, softly limited, as log_std."""
-    mean, raw = halves(as_output(flat, output_size(size)))
+    mean, raw = halves(flat)
     raw = upcast(raw)
     # Unlike a clip, this keeps a gradient past the limits, and is the identity near zero.
     limit = jnp.where(raw < 0, -_LOG_STD_RANGE[0], _LOG_STD_RANGE[1])

@@ -9,21 +9,26 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from policysample._core.arguments import as_count, common_shape
-from policysample._core.errors import public
+from policysample._core.arguments import as_count, as_float, check_ends_with, common_shape
+from policysample._core.checks import check_no_nan
+from policysample._core.errors import public, type_error
 from policysample._core.types import Array, ArrayLike, PyTree, Shape, ShapeLike
 from policysample.heads._request import (
     DrawRequest,
-    as_action,
     as_output,
     as_request,
-    check_params_type,
 )
 from policysample.random import Key
 
 _Given = TypeVar("_Given")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Sampled = tuple[Array, Array]
+
+
+def _as_continuous(name: str, action: ArrayLike) -> Array:
+    action = as_float(name, action)
+    check_no_nan(**{name: action})
+    return action
 
 
 @dataclasses.dataclass
@@ -37,7 +42,7 @@ class Kit(Generic[_Given]):
         params_doc: the description of the parameters.
         params_name: their name in signatures.
         draw_shape: the shape of one draw from each row.
-        as_action: `(name, action, draw_shape) -> action`, validated.
+        as_action: `(name, action) -> action`, as an array of the right dtype.
         as_size: `size`, validated.
         size_doc: its description.
         action_doc: the description of actions. `{}` stands for the leading axes.
@@ -49,7 +54,7 @@ class Kit(Generic[_Given]):
     params_doc: str
     params_name: str = "params"
     draw_shape: Callable[[Any], Shape] = lambda given: given.shape
-    as_action: Callable[[str, ArrayLike, Shape], Array] = as_action
+    as_action: Callable[[str, ArrayLike], Array] = _as_continuous
     as_size: Callable[[Any], Any] = lambda size: as_count("size", size, least=1)
     size_doc: str = "the number of action dimensions, `D`"
     action_doc: str = "actions `[{}, D]` in the parameters' dtype"
@@ -57,9 +62,19 @@ class Kit(Generic[_Given]):
     def given(self, params: PyTree, name: str | None = None) -> _Given:
         """The validated parameters."""
         name = name or self.params_name
-        if self.params_type is not None:
-            check_params_type(name, params, self.params_type)
+        # Another head's `Params` may have the same fields.
+        if self.params_type is not None and not isinstance(params, self.params_type):
+            raise type_error(
+                f"{name} must be a ps.{self.module.rpartition('.')[2]}.Params, got "
+                f"{type(params).__module__}.{type(params).__name__}"
+            )
         return self.validate(params, name)
+
+    def action(self, name: str, action: ArrayLike, given: _Given) -> Array:
+        """The validated actions, which may have leading sample axes."""
+        action = self.as_action(name, action)
+        check_ends_with(name, action, self.draw_shape(given))
+        return action
 
     def sample(self, formula: Callable[[DrawRequest, _Given], Array]) -> Callable[..., Array]:
         def sample(
@@ -110,7 +125,7 @@ class Kit(Generic[_Given]):
                 The log-probabilities, `[*samples, ...]`, in float32 or wider.
             """
             given = self.given(params)
-            return formula(given, self.as_action("action", action, self.draw_shape(given)))
+            return formula(given, self.action("action", action, given))
 
         return self._publish(log_prob, formula)
 
@@ -231,8 +246,11 @@ class Kit(Generic[_Given]):
 
         f.__module__, f.__qualname__ = self.module, f.__name__
         f.__code__ = f.__code__.replace(co_varnames=tuple(map(rename, f.__code__.co_varnames)))
-        f.__annotations__ = {rename(name): kind for name, kind in f.__annotations__.items()}
-        f.__doc__ = self._docstring(inspect.getdoc(f) or "", inspect.getdoc(formula) or "")
+        kinds = dict.fromkeys(["params", "p", "q"], self.params_type or ArrayLike)
+        f.__annotations__ = {rename(x): kinds.get(x, kind) for x, kind in f.__annotations__.items()}
+        f.__doc__ = self._docstring(
+            inspect.getdoc(f) or "", inspect.cleandoc(formula.__doc__ or "")
+        )
         return public(f)  # type: ignore[return-value]
 
     def _docstring(self, shared: str, own: str) -> str:

@@ -2,8 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +11,12 @@ from policysample._core.arguments import (
     as_shape,
     as_words,
     check_draw_size,
-    check_ends_with,
-    common_shape,
 )
-from policysample._core.checks import check_no_nan
-from policysample._core.errors import type_error, value_error
+from policysample._core.errors import value_error
 from policysample._core.types import Array, ArrayLike, Shape, ShapeLike
 from policysample._kernels.elements import Elements, elements_in_order
 from policysample._kernels.noise import gumbel32, normal32, open_uniform32
 from policysample.random import Key, Stream, as_stream
-
-_Validated = TypeVar("_Validated")
 
 
 @jax.tree_util.register_dataclass
@@ -74,31 +67,6 @@ def as_request(key: Key, shape: ShapeLike, offset: int | Array, one_draw: Shape)
     if not isinstance(offset, jax.Array) and offset < 0:
         raise value_error(f"offset must be at least 0, got {offset}")
     return DrawRequest(stream, words, shape)
-
-
-def check_params_type(name: str, params: object, kind: type) -> None:
-    """Require the head's own `Params`: another head's may have the same fields."""
-    if not isinstance(params, kind):
-        head = kind.__module__.rpartition(".")[2]
-        raise type_error(
-            f"{name} must be a ps.{head}.Params, got "
-            f"{type(params).__module__}.{type(params).__name__}"
-        )
-
-
-def as_pair(validate: Callable[[Any, str], _Validated], p: Any, q: Any) -> list[_Validated]:
-    """Validate both arguments of a KL divergence, and check that their shapes broadcast."""
-    pair: list[Any] = [validate(p, "p"), validate(q, "q")]
-    common_shape(p=pair[0].shape, q=pair[1].shape)
-    return pair
-
-
-def as_action(name: str, action: ArrayLike, one_draw: Shape) -> Array:
-    """Validate continuous actions of shape `samples + one_draw`."""
-    action = as_float(name, action)
-    check_ends_with(name, action, one_draw)
-    check_no_nan(**{name: action})
-    return action
 
 
 def as_output(flat: ArrayLike, width: int) -> Array:

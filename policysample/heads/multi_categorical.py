@@ -20,19 +20,17 @@ from policysample._core.arguments import (
     as_index,
     as_logits,
     as_shape,
-    check_ends_with,
-    common_shape,
 )
 from policysample._core.checks import check_logits
-from policysample._core.errors import public, type_error, value_error
-from policysample._core.types import Array, ArrayLike, Shape, ShapeLike
+from policysample._core.errors import type_error, value_error
+from policysample._core.types import Array, ArrayLike, Shape
 from policysample._kernels.categorical_quantile import categorical_quantile
 from policysample._kernels.noise import open_uniform32
 from policysample.heads import categorical
-from policysample.heads._request import DrawRequest, as_output, as_request, check_params_type
+from policysample.heads._kit import Kit
+from policysample.heads._request import DrawRequest
 from policysample.heads._traits import Traits
 from policysample.logits import mask
-from policysample.random import Key
 
 __all__ = [
     "Params",
@@ -62,136 +60,12 @@ class Params(NamedTuple):
     logits: Sequence[ArrayLike]
 
 
-@public
-def sample(key: Key, params: Params, *, shape: ShapeLike = (), offset: int | Array = 0) -> Array:
-    """Draw a class for each choice.
+class _Choices(NamedTuple):
+    parts: list[Array]
 
-    Choice `d` is the inverse CDF at one random number: element `(row * samples + sample) * D + d`
-    of float32 `ps.random.uniform(key, ...)`, plus `2**-24`. `row` runs over the flattened batch and
-    starts at `offset`.
-
-    Args:
-        key: a JAX key or a `ps.random.Stream`.
-        params: the `Params`, with logits `[..., K]` for each of `D` choices.
-        shape: the sample axes, which go before the batch axes. `()` is one draw for each row.
-        offset: the global index of the first row, if this batch is a shard of a larger one.
-
-    Returns:
-        int32 actions, `[*shape, ..., D]`.
-    """
-    parts = _validate(params)
-    return _sample(as_request(key, shape, offset, _action_shape(parts)), parts)
-
-
-@public
-def sample_and_log_prob(
-    key: Key, params: Params, *, shape: ShapeLike = (), offset: int | Array = 0
-) -> tuple[Array, Array]:
-    """Draw the same actions as `sample`, and compute their log-probabilities.
-
-    Args:
-        key: a JAX key or a `ps.random.Stream`.
-        params: the `Params`, with logits `[..., K]` for each of `D` choices.
-        shape: the sample axes, which go before the batch axes. `()` is one draw for each row.
-        offset: the global index of the first row, if this batch is a shard of a larger one.
-
-    Returns:
-        int32 actions, `[*shape, ..., D]`, and their log-probabilities, `[*shape, ...]`, in float32
-        or wider.
-    """
-    parts = _validate(params)
-    request = as_request(key, shape, offset, _action_shape(parts))
-    action = _sample(request, parts)
-    return action, _log_prob(parts, action)
-
-
-@public
-def log_prob(params: Params, action: ArrayLike) -> Array:
-    """The log-probability of each action, summed over its `D` choices.
-
-    Args:
-        params: the `Params`, with logits `[..., K]` for each of `D` choices.
-        action: integer classes, `[*samples, ..., D]`, with optional leading sample axes.
-
-    Returns:
-        The log-probabilities, `[*samples, ...]`, in float32 or wider.
-    """
-    parts, action = _validate(params), as_index("action", action)
-    check_ends_with("action", action, _action_shape(parts))
-    return _log_prob(parts, action)
-
-
-@public
-def entropy(params: Params) -> Array:
-    """The entropy of each distribution, in nats.
-
-    Args:
-        params: the `Params`, with logits `[..., K]` for each of `D` choices.
-
-    Returns:
-        The entropies, `[...]`, in float32 or wider.
-    """
-    return _total([categorical.entropy(part) for part in _validate(params)])
-
-
-@public
-def kl(p: Params, q: Params) -> Array:
-    """The KL divergence KL(p || q), in nats.
-
-    Args:
-        p: the first distributions' `Params`.
-        q: the second distributions' `Params`. The batch axes broadcast with those of `p`.
-
-    Returns:
-        The divergences, `[...]`, in float32 or wider.
-    """
-    first, second = _validate(p, "p"), _validate(q, "q")
-    common_shape(p=_action_shape(first), q=_action_shape(second))
-    return _total([categorical.kl(x, y) for x, y in zip(first, second, strict=True)])
-
-
-@public
-def mode(params: Params) -> Array:
-    """The greedy action: each choice's most likely class, or the first of several that tie.
-
-    Args:
-        params: the `Params`, with logits `[..., K]` for each of `D` choices.
-
-    Returns:
-        int32 actions, `[..., D]`. A choice with no legal class gives -1.
-    """
-    return jnp.stack([categorical.mode(part) for part in _validate(params)], -1)
-
-
-@public
-def output_size(size: Sequence[int]) -> int:
-    """The number of network outputs that `from_output` takes.
-
-    Args:
-        size: the number of classes of each choice, such as `(2, 3)`.
-
-    Returns:
-        `sum(size)`: one logit for each class of each choice.
-    """
-    return sum(_as_sizes(size))
-
-
-@public
-def from_output(flat: ArrayLike, size: Sequence[int]) -> Params:
-    """Split a network's output into the logits of each choice.
-
-    Args:
-        flat: the network's output, `[..., sum(size)]`.
-        size: the number of classes of each choice, such as `(2, 3)`.
-
-    Returns:
-        `Params` with logits `[..., size[d]]` for choice `d`, in the dtype of `flat`.
-
-    Raises:
-        ValueError: if the last axis of `flat` is not `output_size(size)` long.
-    """
-    *starts, width = itertools.accumulate(_as_sizes(size))
-    return Params(tuple(jnp.split(as_output(flat, width), starts, -1)))
+    @property
+    def shape(self) -> Shape:
+        return (*self.parts[0].shape[:-1], len(self.parts))
 
 
 def _as_sizes(size: Sequence[int]) -> Shape:
@@ -201,8 +75,7 @@ def _as_sizes(size: Sequence[int]) -> Shape:
     return sizes
 
 
-def _validate(params: Params, name: str = "params") -> list[Array]:
-    check_params_type(name, params, Params)
+def _validate(params: Params, name: str) -> _Choices:
     if not isinstance(params.logits, tuple | list) or not params.logits:
         raise type_error(
             f"logits must be a tuple of arrays, one for each choice and not empty, "
@@ -216,11 +89,70 @@ def _validate(params: Params, name: str = "params") -> list[Array]:
         raise value_error(
             f"logits must have batch axes that broadcast, got shapes {shapes}"
         ) from None
-    return [jnp.broadcast_to(part, (*batch, part.shape[-1])) for part in parts]
+    return _Choices([jnp.broadcast_to(part, (*batch, part.shape[-1])) for part in parts])
 
 
-def _action_shape(parts: list[Array]) -> Shape:
-    return (*parts[0].shape[:-1], len(parts))
+_kit = Kit(
+    __name__,
+    Params,
+    _validate,
+    "the `Params`, with logits `[..., K]` for each of `D` choices",
+    as_action=as_index,
+    as_size=_as_sizes,
+    size_doc="the number of classes of each choice, such as `(2, 3)`",
+    action_doc="int32 actions, `[{}, D]`",
+)
+
+
+@_kit.sample
+def sample(request: DrawRequest, given: _Choices) -> Array:
+    """Draw a class for each choice.
+
+    Choice `d` is the inverse CDF at one random number: element `(row * samples + sample) * D + d`
+    of float32 `ps.random.uniform(key, ...)`, plus `2**-24`. `row` runs over the flattened batch and
+    starts at `offset`.
+    """
+    return _sample(request, given)
+
+
+@_kit.sample_and_log_prob
+def sample_and_log_prob(request: DrawRequest, given: _Choices) -> tuple[Array, Array]:
+    action = _sample(request, given)
+    return action, _log_prob(given, action)
+
+
+@_kit.log_prob
+def log_prob(given: _Choices, action: Array) -> Array:
+    """The log-probability of each action, summed over its `D` integer choices."""
+    return _log_prob(given, action)
+
+
+@_kit.entropy
+def entropy(given: _Choices) -> Array:
+    return _total([categorical.entropy(part) for part in given.parts])
+
+
+@_kit.kl
+def kl(p: _Choices, q: _Choices) -> Array:
+    return _total([categorical.kl(x, y) for x, y in zip(p.parts, q.parts, strict=True)])
+
+
+@_kit.mode
+def mode(given: _Choices) -> Array:
+    """The greedy action: each choice's most likely class, or the first of several that tie."""
+    return jnp.stack([categorical.mode(part) for part in given.parts], -1)
+
+
+@_kit.output_size
+def output_size(size: Shape) -> int:
+    """`sum(size)`: one logit for each class of each choice."""
+    return sum(size)
+
+
+@_kit.from_output
+def from_output(flat: Array, size: Shape) -> Params:
+    """Split a network's output into logits `[..., size[d]]` for each choice `d`."""
+    return Params(tuple(jnp.split(flat, list(itertools.accumulate(size[:-1])), -1)))
 
 
 def _total(terms: list[Array]) -> Array:
@@ -228,20 +160,21 @@ def _total(terms: list[Array]) -> Array:
 
 
 @jax.jit
-def _sample(request: DrawRequest, parts: list[Array]) -> Array:
-    elements = request.elements(parts[0].shape[:-1], (math.prod(request.shape), len(parts)))
+def _sample(request: DrawRequest, given: _Choices) -> Array:
+    parts = given.parts
+    elements = request.elements(given.shape[:-1], (math.prod(request.shape), len(parts)))
     uniforms = elements.to(open_uniform32)
     for part in parts:
         check_logits(part)
     choices = [
         categorical_quantile(x, uniforms[..., d]) for d, x in enumerate(lax.stop_gradient(parts))
     ]
-    return jnp.moveaxis(jnp.stack(choices, -1), -2, 0).reshape(request.shape + _action_shape(parts))
+    return jnp.moveaxis(jnp.stack(choices, -1), -2, 0).reshape(request.shape + given.shape)
 
 
 @jax.jit
-def _log_prob(parts: list[Array], action: Array) -> Array:
-    return _total([categorical.log_prob(x, action[..., d]) for d, x in enumerate(parts)])
+def _log_prob(given: _Choices, action: Array) -> Array:
+    return _total([categorical.log_prob(x, action[..., d]) for d, x in enumerate(given.parts)])
 
 
 def _mask(params: Params, legal: Sequence[ArrayLike | None]) -> Params:

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from policysample._core.arguments import as_count, as_float, common_shape
+from policysample._core.arguments import as_float, common_shape
 from policysample._core.arithmetic import is_positive, non_negative, tanh
 from policysample._core.autodiff import with_gradient_of
 from policysample._core.broadcasting import promote_and_broadcast
 from policysample._core.checks import check
 from policysample._core.dtypes import is_half, round_to, upcast
-from policysample._core.errors import public, value_error
-from policysample._core.types import Array, ArrayLike, Shape, ShapeLike
+from policysample._core.errors import value_error
+from policysample._core.types import Array, ArrayLike, Shape
 from policysample._kernels.elementwise import elementwise
 from policysample._kernels.exp import log_sigmoids
 from policysample.heads._bounds import (
@@ -25,17 +25,12 @@ from policysample.heads._bounds import (
     kl_if_equal,
     with_given_bounds,
 )
+from policysample.heads._kit import Kit
 from policysample.heads._request import (
     DrawRequest,
-    as_action,
-    as_output,
-    as_pair,
-    as_request,
-    check_params_type,
 )
 from policysample.heads._traits import Traits
 from policysample.heads.beta import _distribution
-from policysample.random import Key
 
 __all__ = [
     "Params",
@@ -77,154 +72,6 @@ class Params(NamedTuple):
     high: ArrayLike | None = None
 
 
-@public
-def sample(key: Key, params: Params, *, shape: ShapeLike = (), offset: int | Array = 0) -> Array:
-    """Draw actions within the bounds, which are differentiable in the parameters.
-
-    Entry `d` is the inverse CDF at one random number: element `(row * samples + sample) * D + d` of
-    float32 `ps.random.uniform(key, ...)`, plus `2**-24`. `row` runs over the flattened batch and
-    starts at `offset`.
-
-    Args:
-        key: a JAX key or a `ps.random.Stream`.
-        params: the `Params`, with concentrations `[..., D]` and optional bounds.
-        shape: the sample axes, which go before the batch axes. `()` is one draw for each row.
-        offset: the global index of the first row, if this batch is a shard of a larger one.
-
-    Returns:
-        The actions, `[*shape, ..., D]`, in the parameters' dtype.
-    """
-    given = _validate(params)
-    return _sample(as_request(key, shape, offset, given.shape), given, False)[0]
-
-
-@public
-def sample_and_log_prob(
-    key: Key, params: Params, *, shape: ShapeLike = (), offset: int | Array = 0
-) -> tuple[Array, Array]:
-    """Draw the same actions as `sample`, and compute their log-probabilities.
-
-    They are exact even for an action that rounds onto a bound, except that a float16 or bfloat16
-    action gets the log-probability of its rounded value, as in `log_prob`.
-
-    Args:
-        key: a JAX key or a `ps.random.Stream`.
-        params: the `Params`, with concentrations `[..., D]` and optional bounds.
-        shape: the sample axes, which go before the batch axes. `()` is one draw for each row.
-        offset: the global index of the first row, if this batch is a shard of a larger one.
-
-    Returns:
-        The actions, `[*shape, ..., D]`, in the parameters' dtype, and their log-probabilities,
-        `[*shape, ...]`, in float32 or wider.
-    """
-    given = _validate(params)
-    return _sample(as_request(key, shape, offset, given.shape), given, True)
-
-
-@public
-def log_prob(params: Params, action: ArrayLike) -> Array:
-    """The log-probability (log-density) of each action, summed over its `D` dimensions.
-
-    An action exactly on a bound is evaluated half a rounding step inside it, so its log-probability
-    and gradient are finite.
-
-    Args:
-        params: the `Params`, with concentrations `[..., D]` and optional bounds.
-        action: the actions, `[*samples, ..., D]`, with optional leading sample axes.
-
-    Returns:
-        The log-probabilities, `[*samples, ...]`, in float32 or wider. An action beyond a bound
-        gives `-inf`.
-    """
-    given = _validate(params)
-    return _log_prob(given, as_action("action", action, given.shape))
-
-
-@public
-def entropy(params: Params) -> Array:
-    """The entropy of each distribution, in nats.
-
-    Args:
-        params: the `Params`, with concentrations `[..., D]` and optional bounds.
-
-    Returns:
-        The entropies, `[...]`, in float32 or wider.
-    """
-    return _entropy(_validate(params))
-
-
-@public
-def kl(p: Params, q: Params) -> Array:
-    """The KL divergence KL(p || q), in nats.
-
-    Args:
-        p: the first distributions' `Params`.
-        q: the second distributions' `Params`. The batch axes broadcast with those of `p`.
-
-    Returns:
-        The divergences, `[...]`, in float32 or wider. One is `+inf` where `p` reaches beyond the
-        bounds of `q`. Bounds that differ in any other way have no closed form, and give NaN.
-    """
-    return _kl(*as_pair(_validate, p, q))
-
-
-@public
-def mode(params: Params) -> Array:
-    """The greedy action, which is the peak of the density.
-
-    If neither concentration is above 1, it is the bound with more mass near it, or the midpoint if
-    the two concentrations are equal.
-
-    Args:
-        params: the `Params`, with concentrations `[..., D]` and optional bounds.
-
-    Returns:
-        The actions, `[..., D]`, in the parameters' dtype.
-    """
-    return _mode(_validate(params))
-
-
-@public
-def output_size(size: int) -> int:
-    """The number of network outputs that `from_output` takes.
-
-    Args:
-        size: the number of action dimensions, `D`.
-
-    Returns:
-        `2 * size`: two concentrations for each dimension.
-    """
-    return 2 * as_count("size", size, least=1)
-
-
-@public
-def from_output(
-    flat: ArrayLike, size: int, *, low: ArrayLike | None = None, high: ArrayLike | None = None
-) -> Params:
-    """Turn the two halves of a network's output into `alpha` and `beta`.
-
-    Each is `1 + exp(x)`, with a scaled tanh on `x` that keeps it below 60000. The density then has
-    one peak, and narrows exponentially with the output, as a Gaussian does with its `log_std`.
-
-    Args:
-        flat: the network's output, `[..., 2 * size]`.
-        size: the number of action dimensions, `D`.
-        low: the lower bounds, which broadcast to `[..., size]`. None means 0.
-        high: the upper bounds, which broadcast to `[..., size]`. None means 1.
-
-    Returns:
-        `Params` of shape `[..., size]`, in the dtype of `flat`. Bounds that you give are broadcast
-        to that shape.
-
-    Raises:
-        ValueError: if the last axis of `flat` is not `output_size(size)` long.
-    """
-    flat = as_output(flat, output_size(size))
-    both = (1 + jnp.exp(_LOG_LIMIT * tanh(upcast(flat) / _LOG_LIMIT))).astype(flat.dtype)
-    params = Params(both[..., :size], both[..., size:], low, high)
-    return with_given_bounds(params, _validate(params).bounds)
-
-
 class _Concentrations(NamedTuple):
     alpha: Array
     beta: Array
@@ -239,12 +86,110 @@ class _Concentrations(NamedTuple):
 
 
 def _validate(params: Params, name: str = "params") -> Bounded:
-    check_params_type(name, params, Params)
     a, b = as_float("alpha", params.alpha), as_float("beta", params.beta)
     if a.ndim == b.ndim == 0:
         raise value_error("alpha or beta must have shape [..., D], got two scalars")
     common_shape(alpha=a.shape or b.shape, beta=b.shape or a.shape)
     return as_bounded(params, _Concentrations(a, b), default_low=0.0)
+
+
+_kit = Kit(
+    __name__, Params, _validate, "the `Params`, with concentrations `[..., D]` and optional bounds"
+)
+traits = Traits(
+    takes_bounds=True, keeps_to_bounds=True, needs_finite_bounds=True, scales_with_bounds=True
+)
+
+
+@_kit.sample
+def sample(request: DrawRequest, given: Bounded) -> Array:
+    """Draw actions within the bounds, which are differentiable in the parameters.
+
+    Entry `d` is the inverse CDF at one random number: element `(row * samples + sample) * D + d` of
+    float32 `ps.random.uniform(key, ...)`, plus `2**-24`. `row` runs over the flattened batch and
+    starts at `offset`.
+    """
+    return _sample(request, given, False)[0]
+
+
+@_kit.sample_and_log_prob
+def sample_and_log_prob(request: DrawRequest, given: Bounded) -> tuple[Array, Array]:
+    """Draw the same actions as `sample`, and compute their log-probabilities.
+
+    They are exact even for an action that rounds onto a bound, except that a float16 or bfloat16
+    action gets the log-probability of its rounded value, as in `log_prob`.
+    """
+    return _sample(request, given, True)
+
+
+@_kit.log_prob
+@jax.jit
+def log_prob(given: Bounded, action: Array) -> Array:
+    """The log-probability (log-density) of each action, summed over its `D` dimensions.
+
+    An action beyond a bound gives `-inf`. One exactly on a bound is evaluated half a rounding step
+    inside it, so its log-probability and gradient are finite.
+    """
+
+    def log_density(a: Array, b: Array, interval: Bounds, action: Array) -> Array:
+        log_x, log_y = _log_shares(interval, action, dtype)
+        return _distribution.log_density(a, b, log_x, log_y) - _log_width(interval)
+
+    dtype = coarser(given.action_dtype, action.dtype)
+    return given.log_prob(action, elementwise(log_density, *_computed(given), action))
+
+
+@_kit.entropy
+@jax.jit
+def entropy(given: Bounded) -> Array:
+    def entropy(a: Array, b: Array, interval: Bounds) -> Array:
+        return _distribution.entropy(a, b) + _log_width(interval)
+
+    return elementwise(entropy, *_computed(given)).sum(-1)
+
+
+@_kit.kl
+@jax.jit
+def kl(p: Bounded, q: Bounded) -> Array:
+    """The KL divergence KL(p || q), in nats.
+
+    It is `+inf` where `p` reaches beyond the bounds of `q`. Bounds that differ in any other way
+    have no closed form, and give NaN.
+    """
+    terms = elementwise(_distribution.kl, *_computed(p)[:2], *_computed(q)[:2])
+    return kl_if_equal(*both_intervals(p, q, terms), non_negative(terms.sum(-1)))
+
+
+@_kit.mode
+@jax.jit
+def mode(given: Bounded) -> Array:
+    """The greedy action, which is the peak of the density.
+
+    If neither concentration is above 1, it is the bound with more mass near it, or the midpoint if
+    the two concentrations are equal.
+    """
+    a, b, interval = _computed(given)
+    no_peak = (a <= 1) & (b <= 1)
+    up, down = (jnp.where(no_peak, x >= y, jnp.maximum(x - 1, 0)) for x, y in ((a, b), (b, a)))
+    return _between(interval, up / (up + down), down / (up + down)).astype(given.action_dtype)
+
+
+@_kit.output_size
+def output_size(size: int) -> int:
+    """`2 * size`: two concentrations for each dimension."""
+    return 2 * size
+
+
+@_kit.from_output_and_bounds
+def from_output(flat: Array, size: int, low: Any, high: Any) -> Params:
+    """Turn the two halves of a network's output into `alpha` and `beta`.
+
+    Each is `1 + exp(x)`, with a scaled tanh on `x` that keeps it below 60000. The density then has
+    one peak, and narrows exponentially with the output, as a Gaussian does with its `log_std`.
+    """
+    both = (1 + jnp.exp(_LOG_LIMIT * tanh(upcast(flat) / _LOG_LIMIT))).astype(flat.dtype)
+    params = Params(both[..., :size], both[..., size:], low, high)
+    return with_given_bounds(params, _validate(params).bounds)
 
 
 def _computed(given: Bounded) -> tuple[Array, Array, Bounds]:
@@ -288,40 +233,3 @@ def _sample(
 
     action, logs = elementwise(draw, *_computed(given), request.uniforms(given.shape))
     return action, None if logs is None else logs.sum(-1)
-
-
-@jax.jit
-def _log_prob(given: Bounded, action: Array) -> Array:
-    def log_density(a: Array, b: Array, interval: Bounds, action: Array) -> Array:
-        log_x, log_y = _log_shares(interval, action, dtype)
-        return _distribution.log_density(a, b, log_x, log_y) - _log_width(interval)
-
-    dtype = coarser(given.action_dtype, action.dtype)
-    return given.log_prob(action, elementwise(log_density, *_computed(given), action))
-
-
-@jax.jit
-def _entropy(given: Bounded) -> Array:
-    def entropy(a: Array, b: Array, interval: Bounds) -> Array:
-        return _distribution.entropy(a, b) + _log_width(interval)
-
-    return elementwise(entropy, *_computed(given)).sum(-1)
-
-
-@jax.jit
-def _kl(p: Bounded, q: Bounded) -> Array:
-    terms = elementwise(_distribution.kl, *_computed(p)[:2], *_computed(q)[:2])
-    return kl_if_equal(*both_intervals(p, q, terms), non_negative(terms.sum(-1)))
-
-
-@jax.jit
-def _mode(given: Bounded) -> Array:
-    a, b, interval = _computed(given)
-    no_peak = (a <= 1) & (b <= 1)
-    up, down = (jnp.where(no_peak, x >= y, jnp.maximum(x - 1, 0)) for x, y in ((a, b), (b, a)))
-    return _between(interval, up / (up + down), down / (up + down)).astype(given.action_dtype)
-
-
-traits = Traits(
-    takes_bounds=True, keeps_to_bounds=True, needs_finite_bounds=True, scales_with_bounds=True
-)

@@ -8,21 +8,20 @@ entropy NaN, so that you notice a network that has diverged.
 """
 
 from policysample._core.arguments import (
-    as_count,
     as_index,
     as_logits,
     check_ends_with,
     common_shape,
 )
 from policysample._core.errors import public
-from policysample._core.types import Array, ArrayLike, ShapeLike
-from policysample.heads._request import as_output, as_request
+from policysample._core.types import Array, ArrayLike
+from policysample.heads._kit import Kit
+from policysample.heads._request import DrawRequest
 from policysample.heads._traits import Traits
 from policysample.heads.categorical import _distribution
 from policysample.heads.categorical._one_hots import relaxed, straight_through
 from policysample.heads.categorical._subsets import sample_without_replacement
 from policysample.logits import mask
-from policysample.random import Key
 
 __all__ = [
     "cross_entropy",
@@ -41,83 +40,57 @@ __all__ = [
 ]
 
 
-@public
-def sample(key: Key, logits: ArrayLike, *, shape: ShapeLike = (), offset: int | Array = 0) -> Array:
+_kit = Kit(
+    __name__,
+    None,
+    lambda logits, name: as_logits(name, logits),
+    "unnormalized log-probabilities, `[..., K]`",
+    params_name="logits",
+    draw_shape=lambda logits: logits.shape[:-1],
+    as_action=as_index,
+    size_doc="the number of classes, `K`",
+    action_doc="int32 actions, `[{}]`, which are -1 in a row with no legal class",
+)
+traits = Traits(reparameterized=False, mask=mask)
+
+
+@_kit.sample
+def sample(request: DrawRequest, logits: Array) -> Array:
     """Draw a class from each distribution.
 
     A draw is the inverse CDF at one random number: element `row * samples + sample` of float32
     `ps.random.uniform(key, ...)`, plus `2**-24`. `row` runs over the flattened batch and starts at
     `offset`.
 
-    Args:
-        key: a JAX key or a `ps.random.Stream`.
-        logits: unnormalized log-probabilities, `[..., K]`.
-        shape: the sample axes, which go before the batch axes. `()` is one draw for each row.
-        offset: the global index of the first row, if this batch is a shard of a larger one.
-
-    Returns:
-        int32 actions, `[*shape, ...]`. A row with no legal class gives -1.
-
     Examples:
         >>> print(ps.categorical.sample(ps.random.stream(0), [0.0, -jnp.inf, 0.0], shape=4))
         [0 2 2 0]
     """
-    logits = as_logits("logits", logits)
-    request = as_request(key, shape, offset, logits.shape[:-1])
     return _distribution.sample(request, logits)
 
 
-@public
-def sample_and_log_prob(
-    key: Key, logits: ArrayLike, *, shape: ShapeLike = (), offset: int | Array = 0
-) -> tuple[Array, Array]:
-    """Draw the same actions as `sample`, and compute their log-probabilities.
-
-    Args:
-        key: a JAX key or a `ps.random.Stream`.
-        logits: unnormalized log-probabilities, `[..., K]`.
-        shape: the sample axes, which go before the batch axes. `()` is one draw for each row.
-        offset: the global index of the first row, if this batch is a shard of a larger one.
-
-    Returns:
-        int32 actions and their log-probabilities in float32 or wider, both `[*shape, ...]`.
-    """
-    logits = as_logits("logits", logits)
-    request = as_request(key, shape, offset, logits.shape[:-1])
+@_kit.sample_and_log_prob
+def sample_and_log_prob(request: DrawRequest, logits: Array) -> tuple[Array, Array]:
     action = _distribution.sample(request, logits)
     return action, _distribution.log_prob_and_entropy(logits, action, False)[0]
 
 
-@public
-def log_prob(logits: ArrayLike, action: ArrayLike) -> Array:
-    """The log-probability of each action.
+@_kit.log_prob
+def log_prob(logits: Array, action: Array) -> Array:
+    """The log-probability of each action, which is an integer class.
 
-    Args:
-        logits: unnormalized log-probabilities, `[..., K]`.
-        action: integer classes, `[*samples, ...]`, with optional leading sample axes.
-
-    Returns:
-        The log-probabilities, `[*samples, ...]`, in float32 or wider. A masked action gives `-inf`,
-        and one out of range gives NaN. Both have a zero gradient.
+    A masked action gives `-inf`, and one out of range gives NaN. Both have a zero gradient.
 
     Examples:
         >>> print(ps.categorical.log_prob([0.0, -jnp.inf], [0, 1, 2]))
         [  0. -inf  nan]
     """
-    return _log_prob_and_entropy(logits, action, with_entropy=False)[0]
+    return _distribution.log_prob_and_entropy(logits, action, False)[0]
 
 
-@public
-def entropy(logits: ArrayLike) -> Array:
-    """The entropy of each distribution, in nats.
-
-    Args:
-        logits: unnormalized log-probabilities, `[..., K]`.
-
-    Returns:
-        The entropies, `[...]`, in float32 or wider.
-    """
-    return _distribution.entropy(as_logits("logits", logits))
+@_kit.entropy
+def entropy(logits: Array) -> Array:
+    return _distribution.entropy(logits)
 
 
 @public
@@ -131,22 +104,18 @@ def log_prob_and_entropy(logits: ArrayLike, action: ArrayLike) -> tuple[Array, A
     Returns:
         The log-probabilities, `[*samples, ...]`, and the entropies, `[...]`, in float32 or wider.
     """
-    return _log_prob_and_entropy(logits, action, with_entropy=True)
+    logits, action = as_logits("logits", logits), as_index("action", action)
+    check_ends_with("action", action, logits.shape[:-1])
+    return _distribution.log_prob_and_entropy(logits, action, True)
 
 
-@public
-def kl(p: ArrayLike, q: ArrayLike) -> Array:
+@_kit.kl
+def kl(p: Array, q: Array) -> Array:
     """The KL divergence KL(p || q), in nats.
 
-    Args:
-        p: the first distributions' logits, `[..., K]`.
-        q: the second distributions' logits, `[..., K]`. The batch axes broadcast with those of `p`.
-
-    Returns:
-        The divergences, `[...]`, in float32 or wider. One is `+inf`, with a zero gradient, exactly
-        when `q` masks a class that `p` allows.
+    It is `+inf`, with a zero gradient, exactly when `q` masks a class that `p` allows.
     """
-    return _divergence(p, q, relative=True)
+    return _distribution.divergence(p, q, True)
 
 
 @public
@@ -160,64 +129,24 @@ def cross_entropy(p: ArrayLike, q: ArrayLike) -> Array:
     Returns:
         The cross-entropies in nats, `[...]`, in float32 or wider.
     """
-    return _divergence(p, q, relative=False)
-
-
-@public
-def mode(logits: ArrayLike) -> Array:
-    """The greedy action: the most likely class, or the first of several that tie.
-
-    Args:
-        logits: unnormalized log-probabilities, `[..., K]`.
-
-    Returns:
-        int32 actions, `[...]`. A row with no legal class gives -1.
-    """
-    return _distribution.mode(as_logits("logits", logits))
-
-
-@public
-def output_size(size: int) -> int:
-    """The number of network outputs that `from_output` takes.
-
-    Args:
-        size: the number of classes, `K`.
-
-    Returns:
-        `size`: one logit for each class.
-    """
-    return as_count("size", size, least=1)
-
-
-@public
-def from_output(flat: ArrayLike, size: int) -> Array:
-    """Check the width of a network's output, which serves as the logits unchanged.
-
-    Args:
-        flat: the network's output, `[..., size]`.
-        size: the number of classes, `K`.
-
-    Returns:
-        `flat`, as floating-point logits `[..., size]`.
-
-    Raises:
-        ValueError: if the last axis of `flat` is not `output_size(size)` long.
-    """
-    return as_output(flat, output_size(size))
-
-
-def _log_prob_and_entropy(
-    logits: ArrayLike, action: ArrayLike, *, with_entropy: bool
-) -> tuple[Array, Array]:
-    logits, action = as_logits("logits", logits), as_index("action", action)
-    check_ends_with("action", action, logits.shape[:-1])
-    return _distribution.log_prob_and_entropy(logits, action, with_entropy)
-
-
-def _divergence(p: ArrayLike, q: ArrayLike, *, relative: bool) -> Array:
     p, q = as_logits("p", p), as_logits("q", q)
     common_shape(p=p.shape, q=q.shape)
-    return _distribution.divergence(p, q, relative)
+    return _distribution.divergence(p, q, False)
 
 
-traits = Traits(reparameterized=False, mask=mask)
+@_kit.mode
+def mode(logits: Array) -> Array:
+    """The greedy action: the most likely class, or the first of several that tie."""
+    return _distribution.mode(logits)
+
+
+@_kit.output_size
+def output_size(size: int) -> int:
+    """`size`: one logit for each class."""
+    return size
+
+
+@_kit.from_output
+def from_output(flat: Array, size: int) -> Array:
+    """Check the width of a network's output, which serves as the logits unchanged."""
+    return flat

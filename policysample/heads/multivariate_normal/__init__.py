@@ -7,10 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._core.arguments import (
-    as_count,
     as_float,
     as_square,
-    check_ends_with,
     common_shape,
 )
 from policysample._core.arithmetic import HALF_LOG_TWO_PI, non_negative
@@ -18,21 +16,17 @@ from policysample._core.broadcasting import broadcast_like
 from policysample._core.checks import check_no_nan
 from policysample._core.dtypes import is_half, promote, round_to, upcast
 from policysample._core.errors import public
-from policysample._core.types import Array, ArrayLike, Shape, ShapeLike
+from policysample._core.types import Array, ArrayLike, Shape
 from policysample._kernels.linalg.diagonal import diagonal
 from policysample._kernels.linalg.matmul import lower_matvec
 from policysample.heads import _gaussian
+from policysample.heads._kit import Kit
 from policysample.heads._request import (
     DrawRequest,
-    as_output,
-    as_pair,
-    as_request,
-    check_params_type,
 )
 from policysample.heads._traits import Traits
 from policysample.heads.multivariate_normal._correlation import correlation_factor
 from policysample.linalg import cholesky, solve_triangular
-from policysample.random import Key
 
 __all__ = [
     "Params",
@@ -75,6 +69,20 @@ class _Validated(NamedTuple):
         return jnp.result_type(self.mean, self.lower)
 
 
+def _validate(params: Params, name: str) -> _Validated:
+    mean = as_float("mean", params.mean)
+    lower = as_square("scale_tril", params.scale_tril)
+    common_shape(**{"mean": mean.shape, "the rows of scale_tril": lower.shape[:-1]})
+    check_no_nan(mean=mean)
+    return _Validated(mean, lower)
+
+
+_kit = Kit(
+    __name__, Params, _validate, "the `Params`, with a mean `[..., D]` and a factor `[..., D, D]`"
+)
+traits = Traits()
+
+
 @public
 def from_covariance(mean: ArrayLike, cov: ArrayLike) -> Params:
     """Make parameters from a mean and a covariance matrix.
@@ -97,121 +105,67 @@ def from_covariance(mean: ArrayLike, cov: ArrayLike) -> Params:
     return Params(mean, cholesky(cov))
 
 
-@public
-def sample(key: Key, params: Params, *, shape: ShapeLike = (), offset: int | Array = 0) -> Array:
+@_kit.sample
+def sample(request: DrawRequest, given: _Validated) -> Array:
     """Draw `mean + scale_tril @ noise`, which is differentiable in the parameters.
 
     The noise is the same as in `ps.normal.sample`.
-
-    Args:
-        key: a JAX key or a `ps.random.Stream`.
-        params: the `Params`, with a mean `[..., D]` and a factor `[..., D, D]`.
-        shape: the sample axes, which go before the batch axes. `()` is one draw for each row.
-        offset: the global index of the first row, if this batch is a shard of a larger one.
-
-    Returns:
-        The actions, `[*shape, ..., D]`, in the parameters' dtype.
     """
-    given = _validate(params)
-    return _sample(as_request(key, shape, offset, given.shape), given)[0]
+    return _sample(request, given)[0]
 
 
-@public
-def sample_and_log_prob(
-    key: Key, params: Params, *, shape: ShapeLike = (), offset: int | Array = 0
-) -> tuple[Array, Array]:
+@_kit.sample_and_log_prob
+@jax.jit
+def sample_and_log_prob(request: DrawRequest, given: _Validated) -> tuple[Array, Array]:
     """Draw the same actions as `sample`, and compute their log-probabilities.
 
     A float16 or bfloat16 action gets the log-probability of its rounded value, as in `log_prob`.
-
-    Args:
-        key: a JAX key or a `ps.random.Stream`.
-        params: the `Params`, with a mean `[..., D]` and a factor `[..., D, D]`.
-        shape: the sample axes, which go before the batch axes. `()` is one draw for each row.
-        offset: the global index of the first row, if this batch is a shard of a larger one.
-
-    Returns:
-        The actions, `[*shape, ..., D]`, in the parameters' dtype, and their log-probabilities,
-        `[*shape, ...]`, in float32 or wider.
     """
-    given = _validate(params)
-    return _sample_and_log_prob(as_request(key, shape, offset, given.shape), given)
+    action, noise = _sample(request, given)
+    if is_half(action.dtype):
+        noise = lax.stop_gradient(_whiten(given, round_to(action, action.dtype)))
+    return action, _log_density(given, noise)
 
 
-@public
-def log_prob(params: Params, action: ArrayLike) -> Array:
-    """The log-probability (log-density) of each action.
-
-    Args:
-        params: the `Params`, with a mean `[..., D]` and a factor `[..., D, D]`.
-        action: the actions, `[*samples, ..., D]`, with optional leading sample axes.
-
-    Returns:
-        The log-probabilities, `[*samples, ...]`, in float32 or wider.
-    """
-    given, action = _validate(params), as_float("action", action)
-    check_ends_with("action", action, given.shape)
-    return _log_prob(given, action)
+@_kit.log_prob
+@jax.jit
+def log_prob(given: _Validated, action: Array) -> Array:
+    return _log_density(given, _whiten(given, action))
 
 
-@public
-def entropy(params: Params) -> Array:
-    """The entropy of each distribution, in nats.
-
-    Args:
-        params: the `Params`, with a mean `[..., D]` and a factor `[..., D, D]`.
-
-    Returns:
-        The entropies, `[...]`, in float32 or wider.
-    """
-    return _entropy(_validate(params))
+@_kit.entropy
+@jax.jit
+def entropy(given: _Validated) -> Array:
+    return jnp.broadcast_to(
+        (_log_scales(given) + (0.5 + HALF_LOG_TWO_PI)).sum(-1), given.shape[:-1]
+    )
 
 
-@public
-def kl(p: Params, q: Params) -> Array:
-    """The KL divergence KL(p || q), in nats and in closed form.
-
-    Args:
-        p: the first distributions' `Params`.
-        q: the second distributions' `Params`. The batch axes broadcast with those of `p`.
-
-    Returns:
-        The divergences, `[...]`, in float32 or wider.
-    """
-    return _kl(*as_pair(_validate, p, q))
+@_kit.kl
+@jax.jit
+def kl(p: _Validated, q: _Validated) -> Array:
+    # A sum of non-negative terms, so that nothing cancels when `p` and `q` are close.
+    shear = jnp.tril(_solve(*promote(q.lower, jnp.tril(p.lower))), -1)
+    log_ratio = 2 * jnp.subtract(*jnp.broadcast_arrays(_log_scales(p), _log_scales(q)))
+    of_shapes = (jnp.expm1(log_ratio) - log_ratio).sum(-1) + (shear * shear).sum((-2, -1))
+    distance = _whiten(q, p.mean)
+    return non_negative(0.5 * jnp.add(*jnp.broadcast_arrays(of_shapes, (distance**2).sum(-1))))
 
 
-@public
-def mode(params: Params) -> Array:
-    """The greedy action, which is the mean.
-
-    Args:
-        params: the `Params`, with a mean `[..., D]` and a factor `[..., D, D]`.
-
-    Returns:
-        The actions, `[..., D]`, in the parameters' dtype.
-    """
-    given = _validate(params)
+@_kit.mode
+def mode(given: _Validated) -> Array:
+    """The greedy action, which is the mean."""
     return jnp.broadcast_to(upcast(given.mean).astype(given.action_dtype), given.shape)
 
 
-@public
+@_kit.output_size
 def output_size(size: int) -> int:
-    """The number of network outputs that `from_output` takes.
-
-    Args:
-        size: the number of action dimensions, `D`.
-
-    Returns:
-        `2 * size + size * (size - 1) // 2`: a mean and a `log_std` for each dimension, and a
-        correlation parameter for each pair of dimensions.
-    """
-    size = as_count("size", size, least=1)
+    """A mean and a `log_std` for each dimension, and a correlation parameter for each pair."""
     return 2 * size + size * (size - 1) // 2
 
 
-@public
-def from_output(flat: ArrayLike, size: int) -> Params:
+@_kit.from_output
+def from_output(flat: Array, size: int) -> Params:
     """Turn a network's output into a mean and a Cholesky factor.
 
     The first `2 * size` entries give the mean and the standard deviations, as in
@@ -219,32 +173,12 @@ def from_output(flat: ArrayLike, size: int) -> Params:
     correlation matrix's eigenvalues stay above 0.01, so it is well conditioned at any size, and two
     dimensions can have a correlation of up to 0.99. In float16, a standard deviation stays above
     6e-4.
-
-    Args:
-        flat: the network's output, `[..., output_size(size)]`.
-        size: the number of action dimensions, `D`.
-
-    Returns:
-        `Params` with a mean `[..., size]` and a factor `[..., size, size]`, in the dtype of `flat`.
-
-    Raises:
-        ValueError: if the last axis of `flat` is not `output_size(size)` long.
     """
-    flat = as_output(flat, output_size(size))
-    mean, log_std = _gaussian.from_output(upcast(flat[..., : 2 * size]), size)
+    mean, log_std = _gaussian.from_output(upcast(flat[..., : 2 * size]))
     # A correlation factor's diagonal is at least 0.1, and float16 must still hold the product.
     std = jnp.maximum(jnp.exp(log_std), 10 * float(jnp.finfo(flat.dtype).smallest_normal))
     lower = std[..., None] * correlation_factor(upcast(flat[..., 2 * size :]), size)
     return Params(mean.astype(flat.dtype), lower.astype(flat.dtype))
-
-
-def _validate(params: Params, name: str = "params") -> _Validated:
-    check_params_type(name, params, Params)
-    mean = as_float("mean", params.mean)
-    lower = as_square("scale_tril", params.scale_tril)
-    common_shape(**{"mean": mean.shape, "the rows of scale_tril": lower.shape[:-1]})
-    check_no_nan(mean=mean)
-    return _Validated(mean, lower)
 
 
 @jax.jit
@@ -254,19 +188,6 @@ def _sample(request: DrawRequest, given: _Validated) -> tuple[Array, Array]:
     noise = broadcast_like(noise, diagonal(lower))
     spread = lower_matvec(jnp.expand_dims(lower, range(noise.ndim + 1 - lower.ndim)), noise)
     return (jnp.broadcast_to(mean, noise.shape) + spread).astype(given.action_dtype), noise
-
-
-@jax.jit
-def _sample_and_log_prob(request: DrawRequest, given: _Validated) -> tuple[Array, Array]:
-    action, noise = _sample(request, given)
-    if is_half(action.dtype):
-        noise = lax.stop_gradient(_whiten(given, round_to(action, action.dtype)))
-    return action, _log_density(given, noise)
-
-
-@jax.jit
-def _log_prob(given: _Validated, action: Array) -> Array:
-    return _log_density(given, _whiten(given, action))
 
 
 def _whiten(given: _Validated, action: Array) -> Array:
@@ -287,23 +208,3 @@ def _log_density(given: _Validated, noise: Array) -> Array:
 
 def _log_scales(given: _Validated) -> Array:
     return jnp.log(jnp.abs(diagonal(promote(*given)[1])))
-
-
-@jax.jit
-def _entropy(given: _Validated) -> Array:
-    return jnp.broadcast_to(
-        (_log_scales(given) + (0.5 + HALF_LOG_TWO_PI)).sum(-1), given.shape[:-1]
-    )
-
-
-@jax.jit
-def _kl(p: _Validated, q: _Validated) -> Array:
-    """A sum of non-negative terms, so that nothing cancels when `p` and `q` are close."""
-    shear = jnp.tril(_solve(*promote(q.lower, jnp.tril(p.lower))), -1)
-    log_ratio = 2 * jnp.subtract(*jnp.broadcast_arrays(_log_scales(p), _log_scales(q)))
-    of_shapes = (jnp.expm1(log_ratio) - log_ratio).sum(-1) + (shear * shear).sum((-2, -1))
-    distance = _whiten(q, p.mean)
-    return non_negative(0.5 * jnp.add(*jnp.broadcast_arrays(of_shapes, (distance**2).sum(-1))))
-
-
-traits = Traits()

@@ -15,7 +15,7 @@ from policysample._core.arithmetic import tanh
 from policysample._core.autodiff import with_gradient_of
 from policysample._core.broadcasting import broadcast_like
 from policysample._core.errors import public
-from policysample._core.types import Array, ArrayLike, ShapeLike
+from policysample._core.types import Array, ArrayLike
 from policysample._kernels.elementwise import elementwise
 from policysample.heads import _gaussian, normal
 from policysample.heads._bounds import (
@@ -28,7 +28,8 @@ from policysample.heads._bounds import (
     with_given_bounds,
 )
 from policysample.heads._gaussian import Gaussian, as_gaussian
-from policysample.heads._request import DrawRequest, as_action, as_pair, as_request
+from policysample.heads._kit import Kit
+from policysample.heads._request import DrawRequest
 from policysample.heads._traits import RawActions, Traits
 from policysample.heads.tanh_normal._jacobian import log_tanh_slope, mean_log_tanh_slope
 from policysample.random import Key
@@ -72,63 +73,47 @@ class Params(NamedTuple):
     high: ArrayLike | None = None
 
 
-@public
-def sample(key: Key, params: Params, *, shape: ShapeLike = (), offset: int | Array = 0) -> Array:
+def _validate(params: Params, name: str = "params") -> Bounded:
+    return as_bounded(params, as_gaussian(params, name))
+
+
+_kit = Kit(__name__, Params, _validate, "the `Params`, with a mean `[..., D]` and optional bounds")
+
+
+@_kit.sample
+def sample(request: DrawRequest, given: Bounded) -> Array:
     """Draw `squash` of what `ps.normal.sample` draws, which is differentiable in the parameters.
 
-    Args:
-        key: a JAX key or a `ps.random.Stream`.
-        params: the `Params`, with a mean `[..., D]` and optional bounds.
-        shape: the sample axes, which go before the batch axes. `()` is one draw for each row.
-        offset: the global index of the first row, if this batch is a shard of a larger one.
-
-    Returns:
-        The actions, `[*shape, ..., D]`, in the parameters' dtype. `low <= action <= high` holds
-        exactly.
+    `low <= action <= high` holds exactly.
     """
-    given = _validate(params)
-    return _sample(as_request(key, shape, offset, given.shape), given)[0]
+    return _sample(request, given)[0]
 
 
-@public
-def sample_and_log_prob(
-    key: Key, params: Params, *, shape: ShapeLike = (), offset: int | Array = 0
-) -> tuple[Array, Array]:
+@_kit.sample_and_log_prob
+def sample_and_log_prob(request: DrawRequest, given: Bounded) -> tuple[Array, Array]:
     """Draw the same actions as `sample`, and compute their log-probabilities.
 
     The log-probabilities come from the raw values, so they are exact even where tanh saturates.
-
-    Args:
-        key: a JAX key or a `ps.random.Stream`.
-        params: the `Params`, with a mean `[..., D]` and optional bounds.
-        shape: the sample axes, which go before the batch axes. `()` is one draw for each row.
-        offset: the global index of the first row, if this batch is a shard of a larger one.
-
-    Returns:
-        The actions, `[*shape, ..., D]`, in the parameters' dtype, and their log-probabilities,
-        `[*shape, ...]`, in float32 or wider.
     """
-    given = _validate(params)
-    return _sample(as_request(key, shape, offset, given.shape), given)
+    return _sample(request, given)
 
 
-@public
-def log_prob(params: Params, action: ArrayLike) -> Array:
+@_kit.log_prob
+@jax.jit
+def log_prob(given: Bounded, action: Array) -> Array:
     """The log-probability (log-density) of each action, summed over its `D` dimensions.
 
-    An action exactly on a bound is evaluated half a rounding step inside it, so its log-probability
-    and gradient are finite.
-
-    Args:
-        params: the `Params`, with a mean `[..., D]` and optional bounds.
-        action: the actions, `[*samples, ..., D]`, with optional leading sample axes.
-
-    Returns:
-        The log-probabilities, `[*samples, ...]`, in float32 or wider. An action beyond a bound
-        gives `-inf`.
+    An action beyond a bound gives `-inf`. One exactly on a bound is evaluated half a rounding step
+    inside it, so its log-probability and gradient are finite.
     """
-    given = _validate(params)
-    return _log_prob(given, as_action("action", action, given.shape))
+
+    def log_density(gaussian: Gaussian, interval: Bounds, action: Array) -> Array:
+        raw = 0.5 * jnp.subtract(*interval.log_gaps(action, dtype))
+        return _log_density(gaussian, interval, raw)
+
+    dtype = coarser(given.action_dtype, action.dtype)
+    logs = elementwise(log_density, given.base, given.interval(action), action)
+    return given.log_prob(action, logs)
 
 
 @public
@@ -142,8 +127,8 @@ def squash(params: Params, raw: ArrayLike) -> Array:
     Returns:
         The actions, in the shape of `raw` and the parameters' dtype.
     """
-    given = _validate(params)
-    return _squash(given, as_action("raw", raw, given.shape))
+    given = _kit.given(params)
+    return _squash(given, _kit.action("raw", raw, given))
 
 
 @public
@@ -161,92 +146,51 @@ def log_prob_raw(params: Params, raw: ArrayLike) -> Array:
         >>> print(f"{ps.tanh_normal.log_prob_raw(ps.tanh_normal.Params([12.0], 0.0), [12.0]):.4f}")
         21.6948
     """
-    given = _validate(params)
-    return _log_prob_raw(given, as_action("raw", raw, given.shape))
+    given = _kit.given(params)
+    return _log_prob_raw(given, _kit.action("raw", raw, given))
 
 
-@public
-def entropy(params: Params) -> Array:
-    """The entropy of the squashed action in nats, computed by quadrature to 1e-3 or better.
-
-    Args:
-        params: the `Params`, with a mean `[..., D]` and optional bounds.
-
-    Returns:
-        The entropies, `[...]`, in float32 or wider.
-    """
-    return _entropy(_validate(params))
+@_kit.entropy
+@jax.jit
+def entropy(given: Bounded) -> Array:
+    """The entropy of the squashed action in nats, computed by quadrature to 1e-3 or better."""
+    mean, log_std = given.base.computed()
+    log_jacobian = mean_log_tanh_slope(mean, log_std) + jnp.log(given.interval(mean).radius)
+    return (_gaussian.entropy(given.base) + log_jacobian).sum(-1)
 
 
-@public
-def kl(p: Params, q: Params) -> Array:
+@_kit.kl
+@jax.jit
+def kl(p: Bounded, q: Bounded) -> Array:
     """The KL divergence KL(p || q) in nats, which for equal bounds is that of the Gaussians.
 
-    Args:
-        p: the first distributions' `Params`.
-        q: the second distributions' `Params`. The batch axes broadcast with those of `p`.
-
-    Returns:
-        The divergences, `[...]`, in float32 or wider. One is `+inf` where `p` reaches beyond the
-        bounds of `q`. Bounds that differ in any other way have no closed form, and give NaN.
+    It is `+inf` where `p` reaches beyond the bounds of `q`. Bounds that differ in any other way
+    have no closed form, and give NaN.
     """
-    return _kl(*as_pair(_validate, p, q))
+    like = broadcast_like(p.base.computed().mean, q.base.computed().mean)
+    return kl_if_equal(*both_intervals(p, q, like), _gaussian.kl(p.base, q.base))
 
 
-@public
-def mode(params: Params) -> Array:
+@_kit.mode
+def mode(given: Bounded) -> Array:
     """The greedy action, `squash(params, mean)`.
 
     Strictly this is the median, since the density may peak near the bounds.
-
-    Args:
-        params: the `Params`, with a mean `[..., D]` and optional bounds.
-
-    Returns:
-        The actions, `[..., D]`, in the parameters' dtype.
     """
-    given = _validate(params)
     return _squash(given, jnp.broadcast_to(given.base.mean, given.shape))
 
 
-@public
+@_kit.output_size
 def output_size(size: int) -> int:
-    """The number of network outputs that `from_output` takes.
-
-    Args:
-        size: the number of action dimensions, `D`.
-
-    Returns:
-        `2 * size`: a mean and a `log_std` for each dimension.
-    """
-    return _gaussian.output_size(size)
+    """`2 * size`: a mean and a `log_std` for each dimension."""
+    return 2 * size
 
 
-@public
-def from_output(
-    flat: ArrayLike, size: int, *, low: ArrayLike | None = None, high: ArrayLike | None = None
-) -> Params:
-    """Split a network's output as `ps.normal.from_output` does, and attach the bounds.
-
-    Args:
-        flat: the network's output, `[..., 2 * size]`.
-        size: the number of action dimensions, `D`.
-        low: the lower bounds, which broadcast to `[..., size]`. None means -1.
-        high: the upper bounds, which broadcast to `[..., size]`. None means 1.
-
-    Returns:
-        `Params` of shape `[..., size]`, in the dtype of `flat`. Bounds that you give are broadcast
-        to that shape.
-
-    Raises:
-        ValueError: if the last axis of `flat` is not `output_size(size)` long.
-    """
-    params = Params(*_gaussian.from_output(flat, size), low, high)
+@_kit.from_output_and_bounds
+def from_output(flat: Array, size: int, low: Any, high: Any) -> Params:
+    """Split a network's output as `ps.normal.from_output` does, and attach the bounds."""
+    params = Params(*_gaussian.from_output(flat), low, high)
     return with_given_bounds(params, _validate(params).bounds)
-
-
-def _validate(params: Params, name: str = "params") -> Bounded:
-    return as_bounded(params, as_gaussian(name, params, Params))
 
 
 def _squashed(interval: Bounds, raw: Array) -> Array:
@@ -283,30 +227,6 @@ def _squash(given: Bounded, raw: Array) -> Array:
 @jax.jit
 def _log_prob_raw(given: Bounded, raw: Array) -> Array:
     return elementwise(_log_density, given.base, given.interval(raw), raw).sum(-1)
-
-
-@jax.jit
-def _log_prob(given: Bounded, action: Array) -> Array:
-    def log_density(gaussian: Gaussian, interval: Bounds, action: Array) -> Array:
-        raw = 0.5 * jnp.subtract(*interval.log_gaps(action, dtype))
-        return _log_density(gaussian, interval, raw)
-
-    dtype = coarser(given.action_dtype, action.dtype)
-    logs = elementwise(log_density, given.base, given.interval(action), action)
-    return given.log_prob(action, logs)
-
-
-@jax.jit
-def _entropy(given: Bounded) -> Array:
-    mean, log_std = given.base.computed()
-    log_jacobian = mean_log_tanh_slope(mean, log_std) + jnp.log(given.interval(mean).radius)
-    return (_gaussian.entropy(given.base) + log_jacobian).sum(-1)
-
-
-@jax.jit
-def _kl(p: Bounded, q: Bounded) -> Array:
-    like = broadcast_like(p.base.computed().mean, q.base.computed().mean)
-    return kl_if_equal(*both_intervals(p, q, like), _gaussian.kl(p.base, q.base))
 
 
 def _sample_raw(key: Key, params: Params, **options: Any) -> Array:

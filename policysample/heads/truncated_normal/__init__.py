@@ -14,8 +14,7 @@ from policysample._core.arithmetic import non_negative, tanh
 from policysample._core.autodiff import with_gradient_of
 from policysample._core.broadcasting import promote_and_broadcast
 from policysample._core.dtypes import is_half, round_to
-from policysample._core.errors import public
-from policysample._core.types import Array, ArrayLike, ShapeLike
+from policysample._core.types import Array, ArrayLike
 from policysample._kernels.elementwise import elementwise, for_each_sample
 from policysample.heads import _gaussian
 from policysample.heads._bounds import (
@@ -26,10 +25,10 @@ from policysample.heads._bounds import (
     with_given_bounds,
 )
 from policysample.heads._gaussian import Gaussian, as_gaussian
-from policysample.heads._request import DrawRequest, as_action, as_pair, as_request
+from policysample.heads._kit import Kit
+from policysample.heads._request import DrawRequest
 from policysample.heads._traits import Traits
 from policysample.heads.truncated_normal._distribution import truncate
-from policysample.random import Key
 
 __all__ = [
     "Params",
@@ -69,153 +68,94 @@ class Params(NamedTuple):
     high: ArrayLike | None = None
 
 
-@public
-def sample(key: Key, params: Params, *, shape: ShapeLike = (), offset: int | Array = 0) -> Array:
+def _validate(params: Params, name: str = "params") -> Bounded:
+    return as_bounded(params, as_gaussian(params, name))
+
+
+_kit = Kit(__name__, Params, _validate, "the `Params`, with a mean `[..., D]` and optional bounds")
+
+
+@_kit.sample
+def sample(request: DrawRequest, given: Bounded) -> Array:
     """Draw actions within the bounds, which are differentiable in the parameters.
 
     Entry `d` is the inverse CDF at one random number: element `(row * samples + sample) * D + d` of
     float32 `ps.random.uniform(key, ...)`, plus `2**-24`. `row` runs over the flattened batch and
     starts at `offset`.
-
-    Args:
-        key: a JAX key or a `ps.random.Stream`.
-        params: the `Params`, with a mean `[..., D]` and optional bounds.
-        shape: the sample axes, which go before the batch axes. `()` is one draw for each row.
-        offset: the global index of the first row, if this batch is a shard of a larger one.
-
-    Returns:
-        The actions, `[*shape, ..., D]`, in the parameters' dtype.
     """
-    given = _validate(params)
-    return _sample(as_request(key, shape, offset, given.shape), given, False)[0]
+    return _sample(request, given, False)[0]
 
 
-@public
-def sample_and_log_prob(
-    key: Key, params: Params, *, shape: ShapeLike = (), offset: int | Array = 0
-) -> tuple[Array, Array]:
+@_kit.sample_and_log_prob
+def sample_and_log_prob(request: DrawRequest, given: Bounded) -> tuple[Array, Array]:
     """Draw the same actions as `sample`, and compute their log-probabilities.
 
     A float16 or bfloat16 action gets the log-probability of its rounded value, as in `log_prob`.
-
-    Args:
-        key: a JAX key or a `ps.random.Stream`.
-        params: the `Params`, with a mean `[..., D]` and optional bounds.
-        shape: the sample axes, which go before the batch axes. `()` is one draw for each row.
-        offset: the global index of the first row, if this batch is a shard of a larger one.
-
-    Returns:
-        The actions, `[*shape, ..., D]`, in the parameters' dtype, and their log-probabilities,
-        `[*shape, ...]`, in float32 or wider.
     """
-    given = _validate(params)
-    return _sample(as_request(key, shape, offset, given.shape), given, True)
+    return _sample(request, given, True)
 
 
-@public
-def log_prob(params: Params, action: ArrayLike) -> Array:
-    """The log-probability (log-density) of each action, summed over its `D` dimensions.
+@_kit.log_prob
+@jax.jit
+def log_prob(given: Bounded, action: Array) -> Array:
+    """The log-density of each action, summed over its `D` dimensions, or `-inf` beyond a bound."""
 
-    Args:
-        params: the `Params`, with a mean `[..., D]` and optional bounds.
-        action: the actions, `[*samples, ..., D]`, with optional leading sample axes.
+    def log_density(gaussian: Gaussian, interval: Bounds, action: Array) -> Array:
+        truncated = truncate(gaussian, interval)
+        return truncated.log_density(truncated.distance_to(interval.clip(action)))
 
-    Returns:
-        The log-probabilities, `[*samples, ...]`, in float32 or wider. An action beyond a bound
-        gives `-inf`.
-    """
-    given = _validate(params)
-    return _log_prob(given, as_action("action", action, given.shape))
+    interval = given.interval(action, allow_infinite=True)
+    logs = elementwise(log_density, for_each_sample(given.base, action), interval, action)
+    return given.log_prob(action, logs)
 
 
-@public
-def entropy(params: Params) -> Array:
-    """The entropy of each distribution, in nats.
-
-    Args:
-        params: the `Params`, with a mean `[..., D]` and optional bounds.
-
-    Returns:
-        The entropies, `[...]`, in float32 or wider.
-    """
-    return _entropy(_validate(params))
+@_kit.entropy
+@jax.jit
+def entropy(given: Bounded) -> Array:
+    return elementwise(truncate, given.base, _interval(given)).entropy().sum(-1)
 
 
-@public
-def kl(p: Params, q: Params) -> Array:
-    """The KL divergence KL(p || q), in nats.
-
-    Args:
-        p: the first distributions' `Params`.
-        q: the second distributions' `Params`. The batch axes broadcast with those of `p`.
-
-    Returns:
-        The divergences, `[...]`, in float32 or wider. One is `+inf` where `p` reaches beyond the
-        bounds of `q`.
-    """
-    return _kl(*as_pair(_validate, p, q))
+@_kit.kl
+@jax.jit
+def kl(p: Bounded, q: Bounded) -> Array:
+    """The KL divergence KL(p || q) in nats, or `+inf` where `p` reaches beyond `q`'s bounds."""
+    pairs = ((given.base, _interval(given)) for given in (p, q))
+    first, second = elementwise(lambda p, q: (truncate(*p), truncate(*q)), *pairs)
+    terms = first.kl(second)
+    inner, outer = both_intervals(p, q, terms, allow_infinite=True)
+    return jnp.where(inner.reaches_beyond(outer), jnp.inf, non_negative(terms.sum(-1)))
 
 
-@public
-def mode(params: Params) -> Array:
-    """The greedy action, which is the mean clipped to the bounds.
-
-    Args:
-        params: the `Params`, with a mean `[..., D]` and optional bounds.
-
-    Returns:
-        The actions, `[..., D]`, in the parameters' dtype.
-    """
-    return _mode(_validate(params))
+@_kit.mode
+@jax.jit
+def mode(given: Bounded) -> Array:
+    """The greedy action, which is the mean clipped to the bounds."""
+    interval = _interval(given)
+    mode = jnp.where(jnp.isnan(interval.low), jnp.nan, interval.clip(given.base.computed().mean))
+    return mode.astype(given.action_dtype)
 
 
-@public
+@_kit.output_size
 def output_size(size: int) -> int:
-    """The number of network outputs that `from_output` takes.
-
-    Args:
-        size: the number of action dimensions, `D`.
-
-    Returns:
-        `2 * size`: a mean and a `log_std` for each dimension.
-    """
-    return _gaussian.output_size(size)
+    """`2 * size`: a mean and a `log_std` for each dimension."""
+    return 2 * size
 
 
-@public
-def from_output(
-    flat: ArrayLike, size: int, *, low: ArrayLike | None = None, high: ArrayLike | None = None
-) -> Params:
+@_kit.from_output_and_bounds
+def from_output(flat: Array, size: int, low: Any, high: Any) -> Params:
     """Split a network's output as `ps.normal.from_output` does, and fit it to the bounds.
 
     Where both bounds are finite, tanh keeps the mean between them, and the standard deviation is in
     units of `(high - low) / 2`.
-
-    Args:
-        flat: the network's output, `[..., 2 * size]`.
-        size: the number of action dimensions, `D`.
-        low: the lower bounds, which broadcast to `[..., size]`. None means -1.
-        high: the upper bounds, which broadcast to `[..., size]`. None means 1.
-
-    Returns:
-        `Params` of shape `[..., size]`, in the dtype of `flat`. Bounds that you give are broadcast
-        to that shape.
-
-    Raises:
-        ValueError: if the last axis of `flat` is not `output_size(size)` long.
 
     Examples:
         >>> params = ps.truncated_normal.from_output([0.0, 0.0], 1, low=0, high=10)
         >>> print(params.mean, jnp.exp(params.log_std).round())
         [5.] [5.]
     """
-    given = _validate(Params(*_gaussian.from_output(flat, size), low, high))
+    given = _validate(Params(*_gaussian.from_output(flat), low, high))
     mean, log_std = _fit_to_bounds(given)
     return with_given_bounds(Params(mean, log_std, low, high), given.bounds)
-
-
-def _validate(params: Params, name: str = "params") -> Bounded:
-    return as_bounded(params, as_gaussian(name, params, Params))
 
 
 @jax.jit
@@ -250,38 +190,6 @@ def _sample(
     gaussian = for_each_sample(given.base, uniforms)
     action, logs = elementwise(draw, gaussian, _interval(given), uniforms)
     return action, None if logs is None else logs.sum(-1)
-
-
-@jax.jit
-def _log_prob(given: Bounded, action: Array) -> Array:
-    def log_density(gaussian: Gaussian, interval: Bounds, action: Array) -> Array:
-        truncated = truncate(gaussian, interval)
-        return truncated.log_density(truncated.distance_to(interval.clip(action)))
-
-    interval = given.interval(action, allow_infinite=True)
-    logs = elementwise(log_density, for_each_sample(given.base, action), interval, action)
-    return given.log_prob(action, logs)
-
-
-@jax.jit
-def _entropy(given: Bounded) -> Array:
-    return elementwise(truncate, given.base, _interval(given)).entropy().sum(-1)
-
-
-@jax.jit
-def _kl(p: Bounded, q: Bounded) -> Array:
-    pairs = ((given.base, _interval(given)) for given in (p, q))
-    first, second = elementwise(lambda p, q: (truncate(*p), truncate(*q)), *pairs)
-    terms = first.kl(second)
-    inner, outer = both_intervals(p, q, terms, allow_infinite=True)
-    return jnp.where(inner.reaches_beyond(outer), jnp.inf, non_negative(terms.sum(-1)))
-
-
-@jax.jit
-def _mode(given: Bounded) -> Array:
-    interval = _interval(given)
-    mode = jnp.where(jnp.isnan(interval.low), jnp.nan, interval.clip(given.base.computed().mean))
-    return mode.astype(given.action_dtype)
 
 
 def _initial_output(size: int, *, low: Any = -1.0, high: Any = 1.0) -> np.ndarray:
