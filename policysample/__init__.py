@@ -36,7 +36,7 @@ from policysample.heads import (
 from policysample.ops import argmax, gather, log_softmax, max
 
 if TYPE_CHECKING:
-    from policysample import tape
+    from policysample import tape, testing
 
 __version__ = "0.1.0"
 
@@ -69,6 +69,7 @@ __all__ = [
     "returns",
     "tanh_normal",
     "tape",
+    "testing",
     "tf_compat",
     "truncated_normal",
     "two_hot",
@@ -76,7 +77,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    # These import optax, matplotlib and jax.extend, which are slow, so they load on first use.
-    if name in ("agents", "plot", "tape"):
+    # These load on first use, since optax, matplotlib, jax.extend and chex are slow to import.
+    if name in ("agents", "plot", "tape", "testing"):
         return importlib.import_module(f"policysample.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""What every head must do."""
+"""Every head passes `check_head`, agrees with SciPy, and keeps the library's own rules."""
 
 import functools
 
@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 from scipy import stats
 
 import policysample as ps
@@ -72,6 +71,11 @@ def test_every_head_is_a_subject():
     assert all(isinstance(subject.head, ps.Head) for subject in SUBJECTS.values())
 
 
+@pytest.mark.slow
+def test_passes_check_head(subject):
+    ps.testing.check_head(subject.head, subject.size, **subject.options)
+
+
 def test_agrees_with_scipy(subject):
     flat, other = inputs(subject)
     found = jax.device_get(compiled(subject)(KEY, flat, other))
@@ -112,34 +116,6 @@ def test_samples_follow_the_distribution(subject):
 
 
 @pytest.mark.slow
-def test_transforms_equal_a_loop(subject):
-    calls = [(ps.random.stream(seed), *inputs(subject, seed)) for seed in range(4)]
-
-    def as_grid(*leaves):
-        return np.stack(leaves).reshape(2, 2, *leaves[0].shape)
-
-    nested = jax.checkpoint(jax.vmap(lambda call: everything(subject, *call, shape=SAMPLES)))
-    found = quick_jit(lambda grid: lax.map(nested, grid))(jax.tree.map(as_grid, *calls))
-    looped = [compiled(subject)(*call) for call in calls]
-    assert_trees_close(found, jax.tree.map(as_grid, *looped), 1e-4)
-
-
-@pytest.mark.slow
-def test_a_row_ignores_the_batch_around_it(subject):
-    flat, other = inputs(subject)
-    whole = jax.device_get(compiled(subject)(KEY, flat, other)["sample"])
-
-    @quick_jit
-    def sample(key, flat, offset):
-        return subject.head.sample(key, subject.params(flat), shape=SAMPLES, offset=offset)
-
-    for i, first in [(0, 0), (0, 1), (1, 1)]:
-        rows = np.s_[i, first : first + 2]
-        part = jax.tree.map(lambda x, rows=rows: x[:, :, *rows], whole)
-        assert_trees_close(sample(KEY, flat[rows], 3 * i + first), part, 1e-5)
-
-
-@pytest.mark.slow
 def test_derivatives_of_the_scores(subject):
     flat, other = inputs(subject)
     action = jax.tree.map(
@@ -159,30 +135,14 @@ def test_samples_are_reparameterised(name):
     assert_derivatives(sample, 0.4 * subject.flat(3))
 
 
-@functools.cache
-def sample_and_scores(subject):
-    @quick_jit
-    def results(key, params):
-        action = subject.head.sample(key, params)
-        return action, subject.head.entropy(params), subject.head.log_prob(params, action)
-
-    return results
-
-
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.slow
-def test_16_bit_parameters_are_computed_in_float32(subject, dtype):
-    params = quick_jit(subject.params)((0.4 * subject.flat(50)).astype(dtype))
-    action, entropy, log_prob = sample_and_scores(subject)(KEY, params)
-    assert entropy.dtype == log_prob.dtype == jnp.float32
-    wide = jax.tree.map(lambda x: np.asarray(x, np.float32), params)
-    wide_action, wide_entropy, _ = sample_and_scores(subject)(KEY, wide)
-    assert_close(entropy, wide_entropy)
-    assert np.isfinite(log_prob).all()
-    for found, expected in zip(*map(jax.tree.leaves, (action, wide_action)), strict=True):
-        is_continuous = expected.dtype == jnp.float32
-        assert found.dtype == (dtype if is_continuous else jnp.int32)
-        assert_close(found, expected, float(jnp.finfo(dtype).eps) * is_continuous)
+def test_continuous_draws_have_the_parameters_dtype(subject, dtype):
+    def sample(flat):
+        return subject.head.sample(KEY, subject.params(flat))
+
+    for x in jax.tree.leaves(jax.eval_shape(sample, subject.flat(2).astype(dtype))):
+        assert x.dtype == (dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int32)
 
 
 @pytest.mark.slow
@@ -202,43 +162,11 @@ def test_x64_changes_no_draw_and_no_dtype(subject):
     assert_trees_close(wide, expected["sample"], 1e-5)
 
 
-@pytest.mark.slow
-def test_any_finite_output_gives_finite_results(subject):
-    flat = np.vstack([scale * subject.flat(20) for scale in (0, 1, 10, 1e4)])
-
-    def loss(flat, key):
-        params = subject.params(flat)
-        action, log_prob = subject.head.sample_and_log_prob(key, params)
-        total = log_prob + subject.head.entropy(params)
-        return total.sum(), (action, total)
-
-    results = quick_jit(jax.grad(loss, has_aux=True))(flat, KEY)
-    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(results))
-
-
-def test_nan_spoils_its_own_row_alone(subject):
-    flat, other = inputs(subject)
-    spoiled = flat.copy()
-    spoiled[0, 1] = np.nan
-    clean, found = (jax.device_get(compiled(subject)(KEY, x, other)) for x in (flat, spoiled))
-    is_clean = ~np.isnan(spoiled).any(-1)
-    for name in ("sample", "log_prob", "sampled_log_prob", "mode", "entropy", "kl"):
-        samples = np.s_[:, :] if "sample" in name or name == "log_prob" else ()
-        for x, y in zip(*map(jax.tree.leaves, (found[name], clean[name])), strict=True):
-            assert_equal(x[*samples, is_clean], y[*samples, is_clean])
-    assert all(np.isnan(found[name][..., 0, 1]).all() for name in ("log_prob", "entropy", "kl"))
-
-
 @pytest.mark.parametrize(("batch", "samples"), [(0, 2), pytest.param(2, 0, marks=pytest.mark.slow)])
 def test_empty_batches_and_no_samples(subject, batch, samples):
     flat = subject.flat(batch)
     found = quick_jit(functools.partial(everything, subject, shape=samples))(KEY, flat, flat)
     assert (found["log_prob"].shape, found["entropy"].shape) == ((samples, batch), (batch,))
-
-
-def test_from_output_gives_every_leaf_the_batch_shape(subject):
-    leaves = jax.tree.leaves(jax.eval_shape(subject.params, subject.flat(7, 9)))
-    assert {leaf.shape[:2] for leaf in leaves} == {(7, 9)}
 
 
 def test_bad_arguments(subject):

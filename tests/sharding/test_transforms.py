@@ -20,7 +20,7 @@ from tests.test_package import public_objects
 
 # These take functions, files, names or host iterators, and no batch of arrays.
 NOT_OF_ARRAYS = re.compile(
-    r"tape\.|checkpoint\.|envs\.|\.(checked|forward_mode|mappable|output_size|prefetch)$"
+    r"tape\.|checkpoint\.|envs\.|\.(check_head|checked|forward_mode|mappable|output_size|prefetch)$"
 )
 QUICK = {("scores", 40), ("cholesky", 9), ("data", 4)}
 
