@@ -29,13 +29,13 @@ class _Sizes(NamedTuple):
 
     chunk: int
     masked_chunk: int
-    block: int
     tile: int
+    classes_per_token: int
 
 
 # A CPU's tile stays in its cache. A GPU's is as large as memory allows, since each costs launches.
-_ON_A_CPU = _Sizes(chunk=1024, masked_chunk=256, block=2048, tile=2**21)
-_ON_A_GPU = _Sizes(chunk=16384, masked_chunk=2048, block=32768, tile=2**26)
+_ON_A_CPU = _Sizes(chunk=1024, masked_chunk=256, tile=2**21, classes_per_token=2)
+_ON_A_GPU = _Sizes(chunk=16384, masked_chunk=2048, tile=2**26, classes_per_token=16)
 _ALIGNMENT = 128
 
 
@@ -128,7 +128,8 @@ def with_tiling(
 
     def tiled(sizes: _Sizes) -> Callable[..., _Result]:
         chunk = _equal_parts(tokens, sizes.masked_chunk if is_masked else sizes.chunk, 8)
-        wanted = max(int(min(sizes.tile // chunk, sizes.block) / crowding), _ALIGNMENT)
+        widest = max(chunk, sizes.masked_chunk) * sizes.classes_per_token
+        wanted = max(int(min(sizes.tile // chunk, widest) / crowding), _ALIGNMENT)
         block = min(block_size or _equal_parts(classes, wanted, _ALIGNMENT), classes)
         return functools.partial(f, Tiling(tokens, classes, chunk, block))
 

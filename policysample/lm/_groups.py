@@ -63,10 +63,17 @@ class Groups(NamedTuple):
         """The tile `[G, t, S, v]` of a chunk and a block."""
         return contract(f"gtd,{self.weight_axes}->gtsv", hidden, weights)
 
+    @property
+    def first_classes(self) -> Array:
+        """The first class of each group, `[S]`."""
+        return self.classes * jnp.arange(self.class_groups, dtype=jnp.int32)
+
     def class_ids(self, block: Span) -> Array:
         """The classes `[S, v]` of a block."""
-        firsts = self.classes * jnp.arange(self.class_groups, dtype=jnp.int32)[:, None]
-        return firsts + (block.start + jnp.arange(block.size)).astype(jnp.int32)[None]
+        return (
+            self.first_classes[:, None]
+            + (block.start + jnp.arange(block.size)).astype(jnp.int32)[None]
+        )
 
     def of_projection(self, projection: Projection) -> Projection:
         """The projection, grouped."""

@@ -82,9 +82,8 @@ def _sums(
     count: Array | None,
 ) -> _Sums:
     dtype = jnp.result_type(jnp.float32, *(x for m in models for x in (m.hidden, m.weights)))
-    firsts = groups.classes * jnp.arange(groups.class_groups, dtype=jnp.int32)
     # These are `[G, T, S]`, since each group of classes has sums of its own until the end.
-    places = tokens[..., None] - firsts[None, None]
+    places = tokens[..., None] - groups.first_classes[None, None]
     scales = [broadcast_like(1 / m.temperature[..., None], places).astype(dtype) for m in models]
 
     def add_block(block: Span, sums: _Sums) -> _Sums:

@@ -27,8 +27,7 @@ def chosen_products(
 
 def _places(groups: Groups, support: Array) -> tuple[Array, Array]:
     """Where each class lies in each group, as `[G, t, S, k]`, and whether it lies there."""
-    firsts = groups.classes * jnp.arange(groups.class_groups, dtype=jnp.int32)
-    places = support[:, :, None] - firsts[None, None, :, None]
+    places = support[:, :, None] - groups.first_classes[None, None, :, None]
     return places, (places >= 0) & (places < groups.classes)
 
 
@@ -69,16 +68,14 @@ def _forward(groups: Groups, *arguments: Any) -> tuple[Array, Any]:
 
 def _backward(groups: Groups, saved: Any, slopes: Array) -> tuple[Projection, None, None]:
     wanted, model, support, count = saved
-    of_tokens = functools.partial(_of_hidden, wanted)
-    of_classes = functools.partial(_of_classes, wanted)
-    found = (groups.in_tiles(f, model, support, slopes, count) for f in (of_tokens, of_classes))
-    return as_cotangent(model, functools.reduce(dict.__or__, found)), None, None
+    found = groups.in_tiles(functools.partial(_gradients, wanted), model, support, slopes, count)
+    return as_cotangent(model, found), None, None
 
 
 chosen_products.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-def _of_hidden(
+def _gradients(
     wanted: Collection[str],
     groups: Groups,
     tiling: Tiling,
@@ -92,26 +89,8 @@ def _of_hidden(
         slope = jnp.broadcast_to(chunk.read(slopes, 1)[:, :, None], rows.shape[:-1])
         return chunk.write(total, contract("gtsk,gtskd->gtsd", slope, rows).sum(2), 1)
 
-    if "hidden" not in wanted:
-        return {}
-    tiling = tiling.for_rows_of(support.shape[-1] * model.hidden.shape[-1])
-    return {"hidden": tiling.over_chunks(count, add_chunk, jnp.zeros_like(upcast(model.hidden)))}
-
-
-def _of_classes(
-    wanted: Collection[str],
-    groups: Groups,
-    tiling: Tiling,
-    model: Projection,
-    support: Array,
-    slopes: Array,
-    count: Array | None,
-) -> dict[str, Array]:
-    """Spread the slopes over each tile, and multiply.
-
-    Adding rows into the gradient would sum in its 16-bit dtype, and in no fixed order on a GPU.
-    """
-
+    # The slopes are spread over each tile and multiplied. Adding rows into the weights' gradient
+    # would sum in its 16-bit dtype, and in no fixed order on a GPU.
     def add_block(block: Span, totals: dict[str, Array]) -> dict[str, Array]:
         def add_tile(chunk: Span, sums: dict[str, Array]) -> dict[str, Array]:
             places, is_here = _places(groups, chunk.read(support, 1))
@@ -129,7 +108,13 @@ def _of_classes(
 
     names = {"weights", "bias"}.intersection(wanted)
     totals = {name: zeros_sharded_like(getattr(model, name)) for name in names}
-    return tiling.over_blocks(add_block, totals) if names else {}
+    found = tiling.over_blocks(add_block, totals) if names else {}
+    if "hidden" in wanted:
+        by_rows = tiling.for_rows_of(support.shape[-1] * model.hidden.shape[-1])
+        found["hidden"] = by_rows.over_chunks(
+            count, add_chunk, jnp.zeros_like(upcast(model.hidden))
+        )
+    return found
 
 
 def _spread(width: int, places: Array, amounts: Array) -> Array:
