@@ -179,6 +179,11 @@ def as_words(name: str, value: int | Array, count: int) -> Array:
             f"{name} must be one integer, got dtype {value.dtype} and shape "
             f"{value.shape}; use jax.vmap for several"
         )
+    return _words_of(value, count)
+
+
+@jax.jit(static_argnums=1)
+def _words_of(value: Array, count: int) -> Array:
     words = [value, value >> 32] if value.dtype.itemsize == 8 else [value]
     sign = jnp.where(value < 0, np.uint32(0xFFFFFFFF), np.uint32(0))
     return jnp.stack([word.astype(jnp.uint32) for word in words] + [sign] * (count - len(words)))

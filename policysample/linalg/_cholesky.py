@@ -12,6 +12,7 @@ from policysample._core.errors import public
 from policysample._core.matrices import lower_half, symmetrize
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.linalg.cholesky import Cholesky, cholesky_factor
+from policysample._kernels.linalg.crossovers import quick_when_eager
 from policysample._kernels.linalg.inverse import logdet_alone, logdet_and_inverse
 from policysample._kernels.linalg.matmul import matmul
 from policysample._kernels.linalg.triangular import triangular_inverse
@@ -20,6 +21,7 @@ _Pair = tuple[Array, Array]
 
 
 @public
+@quick_when_eager
 def cholesky(a: ArrayLike) -> Array:
     """The Cholesky factor: the lower-triangular `l` with `l @ l.mT = a`.
 
@@ -42,6 +44,7 @@ def cholesky(a: ArrayLike) -> Array:
 
 
 @public
+@quick_when_eager
 def try_cholesky(a: ArrayLike) -> tuple[Array, Array]:
     """Compute `cholesky`, and report where each factorization failed.
 
@@ -62,6 +65,7 @@ def try_cholesky(a: ArrayLike) -> tuple[Array, Array]:
 
 
 @public
+@quick_when_eager
 def logdet(a: ArrayLike) -> Array:
     """The log-determinant of positive-definite matrices.
 
@@ -78,6 +82,7 @@ def logdet(a: ArrayLike) -> Array:
 
 
 @public
+@quick_when_eager
 def det(a: ArrayLike) -> Array:
     """The determinant of positive-definite matrices, `exp(logdet(a))`.
 

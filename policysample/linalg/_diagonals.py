@@ -1,5 +1,6 @@
 """Diagonals of batches of matrices."""
 
+import jax
 import jax.numpy as jnp
 
 from policysample._core.arguments import as_count, as_real, check_square
@@ -55,6 +56,11 @@ def diag_embed(x: ArrayLike) -> Array:
     x = as_real("x", x)
     if x.ndim == 0:
         raise value_error("x must have shape [..., n], got a scalar")
+    return _diag_embed(x)
+
+
+@jax.jit
+def _diag_embed(x: Array) -> Array:
     rows = jnp.repeat(x[..., None], x.shape[-1], -1)
     return jnp.where(indices_along(rows, -2) == indices_along(rows, -1), rows, 0)
 

@@ -22,6 +22,7 @@ from policysample._core.dtypes import upcast
 from policysample._core.errors import public, type_error, user_code, value_error
 from policysample._core.matrices import identity_like, symmetrize
 from policysample._core.types import Array, ArrayLike
+from policysample._kernels.linalg.crossovers import quick_when_eager
 from policysample._kernels.linalg.eigh import symmetric_eigh
 from policysample._kernels.linalg.matmul import matmul
 
@@ -39,6 +40,7 @@ class _Points(NamedTuple):
 
 
 @public
+@quick_when_eager
 def funm(a: ArrayLike, f: Callable[[Array], Array]) -> Array:
     """A function of symmetric matrices: `V @ diag(f(w)) @ V.mT`, where `w, V = eigh(a)`.
 
@@ -71,9 +73,12 @@ def funm(a: ArrayLike, f: Callable[[Array], Array]) -> Array:
             f"f must be real and elementwise, but it turned {jax.typeof(values).str_short()} "
             f"into {jax.typeof(of_values).str_short()}"
         )
+    if not any(isinstance(x, jax.core.Tracer) for x in (a, of_values)):
+        # No derivative can be asked for, and each eager step of one would compile.
+        return _expand(a, vectors, invalid, values, jnp.asarray(of_values, values.dtype))
     slope = _derivative(f)
     found = (_where_finite(g, values) for g in (f, slope, _derivative(slope)))
-    return _expand(a, vectors, invalid, _Points(values, *found))
+    return _expand(a, vectors, invalid, values, *found)
 
 
 def _where_finite(f: Callable[[Array], Array], x: Array) -> Array:
@@ -95,16 +100,18 @@ def _decompose(a: Array) -> tuple[Array, Array, Array]:
 
 
 @jax.jit
-def _expand(a: Array, vectors: Array, invalid: Array, points: _Points) -> Array:
+def _expand(a: Array, vectors: Array, invalid: Array, x: Array, f: Array, *slopes: Array) -> Array:
     check("the matrix holds NaN or inf", lambda: invalid, place="at batch index")
-    undefined = ~jnp.isfinite(points.f).all(-1)
+    undefined = ~jnp.isfinite(f).all(-1)
     check("f is not finite at an eigenvalue", lambda: undefined, place="at batch index")
     invalid |= undefined
-    points = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), points)
-    matrix = where_rows(invalid, 0, symmetrize(upcast(a)))
-    change = matmul(vectors.mT, matrix - lax.stop_gradient(matrix), vectors)
-    series = identity_like(change) * points.f[..., None] + _first_differences(points) * change
-    result = symmetrize(matmul(vectors, series + _second_term(change, points), vectors.mT))
+    x, f, *derivatives = (jnp.where(jnp.isfinite(y), y, 0) for y in (x, f, *slopes))
+    series = identity_like(vectors) * f[..., None]
+    if derivatives:
+        points, matrix = _Points(x, f, *derivatives), where_rows(invalid, 0, symmetrize(upcast(a)))
+        change = matmul(vectors.mT, matrix - lax.stop_gradient(matrix), vectors)
+        series = series + _first_differences(points) * change + _second_term(change, points)
+    result = symmetrize(matmul(vectors, series, vectors.mT))
     return where_rows(invalid, jnp.nan, result).astype(a.dtype)
 
 

@@ -15,6 +15,7 @@ from policysample._core.dtypes import promote
 from policysample._core.errors import public, value_error
 from policysample._core.matrices import identity_like
 from policysample._core.types import Array, ArrayLike
+from policysample._kernels.linalg.crossovers import quick_when_eager
 from policysample._kernels.linalg.diagonal import diagonal
 from policysample._kernels.linalg.matmul import matmul
 from policysample._kernels.linalg.triangular import triangular_solve
@@ -23,6 +24,7 @@ _Pair = tuple[Array, Array]
 
 
 @public
+@quick_when_eager
 def solve_triangular(l: ArrayLike, b: ArrayLike, *, transpose: bool = False) -> Array:  # noqa: E741
     """Solve the triangular system `l @ x = b`.
 
@@ -44,6 +46,7 @@ def solve_triangular(l: ArrayLike, b: ArrayLike, *, transpose: bool = False) -> 
 
 
 @public
+@quick_when_eager
 def cho_solve(l: ArrayLike, b: ArrayLike) -> Array:  # noqa: E741
     """Solve `a @ x = b`, given the Cholesky factor of `a`.
 

@@ -15,6 +15,7 @@ from policysample._core.dtypes import upcast
 from policysample._core.errors import public
 from policysample._core.matrices import symmetrize
 from policysample._core.types import Array, ArrayLike
+from policysample._kernels.linalg.crossovers import quick_when_eager
 from policysample._kernels.linalg.diagonal import diagonal
 from policysample._kernels.linalg.eigh import Eigh, symmetric_eigh
 from policysample._kernels.linalg.matmul import matmul
@@ -23,6 +24,7 @@ _Root = tuple[Array, Eigh]
 
 
 @public
+@quick_when_eager
 def eigh(a: ArrayLike) -> tuple[Array, Array]:
     """The eigenvalues and eigenvectors of symmetric matrices.
 
@@ -51,6 +53,7 @@ def eigh(a: ArrayLike) -> tuple[Array, Array]:
 
 
 @public
+@quick_when_eager
 def sqrtm(a: ArrayLike) -> Array:
     """The symmetric square root of positive semi-definite matrices.
 

@@ -155,9 +155,14 @@ def epsilon_greedy(q: ArrayLike, epsilon: ArrayLike) -> Array:
 def _with_probability(x: Array, name: str, p: ArrayLike) -> tuple[Array, Array]:
     """The logits, and `p` as `[..., 1]`, with NaN where it lies outside [0, 1]."""
     p = broadcast_to(name, upcast_half(as_float(name, p)), x.shape[:-1])
+    return x, _checked_probability(name, p)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _checked_probability(name: str, p: Array) -> Array:
     valid = (p >= 0) & (p <= 1)
     check(f"{name} must lie in [0, 1]", lambda: ~valid)
-    return x, jnp.where(valid, p, jnp.nan)[..., None]
+    return jnp.where(valid, p, jnp.nan)[..., None]
 
 
 def _for_ranking(x: Array) -> Array:

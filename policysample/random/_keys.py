@@ -67,16 +67,25 @@ def as_stream(key: Key) -> Stream:
         TypeError: if `key` is not a key, such as an integer seed.
         ValueError: if `key` is a batch of keys. Use `jax.vmap` for those.
     """
+    return _stream_of(_one_key(key))
+
+
+def _one_key(key: Key) -> Array | Stream:
+    """`key`, given that it is one key. Nothing is computed, so an eager caller compiles once."""
     if isinstance(key, Stream):
         return Stream(
             _raw_words("a Stream's key", key.key, (2,)),
             _raw_words("a Stream's counter", key.counter, (4,)),
         )
     if not _is_typed(key):
-        return _from_key_data(_raw_words("a raw key", key, (2, 4)))
+        return _raw_words("a raw key", key, (2, 4))
     if key.shape:
         raise value_error(f"key must be one key, got shape {key.shape}; use jax.vmap for several")
-    return _from_key_data(jax.random.key_data(key))
+    return cast(Array, key)
+
+
+def _stream_of(key: Array | Stream) -> Stream:
+    return key if isinstance(key, Stream) else _from_jax_key(key)
 
 
 def _is_typed(key: object) -> bool:
@@ -101,8 +110,8 @@ def _raw_words(name: str, words: object, lengths: tuple[int, ...]) -> Array:
 
 
 @jax.jit
-def _from_key_data(data: Array) -> Stream:
-    words = list(data.ravel())
+def _from_jax_key(key: Array) -> Stream:
+    words = list((jax.random.key_data(key) if _is_typed(key) else key).ravel())
     words += [jnp.uint32(0)] * (-len(words) % 4)
     while len(words) > 4:  # A custom impl may have any length, and every word must count.
         words[:6] = philox(words[:4], words[4:6])
@@ -127,8 +136,12 @@ def skip(stream: Key, blocks: int | Array) -> Stream:
         >>> print(ps.random.bits(ps.random.skip(stream, 1)) == ps.random.bits(stream, 5)[4])
         True
     """
-    start = as_stream(stream)
-    distance = as_words("blocks", blocks, 4)
+    return _skip(_one_key(stream), as_words("blocks", blocks, 4))
+
+
+@jax.jit
+def _skip(key: Array | Stream, distance: Array) -> Stream:
+    start = _stream_of(key)
     return Stream(start.key, jnp.stack(add_words(list(start.counter), list(distance))))
 
 
@@ -146,16 +159,16 @@ def split(key: _AnyKey, n: int = 2) -> _AnyKey:
     Returns:
         Keys of the same kind as `key`, on a new leading axis of length `n`.
     """
-    parent = as_stream(key)
+    parent = _one_key(key)
     n = as_count("n", n)
     if n > 2**32:
         raise value_error(f"n must be at most 2**32, got {n}")
-    return _like(key, _split(parent, n))
+    return cast(_AnyKey, _split(parent, n))
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _split(parent: Stream, n: int) -> Array:
-    return _child_words(parent, _SPLIT_TAG, [lax.iota(jnp.uint32, n), jnp.uint32(0)])
+def _split(parent: Array | Stream, n: int) -> Array | Stream:
+    return _children(parent, _SPLIT_TAG, [lax.iota(jnp.uint32, n), jnp.uint32(0)])
 
 
 @public
@@ -169,32 +182,29 @@ def fold_in(key: _AnyKey, i: int | Array) -> _AnyKey:
     Returns:
         One key of the same kind as `key`.
     """
-    parent = as_stream(key)
-    return _like(key, _fold_in(parent, as_words("i", i, 2)))
+    return cast(_AnyKey, _fold_in(_one_key(key), as_words("i", i, 2)))
 
 
 @jax.jit
-def _fold_in(parent: Stream, index: Array) -> Array:
-    return _child_words(parent, _FOLD_IN_TAG, list(index))
+def _fold_in(parent: Array | Stream, index: Array) -> Array | Stream:
+    return _children(parent, _FOLD_IN_TAG, list(index))
 
 
-def _child_words(parent: Stream, tag: np.ndarray, index: Words) -> Array:
+def _children(key: Array | Stream, tag: np.ndarray, index: Words) -> Array | Stream:
+    parent = _stream_of(key)
     # Hashing the parent first keeps the children of skipped streams from overlapping.
     digest = list(stacked_philox(list(parent.counter), list(parent.key ^ tag)))
-    return stacked_philox([*index, *digest[2:]], digest[:2])
+    return _like(key, stacked_philox([*index, *digest[2:]], digest[:2]))
 
 
-def _like(key: _AnyKey, words: Array) -> _AnyKey:
+def _like(key: Array | Stream, words: Array) -> Array | Stream:
     """Make keys of the same kind as `key`, each from four new words."""
-    child: Key
     if isinstance(key, Stream):
-        child = Stream(
+        return Stream(
             words[..., :2], jnp.pad(words[..., 2:], [(0, 0)] * (words.ndim - 1) + [(2, 0)])
         )
-    elif _is_typed(key):
-        data = jax.random.key_data(key)
-        fresh = words[..., np.arange(data.size).reshape(data.shape) % 4]
-        child = jax.random.wrap_key_data(fresh, impl=jax.random.key_impl(key))
-    else:
-        child = words[..., : len(key)]
-    return cast(_AnyKey, child)
+    if not _is_typed(key):
+        return words[..., : len(key)]
+    data = jax.random.key_data(key)
+    fresh = words[..., np.arange(data.size).reshape(data.shape) % 4]
+    return jax.random.wrap_key_data(fresh, impl=jax.random.key_impl(key))

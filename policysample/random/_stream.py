@@ -40,7 +40,7 @@ class Stream:
         return True
 
     def __iter__(self) -> Iterator["Stream"]:
-        return (self[i] for i in range(len(self)))
+        return map(Stream, self.key, self.counter) if len(self) else iter(())
 
     def __getitem__(self, index: Any) -> "Stream":
         batch_index = index if isinstance(index, tuple) else (index,)

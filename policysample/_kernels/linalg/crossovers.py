@@ -1,15 +1,21 @@
 """Which matrices take the unrolled path, and which go to LAPACK or cuSOLVER.
 
-`python -m benchmarks.crossovers` measures a column of this table. The path depends on the
-matrix's size alone, so the batch around a matrix does not change how it is computed.
+`python -m benchmarks.crossovers` measures a column of this table. Under any JAX transform the path
+depends on the matrix's size alone, so the batch around a matrix does not change how it is computed.
 """
 
+import functools
+import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar
+
+import jax
+import numpy as np
 
 from policysample._core.types import Array
 from policysample._kernels.backend import CPU_KEEPS_BARRIERS, by_backend
 
+_Args = ParamSpec("_Args")
 _Result = TypeVar("_Result")
 
 
@@ -32,6 +38,24 @@ MATMUL = Crossover(cpu=24, older_cpu=24, gpu=8)
 # Up to this size, one elimination gives both the log-determinant and the inverse.
 INVERSE = Crossover(cpu=48, older_cpu=0, gpu=8)
 EIGH = Crossover(cpu=8, older_cpu=4, gpu=0)
+# On fewer matrices, an unrolled form takes hundreds of calls to win back its compilation.
+LEAST_EAGER_BATCH = 2048
+
+_prefers_library = jax.make_user_context(False)  # It is part of jit's cache key.
+
+
+def quick_when_eager(f: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
+    """Have `f` unroll nothing when it is given a few matrices, none of them traced."""
+
+    @functools.wraps(f)
+    def call(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
+        leaves = jax.tree.leaves((args, kwargs))
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in leaves)
+        batch = max((math.prod(np.shape(x)[:-2]) for x in leaves), default=0)
+        with _prefers_library(not is_traced and batch < LEAST_EAGER_BATCH):
+            return f(*args, **kwargs)
+
+    return call
 
 
 def largest_unrolled(crossover: Crossover, backend: str) -> int:
@@ -50,5 +74,7 @@ def by_size(
     library: Callable[..., _Result],
 ) -> _Result:
     """Apply the backend's own unrolled form to small matrices, and `library` to larger ones."""
+    if _prefers_library.value:
+        return library(*arrays)
     on_cpu = cpu if size <= largest_unrolled(crossover, "cpu") else library
     return by_backend(*arrays, cpu=on_cpu, gpu=gpu if size <= crossover.gpu else library)

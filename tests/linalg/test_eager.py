@@ -1,0 +1,39 @@
+"""An eager call on a few matrices skips the unrolled code, and gives the same results."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.linalg
+
+from policysample import linalg
+from policysample._kernels.linalg import cholesky, crossovers
+from tests.linalg.matrices import easy_batch
+
+GOOD = easy_batch(2, n=3)
+PAIRS = {
+    "cholesky": (linalg.cholesky, np.linalg.cholesky),
+    "logdet": (linalg.logdet, lambda a: np.linalg.slogdet(a)[1]),
+    "cho_solve": (lambda a: linalg.cho_solve(linalg.cholesky(a), a @ a), lambda a: a),
+    "eigh": (lambda a: linalg.eigh(a)[0], np.linalg.eigvalsh),
+    "sqrtm": (linalg.sqrtm, scipy.linalg.sqrtm),
+    "funm": (lambda a: linalg.funm(a, jnp.exp), scipy.linalg.expm),
+}
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_a_bad_matrix_spoils_only_itself(name):
+    ours, reference = PAIRS[name]
+    found = np.asarray(ours(np.concatenate([GOOD, np.full((1, 3, 3), np.nan, "f4")])))
+    np.testing.assert_allclose(found[:2], [reference(a) for a in GOOD.astype(float)], atol=2e-5)
+    assert np.isnan(found[2]).all()
+
+
+def test_only_a_traced_call_or_a_large_batch_is_unrolled(monkeypatch):
+    batches, unrolled = [], cholesky.by_columns
+    monkeypatch.setattr(cholesky, "by_columns", lambda a: batches.append(len(a)) or unrolled(a))
+    many = crossovers.LEAST_EAGER_BATCH
+    linalg.cholesky(easy_batch(many - 1, n=2))
+    linalg.cholesky(easy_batch(many, n=2))
+    jax.eval_shape(linalg.cholesky, easy_batch(many - 1, n=2))
+    assert batches == [many, many - 1]
