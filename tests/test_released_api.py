@@ -71,7 +71,7 @@ def current():
 
 def accepts_old_calls(old, new):
     """Positional parameters keep their order, all keep their defaults, and new ones have one."""
-    positional = [parameter for parameter in old if not parameter.startswith("keyword_only")]
+    positional = [parameter for parameter in old if "positional" in parameter.split()[0]]
     is_optional = ("=" in parameter for parameter in set(new) - set(old))
     return new[: len(positional)] == positional and set(old) <= set(new) and all(is_optional)
 
