@@ -3,15 +3,29 @@
 import dataclasses
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
-from policysample.agents._limits import MAX_STEPS, check_config, errors_prefixed, require
+import optax
+
+from policysample.agents._any_network import is_recurrent
+from policysample.agents._limits import (
+    FRACTION,
+    MAX_STEPS,
+    NON_NEGATIVE,
+    check_config,
+    errors_prefixed,
+    require,
+)
+from policysample.agents.networks import Network
 from policysample.heads import Head
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
     """SAC's hyperparameters. The defaults solve `Pendulum-v1`.
+
+    Every float may be a traced scalar, so `vmap` can sweep it.
 
     Attributes:
         total_steps: the length of the run in steps over all environments, at most 10**9. It is
@@ -25,9 +39,19 @@ class Config:
         capacity: the number of steps in the replay buffer, over all environments.
         batch_size: the number of transitions in a gradient step.
         n_step: the number of rewards in a target before it bootstraps.
-        hidden_sizes: the widths of the actor's hidden layers, and of each critic's.
+        hidden_sizes: the widths of the default network's hidden layers.
         head: a continuous head that keeps to the bounds. None is `policy.for_actions`'s default.
-        learning_rate: Adam's learning rate, for the networks and the temperature.
+        network: the actor's network. None is `networks.Mlp(hidden_sizes, "relu")`.
+        critic_network: each critic's network, which gets `(obs, action)` with the action's bounds
+            scaled to [-1, 1]. None is `network`.
+        normalize_obs: whether the networks get observations less their running mean, divided by
+            their running standard deviation.
+        normalize_rewards: whether rewards are divided by the running standard deviation of the
+            discounted return, before `reward_scale` is applied.
+        optimizer: a function from the learning rate to an optax transformation, such as
+            `optax.adamw`. None is Adam.
+        learning_rate: the learning rate of the networks and the temperature, or an optax schedule
+            of the number of gradient steps.
         gamma: the discount.
         tau: how far the target critics move toward the critics in a gradient step.
         initial_alpha: the initial entropy temperature.
@@ -50,7 +74,12 @@ class Config:
     n_step: int = 1
     hidden_sizes: tuple[int, ...] = (64, 64)
     head: Head | None = None
-    learning_rate: float = 1e-3
+    network: Network | None = None
+    critic_network: Network | None = None
+    normalize_obs: bool = False
+    normalize_rewards: bool = False
+    optimizer: Callable[[Any], optax.GradientTransformation] | None = None
+    learning_rate: float | optax.Schedule = 1e-3
     gamma: float = 0.99
     tau: float = 0.005
     initial_alpha: float = 1.0
@@ -63,11 +92,21 @@ class Config:
         check_config(
             self,
             counts=(*steps, "num_envs", "capacity", "batch_size"),
-            fractions=("gamma", "tau"),
-            non_negative=("learning_rate", "reward_scale"),
+            flags=(),
+            floats={
+                "gamma": FRACTION,
+                "tau": FRACTION,
+                "initial_alpha": (1e-30, 1e30),
+                "target_entropy": (-math.inf, math.inf),
+                "reward_scale": NON_NEGATIVE,
+            },
         )
-        require("initial_alpha", self.initial_alpha, numbers.Real, 1e-30, 1e30)
-        require("target_entropy", self.target_entropy, numbers.Real, -math.inf, math.inf)
+        for name in ("network", "critic_network"):
+            if is_recurrent(getattr(self, name)):
+                raise ValueError(
+                    f"{name} is recurrent, but SAC learns from single transitions; "
+                    "use a feedforward network, or ppo"
+                )
         least_steps = self.num_envs * (self.warmup_length + self.rollout_length)
         require("the steps of one update", least_steps, numbers.Integral, 1, MAX_STEPS)
         # Room for a window even if every step is cut off, and so takes a spare row.

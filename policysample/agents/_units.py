@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from policysample import heads, random
-from policysample.agents import _boxes, _parts, networks
+from policysample import heads
+from policysample.agents import _boxes, _parts
 from policysample.agents._pinned import Pinned
 from policysample.agents.policy import Policy
 from policysample.envs import Box
@@ -33,7 +33,7 @@ class Units:
         self._pinned = head if isinstance(head, Pinned) else Pinned(head, policy.spec)
         self._free = self._pinned.free_spec
         spec = _parts.map_parts(_inner_spec, self._pinned.free_head, self._free)
-        self.inner = Policy(self._pinned.free_head, spec, policy.activation)
+        self.inner = policy._replace(head=self._pinned.free_head, spec=spec)
         self.rescales = any(
             x is not y for x, y in zip(*map(jax.tree.leaves, (spec, self._free)), strict=True)
         )
@@ -47,12 +47,10 @@ class Units:
         """`to_unit` of the free dimensions of the environment's actions."""
         return to_unit(self._free, self._pinned.without_fixed(action))
 
-    def init_actor(self, key: random.Key, sizes: tuple[int, ...]) -> list[networks.Layer]:
-        """An actor with these input and hidden sizes."""
-        # Small first outputs make the first policy nearly the same in every state.
-        *hidden, last = networks.init(key, (*sizes, self.inner.output_size), output_scale=0.01)
+    def origin(self) -> np.ndarray:
+        """The network's outputs for the policy to start from."""
         origins = _parts.map_parts(_origin, self.inner.head, self.inner.spec)
-        return [*hidden, last._replace(bias=last.bias + np.hstack(jax.tree.leaves(origins)))]
+        return np.delete(np.hstack(jax.tree.leaves(origins)), list(self.inner.shared_outputs))
 
 
 def to_unit(spec: Any, action: Any) -> Any:

@@ -1,6 +1,5 @@
 """From an observation to a distribution over an environment's actions."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from policysample import heads, logits
-from policysample.agents import _boxes, _parts, networks
+from policysample.agents import _actor, _any_network, _boxes, _parts, networks
+from policysample.agents._actor import Actor
 from policysample.agents._limits import errors_prefixed
 from policysample.agents._pinned import Pinned
 from policysample.envs import Box, Discrete, MultiBinary, MultiDiscrete, Timestep
 from policysample.heads import Composite, Head
 
-__all__ = ["Policy", "for_actions"]
+__all__ = ["Actor", "Policy", "for_actions"]
 
 _DEFAULT_HEADS: dict[type, Head] = {
     Discrete: heads.categorical,
@@ -30,12 +30,16 @@ class Policy(NamedTuple):
     Attributes:
         head: the distribution's head, such as `ps.categorical`.
         spec: the action space: one spec, or a dict or tuple of them.
-        activation: the function between the actor's layers.
+        activation: the function between the layers of the default network.
+        network: the actor's network, or None for a list of `networks.Layer`.
+        shared_outputs: which of the head's inputs come from `Actor.log_std`, not from the network.
     """
 
     head: Head
     spec: Any
     activation: networks.Activation = jnp.tanh
+    network: Any = None
+    shared_outputs: tuple[int, ...] = ()
 
     @property
     def keeps_to_bounds(self) -> bool:
@@ -48,28 +52,76 @@ class Policy(NamedTuple):
 
     @property
     def output_size(self) -> int:
-        """How many outputs the actor needs."""
-        return self.head.output_size(_parts.size(self.spec))
+        """How many outputs the actor's network needs."""
+        return self.head.output_size(_parts.size(self.spec)) - len(self.shared_outputs)
 
-    def params(self, actor: Sequence[networks.Layer], obs: jax.Array, legal: Any) -> Any:
-        """Compute the action distribution for a batch of observations.
+    def initial_carry(self, batch_size: int) -> Any:
+        """Make the memory with which episodes start.
 
         Args:
-            actor: the actor network's layers.
-            obs: the observations, `[B, ...]`.
+            batch_size: the number of episodes, `B`.
+
+        Returns:
+            A pytree of `[B, ...]`, or None if the network is not recurrent.
+        """
+        return _any_network.initial_carry(self.network, batch_size)
+
+    def step(self, actor: Any, obs: Any, legal: Any, carry: Any) -> tuple[Any, Any]:
+        """Compute the action distribution for one step of a batch of episodes, with any network.
+
+        Args:
+            actor: the actor's parameters, `state.params.actor`.
+            obs: the observations as the environment gives them, a pytree of `[B, ...]`.
+            legal: the masks of legal actions as in `Timestep.legal`, each `[B, size]`, or None.
+            carry: the carry from `initial_carry`, or from the episodes' previous step.
+
+        Returns:
+            The head's parameters, with illegal actions masked out, and the next carry.
+        """
+        weights, inputs = _actor.whole(actor).network, _actor.normalized(actor, obs)
+        outputs, carry = _any_network.apply(self._network, weights, inputs, carry)
+        return self._from_outputs(actor, outputs, legal), carry
+
+    def unroll(self, actor: Any, obs: Any, legal: Any, carry: Any, ended: jax.Array) -> Any:
+        """Compute the action distributions along sequences, as `step` would one step at a time.
+
+        Args:
+            actor: the actor's parameters.
+            obs: the observations, a pytree of `[T, B, ...]`.
+            legal: the masks of legal actions, each `[T, B, size]`, or None.
+            carry: the carry before the first step.
+            ended: whether each step ended its episode, so that the carry is reset, `[T, B]`.
+
+        Returns:
+            The head's parameters for the `[T, B]` distributions.
+        """
+        weights, inputs = _actor.whole(actor).network, _actor.normalized(actor, obs)
+        outputs = _any_network.unroll(self._network, weights, inputs, carry, ended)
+        return self._from_outputs(actor, outputs, legal)
+
+    def params(self, actor: Any, obs: Any, legal: Any) -> Any:
+        """Compute the action distribution for a batch of observations, with no carry.
+
+        Args:
+            actor: the actor's parameters.
+            obs: the observations, a pytree of `[B, ...]`.
             legal: the masks of legal actions as in `Timestep.legal`, each `[B, size]`, or None.
 
         Returns:
             The head's parameters for the `B` distributions, with illegal actions masked out.
-        """
-        outputs = networks.apply(actor, obs, activation=self.activation)
-        return _masked(legal, self.spec, _parts.from_output(self.head, outputs, self.spec))
 
-    def greedy(self, actor: Sequence[networks.Layer], timestep: Timestep) -> Any:
-        """Choose the mode of the action distribution, among the legal actions.
+        Raises:
+            TypeError: if the network is recurrent. Use `step`.
+        """
+        if _any_network.is_recurrent(self.network):
+            raise TypeError("policy.params: a recurrent network needs a carry; use Policy.step")
+        return self.step(actor, obs, legal, None)[0]
+
+    def greedy(self, actor: Any, timestep: Timestep) -> Any:
+        """Choose the mode of the action distribution, among the legal actions, with no carry.
 
         Args:
-            actor: the actor network's layers.
+            actor: the actor's parameters.
             timestep: a batch of timesteps, with arrays `[B, ...]`.
 
         Returns:
@@ -77,9 +129,22 @@ class Policy(NamedTuple):
         """
         return self.head.mode(self.params(actor, timestep.obs, timestep.legal))
 
+    @property
+    def _network(self) -> Any:
+        return networks.Mlp(activation=self.activation) if self.network is None else self.network
+
+    def _from_outputs(self, actor: Any, outputs: jax.Array, legal: Any) -> Any:
+        flat = _actor.head_inputs(actor, outputs, self.shared_outputs)
+        return _masked(legal, self.spec, _parts.from_output(self.head, flat, self.spec))
+
 
 def for_actions(
-    spec: Any, head: Head | None = None, *, activation: networks.Activation = jnp.tanh
+    spec: Any,
+    head: Head | None = None,
+    *,
+    activation: networks.Activation = jnp.tanh,
+    network: Any = None,
+    shared_log_std: bool = False,
 ) -> Policy:
     """Make the `Policy` for an action space.
 
@@ -94,7 +159,9 @@ def for_actions(
     Args:
         spec: the action space: one spec, or a dict or tuple of them.
         head: the head to use, or None for the default.
-        activation: the function between the actor's layers.
+        activation: the function between the layers of the default network.
+        network: the actor's network, or None for a list of `networks.Layer`.
+        shared_log_std: whether the head's `log_std` comes from `Actor.log_std`.
 
     Returns:
         A `Policy`.
@@ -113,10 +180,11 @@ def for_actions(
             raise TypeError(f"spec must be made of {names}, got {spec!r}")
         defaults = jax.tree.map(_default_head, spec)
         default = _pinned(defaults if isinstance(defaults, Head) else Composite(defaults), spec)
-        if head is None:
-            return Policy(default, spec, activation)
-        _parts.require_head(head)
-    return Policy(_fitted(head, spec, default), spec, activation)
+        if head is not None:
+            _parts.require_head(head)
+    head = default if head is None else _fitted(head, spec, default)
+    shared = _actor.log_std_outputs(head, spec) if shared_log_std else ()
+    return Policy(head, spec, activation, network, shared)
 
 
 def _default_head(spec: Any) -> Head:

@@ -4,7 +4,6 @@
 environments and each minibatch are sharded over its devices, with the same results as on one.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -14,11 +13,11 @@ from jax import lax
 from jax.sharding import Mesh
 
 from policysample import lazy, losses, mappable, random, returns
-from policysample.agents import _placement, networks, rollout
+from policysample.agents import _actor, _any_network, _placement, _ppo_critic, _shared, rollout
 from policysample.agents._limits import MAX_STEPS
 from policysample.agents._ppo_batch import Batch, action_of, draw_head, with_draw
 from policysample.agents._ppo_config import Config
-from policysample.agents._shared import evaluate_greedy, update_metrics
+from policysample.agents._ppo_sequences import Sequences
 from policysample.agents._units import Units
 from policysample.agents.policy import Policy, for_actions
 from policysample.envs import Env
@@ -29,6 +28,7 @@ __all__ = [
     "Config",
     "Metrics",
     "Params",
+    "Sequences",
     "State",
     "collect",
     "evaluate",
@@ -44,12 +44,13 @@ class Params(NamedTuple):
     """The parameters that PPO learns.
 
     Attributes:
-        actor: the layers of the policy network.
-        critic: the layers of the value network.
+        actor: the parameters of the policy network, or a `policy.Actor` that holds them beside
+            running statistics or a shared `log_std`.
+        critic: the parameters of the value network.
     """
 
-    actor: list[networks.Layer]
-    critic: list[networks.Layer]
+    actor: Any
+    critic: Any
 
 
 class State(NamedTuple):
@@ -127,7 +128,7 @@ def make_policy(env: Env, config: Config) -> Policy:
 
     Args:
         env: the environment, whose `action_spec` is used.
-        config: the hyperparameters, whose `head` is used.
+        config: the hyperparameters, whose `head`, `network` and `shared_log_std` are used.
 
     Returns:
         A `Policy`, to use with `state.params.actor`.
@@ -135,7 +136,9 @@ def make_policy(env: Env, config: Config) -> Policy:
     Raises:
         ValueError: if the head does not fit the action space.
     """
-    return for_actions(env.action_spec, config.head)
+    return for_actions(
+        env.action_spec, config.head, network=config.network, shared_log_std=config.shared_log_std
+    )
 
 
 @mappable
@@ -153,13 +156,16 @@ def init(key: random.Key, env: Env, config: Config, *, mesh: Mesh | None = None)
     """
     _check_mesh(mesh, config)
     actor_key, critic_key, env_key = random.split(key, 3)
-    envs = rollout.reset(env_key, env, config.num_envs)
-    sizes = (envs.timestep.obs[0].size, *config.hidden_sizes)
-    params = Params(
-        actor=Units(make_policy(env, config)).init_actor(actor_key, sizes),
-        critic=networks.init(critic_key, (*sizes, 1)),
-    )
-    return _shard_state(State(params, _optimiser(config).init(params), envs, jnp.int32(0)), mesh)
+    policy, critic = make_policy(env, config), _ppo_critic.network(config)
+    envs = _shared.reset(env_key, env, config)
+    actor = _shared.init_actor("ppo", actor_key, policy, envs.timestep.obs, config)
+    inputs = _actor.normalized(actor, envs.timestep.obs)
+    params = Params(actor, _any_network.init("ppo: the critic", critic, critic_key, inputs, 1))
+    if config.recurrent:
+        carries = (_any_network.initial_carry(x, config.num_envs) for x in (policy.network, critic))
+        envs = envs._replace(carry=tuple(carries))
+    optimiser = _optimiser(config).init(_shared.trainable(params))
+    return _shard_state(State(params, optimiser, envs, jnp.int32(0)), mesh)
 
 
 @mappable
@@ -181,18 +187,20 @@ def step(
     """
     policy = make_policy(env, config)
     rollout_key, shuffle_key = random.split(random.fold_in(key, state.updates))
-    envs, batch = collect(rollout_key, state, env, config, mesh=mesh)
+    envs, batch, observed = _collect(rollout_key, state, env, config, mesh)
     # Every device holds the whole rollout, so that the minibatches are those of one device.
-    steps = lazy.of(_placement.replicate(batch, mesh), batch_axes=2)
+    batch = _placement.replicate(batch, mesh)
+    # A row to shuffle is one step, or for a recurrent network all the steps of one environment.
+    steps = lazy.of(batch.transposed()) if config.recurrent else lazy.of(batch, batch_axes=2)
 
     def gradient_step(carry: tuple[Params, optax.OptState], rows: lazy.Tensor) -> tuple[Any, Any]:
         params, optimiser = carry
         minibatch = _placement.split(lazy.materialize(rows), mesh)
+        minibatch = minibatch.transposed() if config.recurrent else minibatch
         gradients, metrics = jax.grad(loss, has_aux=True)(params, minibatch, policy, config)
-        gradients = _placement.replicate(gradients, mesh)
+        gradients = _placement.replicate(_shared.trainable(gradients), mesh)
         clipped = Params(*(_clip_norm(part, config.max_grad_norm) for part in gradients))
-        updates, optimiser = _optimiser(config).update(clipped, optimiser)
-        return (optax.apply_updates(params, updates), optimiser), jnp.stack(metrics)
+        return _shared.descend(_optimiser(config), params, clipped, optimiser), jnp.stack(metrics)
 
     def epoch(carry: tuple[Params, optax.OptState], key: Any) -> tuple[Any, Any]:
         return lazy.minibatches(key, steps, len(steps) // config.minibatches).scan(
@@ -201,8 +209,10 @@ def step(
 
     keys = random.split(shuffle_key, config.epochs)
     (params, optimiser), per_step = lax.scan(epoch, (state.params, state.optimiser), keys)
+    # The statistics change only now, so that training saw the inputs that the rollout did.
+    params = params._replace(actor=_actor.with_statistics(params.actor, observed))
     updates = state.updates + 1
-    metrics = Metrics(*update_metrics(config.steps_after(updates), envs, per_step.T))
+    metrics = Metrics(*_shared.update_metrics(config.steps_after(updates), envs, per_step.T))
     state = _shard_state(State(params, optimiser, envs, updates), mesh)
     return state, _placement.replicate(metrics, mesh)
 
@@ -223,13 +233,13 @@ def evaluate(
     Returns:
         The undiscounted return of each episode, `[episodes]`.
     """
-    return evaluate_greedy(key, env, make_policy(env, config), state.params.actor, episodes)
+    return _shared.evaluate_greedy(key, env, make_policy(env, config), state.params.actor, episodes)
 
 
 @mappable
 def collect(
     key: random.Key, state: State, env: Env, config: Config, *, mesh: Mesh | None = None
-) -> tuple[rollout.Envs, Batch]:
+) -> tuple[rollout.Envs, Batch | Sequences]:
     """Collect one rollout with the current policy, and compute its advantages.
 
     Args:
@@ -241,37 +251,46 @@ def collect(
 
     Returns:
         The environments after the rollout, and a `Batch` of `[rollout_length, num_envs, ...]`.
+        With a recurrent network, it is `Sequences`.
     """
+    return _collect(key, state, env, config, mesh)[:2]
+
+
+def _collect(
+    key: random.Key, state: State, env: Env, config: Config, mesh: Mesh | None
+) -> tuple[rollout.Envs, Any, Any]:
+    """`collect`, and the actor with this rollout added to its statistics."""
     _check_mesh(mesh, config)
     units = Units(make_policy(env, config))
     head = draw_head(units.inner)
 
-    def act(envs: rollout.Envs, keys: Any) -> tuple[rollout.Envs, Any]:
-        action_key, env_key = keys
+    def act(loop: tuple[rollout.Envs, Any], keys: Any) -> tuple[Any, Any]:
+        (envs, carry), (action_key, env_key) = loop, keys
         obs, legal = envs.timestep.obs, envs.timestep.legal
-        params = units.inner.params(state.params.actor, obs, legal)
+        params, carry = units.inner.step(state.params.actor, obs, legal, carry)
         draw = head.sample(action_key, params)
         action = units.to_env(action_of(units.inner, params, draw))
         # The loss calls `log_prob` too, so that each ratio starts at 1.
         stored = (obs, legal, action, draw, head.log_prob(params, draw) - units.log_scale)
         envs = _placement.split(rollout.step(env_key, env, envs, action), mesh)
         after = envs.timestep
-        return envs, (
-            stored,
-            (after.reward, after.terminated, after.truncated, after.final_obs),
-        )
+        ended = jnp.logical_or(after.terminated, after.truncated)
+        carry = _any_network.reset(config.network, carry, ended)
+        outcome = (after.reward, after.terminated, after.truncated, after.final_obs)
+        return (envs, carry), (stored, outcome)
 
     keys = tuple(random.split(part, config.rollout_length) for part in random.split(key))
-    envs, (stored, (rewards, terminated, truncated, final_obs)) = lax.scan(act, state.envs, keys)
+    actor_carry, critic_carry = state.envs.carry or (None, None)
+    (envs, actor_carry), (stored, outcomes) = lax.scan(act, (state.envs, actor_carry), keys)
     obs, legal, action, draw, log_prob = stored
-    # The critic runs after the rollout, on many steps at once, but on about a minibatch's memory.
-    values, next_values = lax.map(
-        lambda both: tuple(_value(state.params, x) for x in both),
-        (obs, final_obs),
-        batch_size=config.rollout_length // math.gcd(config.rollout_length, config.minibatches),
+    rewards, terminated, truncated, final_obs = outcomes
+    ended = jnp.logical_or(terminated, truncated)
+    critic_carry, (values, next_values) = _ppo_critic.of_rollout(
+        state.params, obs, final_obs, critic_carry, ended, config
     )
+    observed, envs = _shared.observe(state.params.actor, envs, obs, rewards, ended, config.gamma)
     advantages = returns.gae(
-        rewards=config.reward_scale * rewards.astype(jnp.float32),
+        rewards=config.reward_scale * _actor.scaled_rewards(observed, rewards),
         values=values,
         next_values=next_values,
         terminated=terminated,
@@ -280,17 +299,23 @@ def collect(
         lam=config.lam,
     )
     batch = Batch(obs, legal, action, log_prob, values, advantages)
-    return envs, with_draw(batch, draw) if units.rescales or head != units.inner.head else batch
+    draw = draw if units.rescales or head != units.inner.head else None
+    if config.recurrent:
+        first = jax.tree.map(lambda x: x[None], state.envs.carry)
+        envs = envs._replace(carry=(actor_carry, critic_carry))
+        return envs, Sequences(*batch, draw, ended, first), observed
+    return envs, batch if draw is None else with_draw(batch, draw), observed
 
 
 def loss(
-    params: Params, batch: Batch, policy: Policy, config: Config
+    params: Params, batch: Batch | Sequences, policy: Policy, config: Config
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     """Compute PPO's loss on a minibatch: policy loss plus value loss, minus the entropy bonus.
 
     Args:
         params: the parameters to differentiate.
-        batch: a minibatch of steps from `collect`, with arrays `[B, ...]`.
+        batch: a minibatch of steps from `collect`, with arrays `[B, ...]`. With a recurrent
+            network, it is `Sequences` of some of the environments, `[rollout_length, B, ...]`.
         policy: the result of `make_policy`.
         config: the hyperparameters.
 
@@ -306,7 +331,7 @@ def loss(
         log_prob, batch.log_prob, advantage, clip=config.clip, clip_high=clip_high
     ).mean()
     value_loss = losses.ppo_value(
-        _value(params, batch.obs),
+        _ppo_critic.of_minibatch(params, batch, config),
         batch.value + batch.advantage,
         old_values=batch.value,
         clip=config.value_clip,
@@ -319,21 +344,27 @@ def loss(
     return policy_loss + value_loss - config.entropy_weight * entropy, metrics
 
 
-def _log_prob_and_entropy(
-    actor: list[networks.Layer], batch: Batch, policy: Policy
-) -> tuple[jax.Array, jax.Array]:
+def _log_prob_and_entropy(actor: Any, batch: Any, policy: Policy) -> tuple[jax.Array, jax.Array]:
+    def distribution(policy: Policy) -> Any:
+        if isinstance(batch, Sequences):
+            return policy.unroll(actor, batch.obs, batch.legal, batch.first_carry[0], batch.ended)
+        return policy.params(actor, batch.obs, batch.legal)
+
     if (draw := getattr(batch, "draw", None)) is None:
-        params = policy.params(actor, batch.obs, batch.legal)
+        params = distribution(policy)
         return policy.head.log_prob(params, batch.action), policy.head.entropy(params)
     units = Units(policy)
-    params = units.inner.params(actor, batch.obs, batch.legal)
+    params = distribution(units.inner)
     log_prob = draw_head(units.inner).log_prob(params, draw)
     return log_prob - units.log_scale, units.inner.head.entropy(params) + units.log_scale
 
 
 def _check_mesh(mesh: Mesh | None, config: Config) -> None:
-    minibatch = config.batch_size // config.minibatches
-    _placement.check_mesh(mesh, {"num_envs": config.num_envs, "a minibatch's size": minibatch})
+    if config.recurrent:
+        rows = {"num_envs / minibatches": config.num_envs // config.minibatches}
+    else:
+        rows = {"a minibatch's size": config.batch_size // config.minibatches}
+    _placement.check_mesh(mesh, {"num_envs": config.num_envs, **rows})
 
 
 def _shard_state(state: State, mesh: Mesh | None) -> State:
@@ -341,17 +372,15 @@ def _shard_state(state: State, mesh: Mesh | None) -> State:
     return shared._replace(envs=_placement.split(state.envs, mesh))
 
 
-def _value(params: Params, obs: jax.Array) -> jax.Array:
-    return networks.apply(params.critic, obs)[:, 0]
-
-
-def _clip_norm(gradient: list[networks.Layer], limit: float) -> list[networks.Layer]:
+def _clip_norm(gradient: Any, limit: float) -> Any:
     # Clipped together, a large value error would shrink the actor's gradient too.
     clip = optax.flatten(optax.clip_by_global_norm(limit))  # One vector makes fewer kernels.
-    return clip.update(gradient, optax.EmptyState())[0]
+    return clip.update(gradient, optax.EmptyState())[0] if jax.tree.leaves(gradient) else gradient
 
 
 def _optimiser(config: Config) -> optax.GradientTransformation:
-    gradient_steps = config.updates * config.epochs * config.minibatches
-    schedule = optax.linear_schedule(config.learning_rate, 0.0, gradient_steps)
-    return optax.adam(schedule, eps=1e-5)
+    rate, gradient_steps = config.learning_rate, config.updates * config.epochs * config.minibatches
+    schedule = rate if callable(rate) else optax.linear_schedule(rate, 0.0, gradient_steps)
+    if config.optimizer is None:
+        return optax.adam(schedule, eps=1e-5)
+    return _shared.own_optimizer("ppo", config, schedule)

@@ -22,6 +22,9 @@ class Envs(NamedTuple):
         running_return: the sum of the rewards so far in each current episode, `[N]`.
         last_return: the return of each environment's last finished episode, `[N]`.
         episodes: the number of episodes that each has finished, `[N]`.
+        carry: a recurrent agent's memory of each current episode, a pytree of `[N, ...]`, or None.
+        discounted_return: the discounted sum of each current episode's rewards, `[N]`, if the
+            agent normalizes rewards, or None. The agent updates this and `carry`; `step` does not.
     """
 
     state: Any
@@ -29,6 +32,8 @@ class Envs(NamedTuple):
     running_return: jax.Array
     last_return: jax.Array
     episodes: jax.Array
+    carry: Any = None
+    discounted_return: Any = None
 
     def mean_return(self) -> jax.Array:
         """Average `last_return` over the environments that have finished an episode.
@@ -81,9 +86,9 @@ def step(key: random.Key, env: Env, envs: Envs, actions: Any) -> Envs:
     state, timestep = jax.vmap(env.step)(keys, envs.state, actions)
     ended = jnp.logical_or(timestep.terminated, timestep.truncated)
     total = envs.running_return + timestep.reward.astype(jnp.float32)
-    return Envs(
-        state,
-        timestep,
+    return envs._replace(
+        state=state,
+        timestep=timestep,
         running_return=jnp.where(ended, 0, total),
         last_return=jnp.where(ended, total, envs.last_return),
         episodes=envs.episodes + ended.astype(jnp.int32),
@@ -93,10 +98,11 @@ def step(key: random.Key, env: Env, envs: Envs, actions: Any) -> Envs:
 def evaluate(
     key: random.Key,
     env: Env,
-    act: Callable[[Timestep], Any],
+    act: Callable[..., Any],
     *,
     episodes: int = 100,
     max_steps: int = 100_000,
+    carry: Any = None,
 ) -> jax.Array:
     """Run a policy for whole episodes, in parallel.
 
@@ -108,6 +114,8 @@ def evaluate(
         act: a function from a `Timestep` of arrays `[episodes, ...]` to actions `[episodes, ...]`.
         episodes: the number of episodes.
         max_steps: an episode that has not ended after this many steps counts its rewards so far.
+        carry: a recurrent policy's initial carry. With one, `act(timestep, carry)` returns the
+            actions and the next carry.
 
     Returns:
         The undiscounted return of each episode, `[episodes]`.
@@ -119,15 +127,18 @@ def evaluate(
         True
     """
 
-    def unfinished(carry: tuple[jax.Array, Envs, jax.Array]) -> jax.Array:
-        time, envs, _ = carry
+    def unfinished(loop: tuple[jax.Array, Envs, jax.Array]) -> jax.Array:
+        time, envs, _ = loop
         return (time < max_steps) & (envs.episodes == 0).any()
 
-    def advance(carry: tuple[jax.Array, Envs, jax.Array]) -> tuple[jax.Array, Envs, jax.Array]:
-        time, envs, returns = carry
-        after = step(random.fold_in(key, time), env, envs, act(envs.timestep))
+    def advance(loop: tuple[jax.Array, Envs, jax.Array]) -> tuple[jax.Array, Envs, jax.Array]:
+        time, envs, returns = loop
+        actions, memory = (
+            (act(envs.timestep), None) if carry is None else act(envs.timestep, envs.carry)
+        )
+        after = step(random.fold_in(key, time), env, envs._replace(carry=memory), actions)
         earned = jnp.where(envs.episodes == 0, after.timestep.reward.astype(jnp.float32), 0)
         return time + 1, after, returns + earned
 
-    envs = reset(key, env, episodes)
+    envs = reset(key, env, episodes)._replace(carry=carry)
     return lax.while_loop(unfinished, advance, (jnp.int32(0), envs, envs.running_return))[2]

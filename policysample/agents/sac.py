@@ -3,7 +3,6 @@
 `env` and `config` are static: `jax.jit(sac.train, static_argnums=(1, 2))`.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +11,8 @@ import optax
 from jax import lax
 
 from policysample import losses, mappable, random, replay
-from policysample.agents import _boxes, networks, rollout
+from policysample.agents import _actor, _any_network, _boxes, _shared, rollout
 from policysample.agents._sac_config import Config
-from policysample.agents._shared import evaluate_greedy, update_metrics
 from policysample.agents._units import Units, log_volume, to_unit
 from policysample.agents.policy import Policy, for_actions
 from policysample.envs import Box, Env
@@ -32,20 +30,21 @@ __all__ = [
     "train",
 ]
 
-_Critics = tuple[list[networks.Layer], list[networks.Layer]]
+_Critics = tuple[Any, Any]
 
 
 class Params(NamedTuple):
     """The parameters that SAC learns.
 
     Attributes:
-        actor: the layers of the policy network.
-        critics: the layers of each of the two Q-networks. Their input is the observation, and then
-            the action with its bounds scaled to [-1, 1].
+        actor: the parameters of the policy network, or a `policy.Actor` that holds them beside
+            running statistics.
+        critics: the parameters of each of the two Q-networks. Their input is `(obs, action)`, with
+            the action's bounds scaled to [-1, 1].
         log_alpha: the logarithm of the entropy temperature, a scalar.
     """
 
-    actor: list[networks.Layer]
+    actor: Any
     critics: _Critics
     log_alpha: jax.Array
 
@@ -130,7 +129,7 @@ def make_policy(env: Env, config: Config) -> Policy:
 
     Args:
         env: the environment, whose `action_spec` is used.
-        config: the hyperparameters, whose `head` is used.
+        config: the hyperparameters, whose `head` and `network` are used.
 
     Returns:
         A `Policy`, to use with `state.params.actor`.
@@ -141,7 +140,9 @@ def make_policy(env: Env, config: Config) -> Policy:
     """
     if not all(isinstance(spec, Box) for spec in jax.tree.leaves(env.action_spec)):
         raise ValueError(f"sac: the actions must be continuous, got {env.action_spec}; use ppo")
-    policy = for_actions(env.action_spec, config.head, activation=jax.nn.relu)
+    policy = for_actions(
+        env.action_spec, config.head, activation=jax.nn.relu, network=config.network
+    )
     if not policy.keeps_to_bounds:
         # Beyond the bounds, entropy would be free, and the temperature would fall to zero.
         raise ValueError(f"sac: the head must keep to the bounds of {env.action_spec}")
@@ -161,24 +162,26 @@ def init(key: random.Key, env: Env, config: Config) -> State:
         The `State` before the first update.
     """
     policy = make_policy(env, config)
-    units = Units(policy)
     actor_key, *critic_keys, env_key, warmup_key = random.split(key, 5)
-    envs = rollout.reset(env_key, env, config.num_envs)
-    obs_size, hidden = envs.timestep.obs[0].size, config.hidden_sizes
-    actor = units.init_actor(actor_key, (obs_size, *hidden))
-    inputs = obs_size + _dimensions(units)
-    first, second = (networks.init(key, (inputs, *hidden, 1)) for key in critic_keys)
-    params = Params(actor, (first, second), jnp.float32(math.log(config.initial_alpha)))
-
-    action = jax.eval_shape(policy.greedy, actor, envs.timestep)
-    buffer = replay.init(obs=envs.timestep.obs, action=action, capacity=config.capacity)
-    adam, _ = _optimiser(config).init(params)
-    boxes = tuple(_boxes.between(*_boxes.bounds(box)) for box in jax.tree.leaves(policy.spec))
-    state = State(
-        params, params.critics, (adam, _ActionBounds.of(boxes)), envs, buffer, jnp.int32(0)
+    envs = _shared.reset(env_key, env, config)
+    actor = _shared.init_actor("sac", actor_key, policy, envs.timestep.obs, config)
+    action = jax.tree.map(jnp.zeros_like, jax.eval_shape(policy.greedy, actor, envs.timestep))
+    inputs = _actor.normalized(actor, envs.timestep.obs), Units(policy).env_to_unit(action)
+    critic = _shared.critic_network(config, "relu")
+    first, second = (
+        _any_network.init("sac: the critic", critic, k, inputs, 1) for k in critic_keys
     )
+    params = Params(actor, (first, second), jnp.log(jnp.float32(config.initial_alpha)))
+
+    buffer = replay.init(obs=envs.timestep.obs, action=action, capacity=config.capacity)
+    optimiser = _optimiser(config).init(_shared.trainable(params))
+    if config.optimizer is None and not callable(config.learning_rate):
+        boxes = tuple(_boxes.between(*_boxes.bounds(box)) for box in jax.tree.leaves(policy.spec))
+        optimiser = (optimiser[0], _ActionBounds.of(boxes))
+    state = State(params, params.critics, optimiser, envs, buffer, jnp.int32(0))
     keys = random.split(warmup_key, config.warmup_length)
-    return lax.scan(lambda state, key: (_act(key, state, env, policy), None), state, keys)[0]
+    state, seen = lax.scan(lambda state, key: _act(key, state, env, policy), state, keys)
+    return _observe(state, seen, config)
 
 
 @mappable
@@ -199,14 +202,18 @@ def step(key: random.Key, state: State, env: Env, config: Config) -> tuple[State
 
     def act_and_learn(state: State, key: Any) -> tuple[State, Any]:
         act_key, learn_key = random.split(key)
-        state = _act(act_key, state, env, policy)
+        state, seen = _act(act_key, state, env, policy)
         keys = random.split(learn_key, config.gradient_steps)
-        return lax.scan(lambda state, key: _learn(key, state, policy, config), state, keys)
+        state, metrics = lax.scan(lambda state, k: _learn(k, state, policy, config), state, keys)
+        return state, (seen, metrics)
 
     keys = random.split(random.fold_in(key, state.updates), config.rollout_length)
-    state, per_step = lax.scan(act_and_learn, state, keys)
-    updates = state.updates + 1
-    metrics = Metrics(*update_metrics(config.steps_after(updates), state.envs, per_step))
+    state, (seen, per_step) = lax.scan(act_and_learn, state, keys)
+    state, updates = _observe(state, seen, config), state.updates + 1
+    metrics = Metrics(*_shared.update_metrics(config.steps_after(updates), state.envs, per_step))
+    # A NaN observation could lie in a large buffer for long before a batch holds it.
+    has_nan = jnp.stack([jnp.isnan(x).any() for x in jax.tree.leaves(seen[0])]).any()
+    metrics = metrics._replace(critic_loss=jnp.where(has_nan, jnp.nan, metrics.critic_loss))
     return state._replace(updates=updates), metrics
 
 
@@ -226,7 +233,7 @@ def evaluate(
     Returns:
         The undiscounted return of each episode, `[episodes]`.
     """
-    return evaluate_greedy(key, env, make_policy(env, config), state.params.actor, episodes)
+    return _shared.evaluate_greedy(key, env, make_policy(env, config), state.params.actor, episodes)
 
 
 def loss(
@@ -255,25 +262,29 @@ def loss(
     """
     now_key, next_key = random.split(key)
     alpha, units = jnp.exp(params.log_alpha), Units(policy)
-    inner = units.inner
+    inner, network = units.inner, _shared.critic_network(config, "relu")
 
-    def act(key: Any, actor: Any, critics: _Critics, obs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def q_values(critics: _Critics, obs: Any, action: Any) -> list[jax.Array]:
+        inputs = _actor.normalized(params.actor, obs), action
+        return [_any_network.apply(network, critic, inputs, None)[0][:, 0] for critic in critics]
+
+    def act(key: Any, actor: Any, critics: _Critics, obs: Any) -> tuple[jax.Array, jax.Array]:
         action, log_prob = inner.head.sample_and_log_prob(key, inner.params(actor, obs, None))
-        values = _values(lax.stop_gradient(critics), obs, to_unit(inner.spec, action))
+        values = q_values(lax.stop_gradient(critics), obs, to_unit(inner.spec, action))
         # In other units, the entropy bonus would be a reward or a penalty for staying alive.
         return log_prob + log_volume(inner.spec), jnp.minimum(*values)
 
     fixed_actor = lax.stop_gradient(params.actor)
     next_log_prob, next_q = act(next_key, fixed_actor, target_critics, batch.next_obs)
     targets = losses.sac_target(
-        rewards=config.reward_scale * batch.reward,
+        rewards=config.reward_scale * _actor.scaled_rewards(params.actor, batch.reward),
         next_q=next_q,
         next_log_prob=next_log_prob,
         terminated=batch.terminated,
         gamma=batch.discount,
         alpha=alpha,
     )
-    first, second = _values(params.critics, batch.obs, units.env_to_unit(batch.action))
+    first, second = q_values(params.critics, batch.obs, units.env_to_unit(batch.action))
     critic_loss = (losses.sac_critic(first, targets) + losses.sac_critic(second, targets)).mean()
 
     log_prob, q = act(now_key, params.actor, params.critics, batch.obs)
@@ -284,7 +295,7 @@ def loss(
     return critic_loss + actor_loss + alpha_loss, (critic_loss, actor_loss, entropy, alpha)
 
 
-def _act(key: random.Key, state: State, env: Env, policy: Policy) -> State:
+def _act(key: random.Key, state: State, env: Env, policy: Policy) -> tuple[State, Any]:
     action_key, env_key = random.split(key)
     obs, units = state.envs.timestep.obs, Units(policy)
     params = units.inner.params(state.params.actor, obs, None)
@@ -300,7 +311,13 @@ def _act(key: random.Key, state: State, env: Env, policy: Policy) -> State:
         truncated=after.truncated,
         final_obs=after.final_obs,
     )
-    return state._replace(envs=envs, buffer=buffer)
+    seen = obs, after.reward, jnp.logical_or(after.terminated, after.truncated)
+    return state._replace(envs=envs, buffer=buffer), seen
+
+
+def _observe(state: State, seen: tuple[Any, jax.Array, jax.Array], config: Config) -> State:
+    actor, envs = _shared.observe(state.params.actor, state.envs, *seen, config.gamma)
+    return state._replace(params=state.params._replace(actor=actor), envs=envs)
 
 
 def _learn(key: random.Key, state: State, policy: Policy, config: Config) -> tuple[State, Any]:
@@ -310,16 +327,12 @@ def _learn(key: random.Key, state: State, policy: Policy, config: Config) -> tup
     gradients, metrics = jax.grad(loss, has_aux=True)(
         state.params, loss_key, state.target_critics, batch, policy, config
     )
-    updates, optimiser = _optimiser(config).update(gradients, state.optimiser)
-    params = optax.apply_updates(state.params, updates)
+    gradients = _shared.trainable(gradients)
+    params, optimiser = _shared.descend(
+        _optimiser(config), state.params, gradients, state.optimiser
+    )
     targets = optax.incremental_update(params.critics, state.target_critics, config.tau)
     return state._replace(params=params, target_critics=targets, optimiser=optimiser), metrics
-
-
-def _values(critics: _Critics, obs: jax.Array, action: Any) -> list[jax.Array]:
-    parts = [obs.reshape(len(obs), -1), *jax.tree.leaves(action)]
-    inputs = jnp.concatenate(parts, axis=1, dtype=jnp.float32)
-    return [networks.apply(critic, inputs, activation=jax.nn.relu)[:, 0] for critic in critics]
 
 
 def _dimensions(units: Units) -> int:
@@ -327,4 +340,6 @@ def _dimensions(units: Units) -> int:
 
 
 def _optimiser(config: Config) -> optax.GradientTransformation:
+    if config.optimizer is not None:
+        return _shared.own_optimizer("sac", config, config.learning_rate)
     return optax.flatten(optax.adam(config.learning_rate))  # One vector makes fewer kernels.

@@ -1,0 +1,155 @@
+"""A multilayer perceptron, as a list of layers."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from policysample import random
+from policysample.agents._limits import as_sizes, errors_prefixed
+
+Activation = Callable[[jax.Array], jax.Array]
+_ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "silu")
+
+
+class Layer(NamedTuple):
+    """One dense layer.
+
+    Attributes:
+        weights: the weight matrix, `[inputs, outputs]`.
+        bias: the bias, `[outputs]`.
+    """
+
+    weights: jax.Array
+    bias: jax.Array
+
+
+def init(key: random.Key, sizes: Sequence[int], *, output_scale: float = 1.0) -> list[Layer]:
+    """Make a multilayer perceptron, with normal weights of variance `1 / inputs` and zero bias.
+
+    Args:
+        key: a JAX key or a `Stream`.
+        sizes: the number of inputs, the width of each hidden layer, and the number of outputs.
+        output_scale: a factor for the last layer's weights.
+
+    Returns:
+        A list of `len(sizes) - 1` float32 layers.
+
+    Examples:
+        >>> layers = ps.agents.networks.init(jax.random.key(0), [4, 8, 2])
+        >>> [layer.weights.shape for layer in layers]
+        [(4, 8), (8, 2)]
+    """
+    shapes = list(itertools.pairwise(sizes))
+    noise = random.normal(key, sum(map(math.prod, shapes)))
+    layers = []
+    for i, (inputs, outputs) in enumerate(shapes):
+        weights, noise = jnp.split(noise, [inputs * outputs])
+        scale = (output_scale if i == len(shapes) - 1 else 1) / math.sqrt(inputs)
+        bias = jnp.zeros(outputs, jnp.float32)
+        layers.append(Layer(scale * weights.reshape(inputs, outputs), bias))
+    return layers
+
+
+def apply(layers: Sequence[Layer], obs: Any, *, activation: Activation = jnp.tanh) -> jax.Array:
+    """Run a multilayer perceptron on a batch, at JAX's default matrix precision.
+
+    Args:
+        layers: the layers from `init`.
+        obs: a pytree of arrays `[B, ...]`, which are flattened, cast to float32 and joined.
+        activation: the function between layers. It is not applied after the last.
+
+    Returns:
+        The outputs, `[B, outputs]`.
+
+    Examples:
+        >>> layers = ps.agents.networks.init(jax.random.key(0), [4, 8, 2])
+        >>> ps.agents.networks.apply(layers, jnp.zeros((5, 2, 2))).shape
+        (5, 2)
+    """
+    x = joined(obs)
+    for i, (weights, bias) in enumerate(layers):
+        x = activation(x) if i else x
+        x = x @ weights + bias[None]
+    return x
+
+
+@dataclasses.dataclass(frozen=True)
+class Mlp:
+    """A multilayer perceptron, which flattens and joins the leaves of an observation.
+
+    Attributes:
+        hidden_sizes: the width of each hidden layer.
+        activation: "tanh", "relu", "elu", "gelu" or "silu", or a function.
+
+    Examples:
+        >>> mlp, obs = ps.agents.networks.Mlp((8,)), {"a": jnp.ones((5, 2, 2)), "b": jnp.ones(5)}
+        >>> jax.eval_shape(lambda key: mlp.apply(mlp.init(key, obs, 3), obs), jax.random.key(0))
+        ShapeDtypeStruct(shape=(5, 3), dtype=float32)
+    """
+
+    hidden_sizes: tuple[int, ...] = (64, 64)
+    activation: str | Activation = "tanh"
+
+    @errors_prefixed("networks.Mlp")
+    def __post_init__(self) -> None:
+        check_layers(self)
+
+    def init(
+        self, key: random.Key, obs: Any, outputs: int, *, output_scale: float = 1.0
+    ) -> list[Layer]:
+        """Make the parameters.
+
+        Args:
+            key: a JAX key or a `Stream`.
+            obs: an example batch: a pytree of arrays `[B, ...]`.
+            outputs: the number of outputs for each observation.
+            output_scale: a factor for the last layer's weights.
+
+        Returns:
+            The layers.
+        """
+        return init(key, (width(obs), *self.hidden_sizes, outputs), output_scale=output_scale)
+
+    def apply(self, params: Sequence[Layer], obs: Any) -> jax.Array:
+        """Run the network on a batch.
+
+        Args:
+            params: the layers from `init`.
+            obs: a pytree of arrays `[B, ...]`.
+
+        Returns:
+            The outputs, `[B, outputs]`.
+        """
+        return apply(params, obs, activation=activation_of(self))
+
+
+def joined(obs: Any) -> jax.Array:
+    """All the numbers of each observation, as float32 `[B, width]`."""
+    rows = [x.reshape(len(x), math.prod(x.shape[1:])) for x in jax.tree.leaves(obs)]
+    return jnp.concatenate([x.astype(jnp.float32) for x in rows], axis=1)
+
+
+def width(obs: Any) -> int:
+    """How many numbers each observation of a batch holds."""
+    return sum(math.prod(x.shape[1:]) for x in jax.tree.leaves(obs))
+
+
+def activation_of(network: Any) -> Activation:
+    """The function that a built-in network's `activation` stands for."""
+    name = network.activation
+    return name if callable(name) else getattr(jax.nn, name)
+
+
+def check_layers(network: Any) -> None:
+    """Check the two fields that every built-in network has."""
+    object.__setattr__(network, "hidden_sizes", as_sizes("hidden_sizes", network.hidden_sizes))
+    if not (callable(network.activation) or network.activation in _ACTIVATIONS):
+        raise ValueError(
+            f"activation must be a function or one of {', '.join(_ACTIVATIONS)}, "
+            f"got {network.activation!r}"
+        )
