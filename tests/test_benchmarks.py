@@ -17,6 +17,7 @@ from benchmarks import (
     normalising,
     sampling,
     scoring,
+    wrong_answers,
 )
 from tests.support import assert_close, quick_jit
 
@@ -70,3 +71,10 @@ def test_the_device_check_runs_to_its_end(tmp_path):
     rows = json.loads((tmp_path / "benchmark.json").read_text())["rows"]
     assert {row["work"] for row in rows} == {case.work for case in command.SUITES["gpu"]}
     assert json.loads((tmp_path / "check.json").read_text())["benchmark"]["status"] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("row", wrong_answers.ROWS, ids=lambda row: row.case)
+def test_we_are_right_where_the_readme_says_so(row):
+    draws = "bfloat16" in row.case  # About 450 of that class are expected: 4 standard errors.
+    assert float(row.ours()) == pytest.approx(row.right, rel=0.19 if draws else 1e-4, abs=0)
