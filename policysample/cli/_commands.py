@@ -11,8 +11,9 @@ from policysample.cli import _settings
 def train(options: argparse.Namespace) -> None:
     """`policysample train`."""
     config_type = getattr(agents, options.agent).Config
-    settings = _settings.read(options.agent, config_type, options.set)
-    flags = _given(options, "num_envs", "head", "network", "seed", "seeds")
+    network = [("network", options.network)] if options.network else []
+    settings = _settings.read(options.agent, config_type, [*options.set, *network])
+    flags = _given(options, "num_envs", "head", "seed", "seeds")
     steps = {} if options.steps is None else {"total_steps": options.steps}
     run = agents.train(
         options.agent,

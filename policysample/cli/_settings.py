@@ -1,23 +1,36 @@
 """The values of `--set` and `--sweep`, each read by the type of its field in the `Config`."""
 
 import contextlib
+import re
 import typing
 from collections.abc import Callable, Sequence
 from types import NoneType, UnionType
 from typing import Any
 
-from policysample.agents import RunError
+from policysample.agents import RunError, networks
 from policysample.cli._flags import whole_number
+
+_NETWORK_FIELDS = ("network", "critic_network")
 
 
 def read(agent: str, config: type, settings: Sequence[tuple[str, str]]) -> dict[str, Any]:
     """The value of each `(name, text)`. The last one of a name wins."""
-    fields = {name: _types(hint) for name, hint in typing.get_type_hints(config).items()}
-    fields = {name: types for name, types in fields.items() if set(types) - {NoneType}}
+    fields = _fields(config) | {name: [str] for name in (*_NETWORK_FIELDS, "optimizer")}
+    for network in (networks.Mlp, networks.Conv, networks.Gru):
+        for field in _NETWORK_FIELDS:
+            fields |= {f"{field}.{name}": types for name, types in _fields(network).items()}
     if unknown := [name for name, _ in settings if name not in fields]:
         choices = ", ".join(fields)
         raise RunError(f"--set: {agent} has no {unknown[0]!r} (choose from {choices})")
-    return {name: _value(name, fields[name], text) for name, text in settings}
+    values = {name: _value(name, fields[name], text) for name, text in settings}
+    for name in [name for name in values if "." in name]:
+        field, _, option = name.partition(".")
+        chosen = values.get(field, {})
+        if isinstance(chosen, str) and ":" in chosen:
+            raise RunError(f"--set: {name} is for the built-in networks, and not for {chosen}")
+        chosen = {"kind": chosen} if isinstance(chosen, str) else chosen
+        values[field] = chosen | {option: values.pop(name)}
+    return values
 
 
 def read_sweep(sweeps: Sequence[tuple[str, str]]) -> dict[str, list[float]]:
@@ -34,6 +47,11 @@ def read_sweep(sweeps: Sequence[tuple[str, str]]) -> dict[str, list[float]]:
                 f"them, got {name}={text!r}"
             ) from None
     return sweep
+
+
+def _fields(config: type) -> dict[str, list[Any]]:
+    fields = {name: _types(hint) for name, hint in typing.get_type_hints(config).items()}
+    return {name: types for name, types in fields.items() if set(types) - {NoneType}}
 
 
 def _types(hint: Any) -> list[Any]:
@@ -59,10 +77,17 @@ def _integers(text: str) -> tuple[int, ...]:
     return tuple(map(_integer, inside.strip().removesuffix(",").split(","))) if inside else ()
 
 
+def _triples(text: str) -> tuple[tuple[int, ...], ...]:
+    numbers = iter(_integers(re.sub(r"[][()]", "", text)))
+    return tuple(zip(numbers, numbers, numbers, strict=True))
+
+
 _READERS: dict[Any, tuple[str, Callable[[str], Any]]] = {
     int: ("a whole number below 2**31", _integer),
     float: ("a number", float),
     tuple[int, ...]: ("whole numbers below 2**31, with commas between them", _integers),
+    tuple[tuple[int, int, int], ...]: ("channels,size,stride for each layer", _triples),
+    str: ("a name", str),
     bool: ("True or False", lambda text: {"true": True, "false": False}[text.lower()]),
     NoneType: ("None", lambda text: {"none": None}[text.lower()]),
 }

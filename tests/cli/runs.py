@@ -19,6 +19,13 @@ RUNS = {
         *TINY,
     ],
 }
+EVERY_OPTION = [
+    *("train", "ppo", "tests.cli.own:Camera", "--num-envs", "2", "--steps", "96", *TINY),
+    *("--network", "gru", "--sweep", "learning_rate=1e-2,1e-3", "--tensorboard"),
+    *("--set", "network.size=3", "--set", "critic_network=conv", "--set", "minibatches=2"),
+    *("--set", "normalize_obs=true", "--set", "normalize_rewards=true"),
+    *("--set", "shared_log_std=true", "--set", "optimizer=tests.cli.own:optimizer"),
+]
 # As the stored PPO run goes on, so that one compiled program serves both.
 SHORT = [*RUNS["ppo"], "--steps", "192"]
 

@@ -140,10 +140,11 @@ def test_a_policy_takes_one_observation_or_many_with_masks_and_keys():
         ps.agents.load(VERSION_1 / "ppo", seed_index=1)
 
 
-@pytest.mark.parametrize("field", ["env", "head"])
+@pytest.mark.parametrize("field", ["env", "head", "network"])
 def test_a_file_never_decides_what_is_imported(field, capsys):
     Path(f"own_{field}.py").write_text(
-        "import policysample as ps\nenv, head = ps.envs.CartPole, ps.categorical"
+        "import policysample as ps\n"
+        "env, head, network = ps.envs.CartPole, ps.categorical, ps.agents.networks.Mlp((4,))"
     )
     name, path = f"own_{field}:{field}", Path("checkpoint.safetensors")
     about = checkpoint.metadata(VERSION_1 / "ppo" / path)
@@ -153,7 +154,7 @@ def test_a_file_never_decides_what_is_imported(field, capsys):
     with raises(RunError, f"its own {field}, {name}", f"name it again with `{field}`"):
         ps.agents.load(".")
     assert main(["eval", "."]) == main([*SHORT, "--out", ".", "--resume"]) == 1
-    assert f"name it again with --{field}" in capsys.readouterr().err
+    assert f"name it again with --{field}" in capsys.readouterr().err.splitlines()[0]
     assert f"own_{field}" not in sys.modules
     sys.path.pop(0)
     assert ps.agents.load(".", **{field: name}).act(np.zeros(4)) in (0, 1)

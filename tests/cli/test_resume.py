@@ -1,6 +1,7 @@
 """Runs that are stopped, and go on from their checkpoints."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -12,7 +13,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from policysample.cli import main
-from tests.cli.runs import RUNS, SHORT, VERSION_1, VERSION_2, contents, rows
+from tests.cli.runs import EVERY_OPTION, RUNS, SHORT, VERSION_1, VERSION_2, contents, rows
 from tests.support import assert_close, assert_equal
 
 # The command, in a process that is killed between an update's row of metrics and its checkpoint.
@@ -28,19 +29,23 @@ runpy.run_module("policysample", run_name="__main__")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "updates"),
-    [(SHORT, 3), ([*RUNS["sac"], "--steps", "640"], 50)],  # By then SAC's buffer has wrapped.
-    ids=["ppo", "sac"],
+    # By its 50th update, SAC's buffer has wrapped.
+    [(SHORT, 3), ([*RUNS["sac"], "--steps", "640"], 50), (EVERY_OPTION, 3)],
+    ids=["ppo", "sac", "every_option"],
 )
 def test_a_killed_run_ends_as_an_uninterrupted_one(flags, updates, compiles_once):
     killed = [*flags, "--out", "a b/killed", "--checkpoint-seconds", "0", "--resume"]
-    process = subprocess.run([sys.executable, "-c", KILLED, *killed, str(updates)])
+    members, again = (2, flags[-2:]) if flags is EVERY_OPTION else (1, [])
+    path = os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])
+    command = [sys.executable, "-c", KILLED, *killed, str(updates)]
+    process = subprocess.run(command, env=os.environ | {"PYTHONPATH": path})
     assert process.returncode == -signal.SIGKILL
     log = Path("a b/killed/metrics.csv")
-    assert len(rows(log.parent)) == updates + 1
-    assert main([*flags[:3], "--out", "a b/killed", "--resume"]) == 0
+    assert len(rows(log.parent)) == members * (updates + 1)
+    assert main([*flags[:3], *again, "--out", "a b/killed", "--resume"]) == 0
     assert main([*flags, "--out", "whole"]) == 0
     summary = json.loads(Path("a b/killed/summary.json").read_text())
-    assert summary["resumed_at_step"] == int(rows("whole")[updates - 1]["steps"])
+    assert summary["resumed_at_step"] == int(rows("whole")[members * updates - 1]["steps"])
     assert log.read_bytes() == Path("whole/metrics.csv").read_bytes()
     found, expected = (load_file(f"{out}/checkpoint.safetensors") for out in (log.parent, "whole"))
     assert found.keys() == expected.keys()

@@ -11,8 +11,10 @@ from gymnax.environments.classic_control import mountain_car
 import policysample as ps
 from policysample.agents import ppo
 from policysample.agents._runs import _folder, _plan, _programs
+from policysample.agents.networks import Conv, Gru
 from policysample.cli import _settings, main
 from policysample.cli._flags import parse
+from tests.cli import own
 from tests.cli.runs import RUNS, SHORT
 
 CARTPOLE = ["train", "ppo", "CartPole-v1"]
@@ -95,6 +97,18 @@ def test_the_default_sac_run_solves_pendulum():
         (["ppo", "CartPole-v1", "--sweep", "lam=0,1", "--set", "lam=1"], "both set and swept"),
         (["ppo", "CartPole-v1", "--sweep", "lam=0,1", "--seeds", "513"], "--seeds times the 2"),
         (["ppo", "CartPole-v1", "--sweep", f"clip={str([*range(65)])[1:-1]}"], "at most 64"),
+        (["sac", "Pendulum-v1", "--network", "gru"], "recurrent"),
+        (["ppo", "CartPole-v1", "--network", "conv"], "obs must hold an image"),
+        (["ppo", "CartPole-v1", "--network", "tests.cli.own:too_wide"], "(32, 2), got (32, 3)"),
+        (["ppo", "CartPole-v1", "--set", "critic_network=cnn"], "mlp or conv or gru or module"),
+        (["ppo", "CartPole-v1", "--set", "optimizer=adamw"], "optimizer must be module:name"),
+        (["ppo", "CartPole-v1", "--set", "network.size=8"], "'size'"),
+        (["ppo", "CartPole-v1", "--set", "network.convolutions=8,3"], "channels,size,stride"),
+        (
+            ["ppo", "CartPole-v1", "--network", "a:b", "--set", "network.size=8"],
+            "built-in networks",
+        ),
+        (["ppo", "CartPole-v1", "--sweep", "normalize_obs=0,1"], "normalize_obs cannot be swept"),
         (["ppo", "pgx:2048"], "pgx is missing; run: pip install 'policysample[pgx]'"),
     ],
 )
@@ -157,6 +171,29 @@ def test_a_setting_is_read_by_its_fields_type(setting, expected):
     options = parse([*CARTPOLE, "--set", setting])
     found = _settings.read("ppo", ppo.Config, options.set)[options.set[0][0]]
     assert repr(found) == repr(expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, Gru(size=5)),
+        ({"network": "mlp"}, None),
+        ({"network": "gru", "hidden_sizes": "7"}, Gru(size=5, hidden_sizes=(7,))),
+        ({"network.activation": "elu"}, Gru(size=5, activation="elu")),
+        (
+            {"network": "conv", "network.convolutions": "(8,3,1), (4,2,2)"},
+            Conv([[8, 3, 1], [4, 2, 2]]),
+        ),
+        ({"network": "tests.cli.own:Linear"}, own.Linear()),
+    ],
+)
+def test_a_named_network_keeps_what_is_not_set_of_its_preset(settings, expected, monkeypatch):
+    monkeypatch.setitem(_plan.PRESETS, ("ppo", "CartPole-v1"), {"network": Gru(size=5)})
+    given = _settings.read("ppo", ppo.Config, settings.items()) | {"env": "CartPole-v1"}
+    experiment = _plan.plan("ppo", given, None)
+    assert repr(experiment.config.network) == repr(expected)
+    stored = json.loads(json.dumps(experiment.stored))
+    _plan.require_same(stored, _plan.plan("ppo", given, stored))
 
 
 @pytest.mark.parametrize(

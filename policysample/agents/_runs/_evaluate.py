@@ -78,9 +78,13 @@ def watch(
     """
     experiment, _, state = _load.open_run(folder, **own)
     trained = _load.member(experiment, state, seed_index, sweep_index)
+    carry = None
 
     def act(timestep: envs.Timestep) -> Any:
-        return trained.act(timestep.obs, legal=timestep.legal)
+        nonlocal carry
+        chosen = trained.act(timestep.obs, legal=timestep.legal, carry=carry)
+        action, carry = chosen if trained.recurrent else (chosen, None)
+        return action
 
     with bad_input(), suite_errors(experiment.stored["env"]):
         key = random.stream(experiment.seed if seed is None else seed, 1)

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from policysample.agents import checkpoint
+from policysample.agents import checkpoint, networks
 from policysample.agents._runs import _folder, _names, _plan, _progress
 from policysample.agents._runs._errors import RunError, bad_input, require_extra, suite_errors
 from policysample.agents._runs._experiment import Experiment
@@ -15,7 +15,7 @@ from policysample.envs import Env
 from policysample.heads import Head
 
 # Acting needs none of these, so the user's own need not be named again.
-_FOR_TRAINING = ("critic_network", "optimizer", "learning_rate")
+_STAND_INS = {"critic_network": networks.Mlp(), "optimizer": None, "learning_rate": 0.0}
 
 
 def load(
@@ -65,13 +65,11 @@ def open_run(folder: str | os.PathLike[str], **own: Any) -> tuple[Experiment, in
     path = Path(folder).expanduser()
     path = path / _folder.CHECKPOINT if path.is_dir() else path
     saved, updates = _progress.describe(path)
-    config = {
-        name: stored
-        for name, stored in saved["config"].items()
-        if not (name in _FOR_TRAINING and _names.is_own(name, stored))
-    }
-    given = {name: value for name, value in own.items() if value is not None}
-    experiment = _plan.plan(saved["agent"], given, saved | {"config": config})
+    if unknown := sorted(own.keys() - {"env", "network", "head"}):
+        raise TypeError(f"unexpected argument {unknown[0]!r}; a run takes env, network and head")
+    given = {k: x for k, x in _STAND_INS.items() if _names.is_own(k, saved["config"].get(k))}
+    given |= {name: value for name, value in own.items() if value is not None}
+    experiment = _plan.plan(saved["agent"], given, saved)
     with bad_input(), suite_errors(experiment.stored["env"]):
         like = jax.eval_shape(experiment.mapped(experiment.module.init), experiment.inputs(0))
     bare = _only(like, params=_only(like.params, actor=like.params.actor))

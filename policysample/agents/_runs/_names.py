@@ -4,6 +4,7 @@ Only `from_caller` imports a module that is named. `from_file` knows the built-i
 file never decides what code is imported.
 """
 
+import contextlib
 import importlib
 import inspect
 import json
@@ -16,10 +17,11 @@ import jax
 import numpy as np
 
 from policysample import envs, heads
+from policysample.agents import networks
 from policysample.agents._runs._errors import SUITES, RunError, suite_errors
 
 HEADS = {name: x for name in heads.__all__ if inspect.ismodule(x := getattr(heads, name))}
-_NETWORKS: dict[str, Any] = {}
+_NETWORKS = {"mlp": networks.Mlp, "conv": networks.Conv, "gru": networks.Gru}
 # A member that tells such an object from a function that makes one.
 _MEMBERS = {"env": "step", "head": "from_output", "network": "apply", "critic_network": "apply"}
 _CODE = (*_MEMBERS, "optimizer", "learning_rate")
@@ -34,21 +36,43 @@ def from_caller(field: str, given: Any) -> tuple[Any, Any]:
         if field == "env":
             with suite_errors(given):
                 return given, envs.make(given)
-        given = _by_name(field, given)
+        given = _look_up(field, given, HEADS if field == "head" else {})
+    if isinstance(given, dict) and field.endswith("network"):
+        options = {name: x for name, x in given.items() if name != "kind"}
+        given = _look_up(field, given.get("kind"), _NETWORKS)(**options)
     return describe(field, given), given
 
 
 def from_file(field: str, stored: Any) -> Any:
     """The value to use for a stored setting, unless it was the user's own code."""
-    if isinstance(stored, dict):
-        options = {k: _tuples(x) for k, x in stored.items() if k != "kind"}
-        return _by_name(field, stored.get("kind"), **options)
-    if not is_own(field, stored):
-        return from_caller(field, stored)[1]
-    raise RunError(
-        f"the run used its own {field}, {stored}, and a file cannot import code; "
-        f"name it again with `{field}`"
-    )
+    if is_own(field, stored):
+        raise RunError(
+            f"the run used its own {field}, {stored}, and a file cannot import code; "
+            f"name it again with `{field}`"
+        )
+    return from_caller(field, stored)[1]
+
+
+def with_networks_spelled_out(given: dict[str, Any], earlier: dict[str, Any]) -> dict[str, Any]:
+    """Turn a built-in network's name, or some of its fields, into the dict that files hold.
+
+    A given `hidden_sizes` applies to it. Its other fields are those of the `earlier` one, from a
+    checkpoint or a preset, if that is of the same kind.
+    """
+    sizes = {name: given[name] for name in given.keys() & {"hidden_sizes"}}
+    spelled = dict(given)
+    for field in ("network", "critic_network"):
+        wanted, base = given.get(field, {}), describe(field, earlier.get(field))
+        wanted = {"kind": wanted} if isinstance(wanted, str) and ":" not in wanted else wanted
+        base = base if isinstance(base, dict) else {}
+        if not isinstance(wanted, dict) or not (wanted or base):
+            continue
+        kind = wanted.get("kind", base.get("kind", "mlp"))
+        base = base if base.get("kind") == kind else {}
+        # The agent's default is its own MLP, with the activation that suits it.
+        is_default = field == "network" and wanted == {"kind": "mlp"} and not base
+        spelled[field] = None if is_default else {"kind": kind} | base | sizes | wanted
+    return spelled
 
 
 def is_own(field: str, stored: Any) -> bool:
@@ -69,11 +93,11 @@ def describe(field: str, value: Any) -> Any:
             return name
     kinds = {network: kind for kind, network in _NETWORKS.items()}
     plain = {"kind": kinds[type(value)], **vars(value)} if type(value) in kinds else value
-    try:
-        return json.loads(json.dumps(plain, default=_number))
-    except TypeError:
-        # Without what differs between processes and machines.
-        return re.sub(r" at 0x[0-9a-fA-F]+| from '.*?'(?=>)", "", repr(value))
+    if field not in _MEMBERS or isinstance(plain, dict | None):
+        with contextlib.suppress(TypeError):
+            return json.loads(json.dumps(plain, default=_number))
+    # Without what differs between processes and machines.
+    return re.sub(r" at 0x[0-9a-fA-F]+| from '.*?'(?=>)", "", repr(value))
 
 
 def _number(x: Any) -> Any:
@@ -82,15 +106,10 @@ def _number(x: Any) -> Any:
     return x.tolist()
 
 
-def _tuples(x: Any) -> Any:
-    return tuple(map(_tuples, x)) if isinstance(x, list) else x
-
-
-def _by_name(field: str, name: Any, **options: Any) -> Any:
-    known = {"head": HEADS, "network": _NETWORKS, "critic_network": _NETWORKS}.get(field, {})
+def _look_up(field: str, name: Any, known: dict[str, Any]) -> Any:
     if name not in known:
         raise RunError(f"{field} must be {' or '.join([*known, 'module:name'])}, got {name!r}")
-    return known[name] if field == "head" else known[name](**options)
+    return known[name]
 
 
 def _imported(field: str, text: str) -> Any:

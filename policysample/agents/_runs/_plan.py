@@ -30,13 +30,19 @@ def plan(agent: str, given: Mapping[str, Any], saved: Mapping[str, Any] | None) 
         choices = f"choose from {', '.join(defaults)}"
         remedy = "upgrade policysample to open this run" if unknown[0] in earlier else choices
         raise RunError(f"{agent} has no {unknown[0]!r} ({remedy})")
-    settings = {name: _names.from_caller(name, x) for name, x in given.items()}
-    for name in earlier.keys() - given.keys():
-        settings[name] = earlier[name], _names.from_file(name, earlier[name])
-    env_name, env = settings.pop("env")
+    if "env" in given:
+        env_name, env = _names.from_caller("env", given.pop("env"))
+    else:
+        env_name, env = earlier["env"], _names.from_file("env", earlier["env"])
     envs.check(env)
-    rest = defaults if saved else defaults | PRESETS.get((agent, env_name), {})
-    settings = {name: settings.get(name) or _names.from_caller(name, rest[name]) for name in rest}
+    preset = {} if saved else PRESETS.get((agent, env_name), {})
+    given = preset | _names.with_networks_spelled_out(given, earlier or preset)
+    settings = {
+        name: (earlier[name], _names.from_file(name, earlier[name]))
+        if name in earlier and name not in given
+        else _names.from_caller(name, given.get(name, default))
+        for name, default in defaults.items()
+    }
 
     config = AGENTS[agent].Config(**{name: value for name, (_, value) in settings.items()})
     stored_config = {name: stored for name, (stored, _) in settings.items()}

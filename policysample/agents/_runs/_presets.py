@@ -1,4 +1,7 @@
-"""Settings for the tasks that an agent's defaults do not suit, by agent and environment name."""
+"""Settings for the tasks that an agent's defaults do not suit, by agent and environment name.
+
+A network is given as an object, such as `networks.Conv(hidden_sizes=(128,))`.
+"""
 
 from typing import Any
 

@@ -85,7 +85,7 @@ def train(
         callback: called after each update with its `Metrics`, as NumPy scalars, or as arrays over
             the seeds and swept values. An exception that it raises stops the run, which is saved.
         **settings: fields of the `Config`, such as `total_steps=100_000`. A head or a network may
-            also be given by name, or as `"module:name"`.
+            also be given by name, as `"module:name"`, or like `{"kind": "gru", "size": 32}`.
 
     Returns:
         The finished `Run`.

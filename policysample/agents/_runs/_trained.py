@@ -25,6 +25,11 @@ class TrainedPolicy:
         self._obs = jax.eval_shape(env.reset, random.stream(0))[1].obs
         self._choose = jax.jit(self._on_batch, static_argnums=0)
 
+    @property
+    def recurrent(self) -> bool:
+        """Whether `act` takes and returns a carry."""
+        return hasattr(self.policy.network, "initial_carry")
+
     def act(
         self, obs: Any, *, legal: Any = None, key: random.Key | None = None, carry: Any = None
     ) -> Any:
@@ -34,7 +39,8 @@ class TrainedPolicy:
             obs: an observation as the environment gives it, or a batch of them, `[B, ...]`.
             legal: the mask of legal actions as in `Timestep.legal`, batched if `obs` is.
             key: a JAX key or a `Stream` to sample with. None takes the most likely action.
-            carry: for a recurrent policy, what the previous call returned. None starts an episode.
+            carry: for a recurrent policy, what the previous call returned. None starts an episode,
+                as do the rows of `policy.initial_carry(B)`.
 
         Returns:
             The action, or `(action, carry)` from a recurrent policy. Outside `jit`, actions are
@@ -43,10 +49,12 @@ class TrainedPolicy:
         Raises:
             ValueError: if `obs` has another structure or shape than the environment's.
         """
+        if carry is not None and not self.recurrent:
+            raise TypeError("act: the network is not recurrent, so it takes no carry")
         obs, is_batch = self._read(obs)
         legal = jax.tree.map(_array, legal, is_leaf=_is_mask)
-        action, _ = self._choose(is_batch, self.actor, obs, legal, key, carry)
-        return jax.device_get(action)
+        action, carry = self._choose(is_batch, self.actor, obs, legal, key, carry)
+        return (jax.device_get(action), carry) if self.recurrent else jax.device_get(action)
 
     def _read(self, obs: Any) -> tuple[Any, bool]:
         """`obs` as arrays, and whether it is a batch."""
@@ -71,7 +79,9 @@ class TrainedPolicy:
         legal = jax.tree.map(lambda x: x != 0, legal)  # gymnasium's masks are int8.
         if not is_batch:
             obs, legal, carry = jax.tree.map(lambda x: x[None], (obs, legal, carry))
-        params = self.policy.params(actor, obs, legal)
+        if carry is None:
+            carry = self.policy.initial_carry(len(jax.tree.leaves(obs)[0]))
+        params, carry = self.policy.step(actor, obs, legal, carry)
         head = self.policy.head
         chosen = head.mode(params) if key is None else head.sample(key, params), carry
         return chosen if is_batch else jax.tree.map(lambda x: x[0], chosen)
