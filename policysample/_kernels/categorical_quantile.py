@@ -17,7 +17,7 @@ from policysample._core.sharding import with_whole_rows
 from policysample._core.types import Array
 from policysample._kernels.backend import by_backend, computed_once
 from policysample._kernels.indexing import take_classes
-from policysample._kernels.rows import row_nanmax
+from policysample._kernels.rows import MOST_COLUMNS, row_nanmax
 from policysample._kernels.softmax import class_weights
 from policysample._kernels.sum_tree import find_mass, find_mass_by_halving, find_share
 from policysample._kernels.unrolling import pairwise
@@ -55,6 +55,8 @@ def categorical_quantile(logits: Array, uniforms: Array) -> Array:
 
 def _on_a_cpu(logits: Array, largest: Array, uniforms: Array) -> Array:
     weigh = functools.partial(class_weights, largest=largest)
+    if logits.shape[-1] <= MOST_COLUMNS:
+        return _search_by_strides(logits, weigh, uniforms, MOST_COLUMNS)[0]
     if logits.shape[-1] < _FEW_GROUPS * _CPU_GROUP:
         weights = lax.optimization_barrier(weigh(logits))
         return _search_by_strides(weights, lambda x: x, uniforms, _FEW_GROUPS)[0]

@@ -21,6 +21,9 @@ from policysample._kernels.unrolling import across_columns
 
 # Slices of a long row that a CPU compares elementwise before it reduces them to their maximum.
 _FOLDS = 16
+# Up to this many classes, a CPU does better to take them as columns, vectorised over the batch.
+# At 80, XLA no longer makes one vector loop of a tree over them.
+MOST_COLUMNS = 64
 
 
 def as_columns_reference(*per_row: Array) -> list[Array]:
@@ -48,7 +51,7 @@ def row_nanmax(*rows: Array, of: Callable[..., Array] = upcast) -> Array:
 
 def _folded_nanmax(*rows: Array, of: Callable[..., Array]) -> Array:
     classes = rows[0].shape[-1]
-    width = 1 if classes <= 2 * _FOLDS else -(-classes // _FOLDS)
+    width = 1 if classes <= MOST_COLUMNS else -(-classes // _FOLDS)
     largest: Any = -jnp.inf
     for start in range(0, classes, width):
         start = min(start, classes - width)  # The last slice may overlap, which a maximum allows.

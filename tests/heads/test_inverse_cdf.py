@@ -13,7 +13,7 @@ from tests.support import SIGNIFICANCE, as_float64, assert_equal, inf, nan, norm
 
 KEY = ps.random.stream(3)
 # Both sides of the unrolled limit, whole and ragged groups, and several levels.
-CLASSES = [1, 2, 18, 32, 33, 64, 127, 128, 362, 50257]
+CLASSES = [1, 2, 18, 32, 64, 65, 127, 128, 362, 50257]
 
 
 def hard_rows(classes):
@@ -46,7 +46,7 @@ def test_the_uniform_lies_in_the_classes_interval(classes, dtype):
     assert_inverts(logits, as_float64(ps.random.uniform(KEY, (6, 2000))), actions.T)
 
 
-@pytest.mark.parametrize("classes", [4, 33, 362])
+@pytest.mark.parametrize("classes", [4, 65, 362])
 def test_no_uniform_draws_a_masked_class(classes):
     logits = np.where(normals(50, classes, seed=1) > 0, 3 * normals(50, classes), -inf)
     logits[:, [0, -1]], logits[:, 1] = -inf, 0

@@ -213,7 +213,7 @@ def of_an_agent(agent, env, **config):
 
 TINY = {"total_steps": 16, "hidden_sizes": (4,)}
 # Each of these lies beyond one more of the sizes at which a categorical kernel changes its form.
-CLASSES = (8, 20, 40, 1028, 131072)
+CLASSES = (8, 20, 72, 1028, 131072)
 CALLS = {
     "scores": Call(of_classes, CLASSES),
     "draws": Call(drawn_from_classes, CLASSES),
