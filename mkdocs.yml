@@ -19,6 +19,7 @@ plugins:
             show_root_full_path: false
             show_source: false
             separate_signature: true
+            extensions: [scripts/griffe_heads.py]
 nav:
   - index.md
   - heads.md

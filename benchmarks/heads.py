@@ -104,6 +104,16 @@ def _composite(key: jax.Array, params: Any) -> _Draw:
     return (move, aim), of_move + of_aim
 
 
+def _mixture(key: jax.Array, params: Any) -> _Draw:
+    first, second = jax.random.split(key)
+    mean, log_std = (jnp.stack(x, -2) for x in zip(*params.components, strict=True))
+    choice = jax.random.categorical(first, params.logits)[..., None, None]
+    chosen = (jnp.take_along_axis(x, choice, -2)[..., 0, :] for x in (mean, log_std))
+    action = lax.stop_gradient(_normal(second, ps.normal.Params(*chosen))[0])
+    logs = _log_density((action[..., None, :] - mean) / jnp.exp(log_std), log_std)
+    return action, jax.nn.logsumexp(jax.nn.log_softmax(params.logits) + logs, -1)
+
+
 def _of_class(x: np.ndarray, action: np.ndarray) -> np.ndarray:
     return special.log_softmax(x, -1)[np.arange(len(x)), action.astype(int)]
 
@@ -126,6 +136,11 @@ def _of_truncated(params: Any, action: np.ndarray) -> np.ndarray:
     return stats.truncnorm.logpdf(action, (-1 - mean) / std, (1 - mean) / std, mean, std).sum(-1)
 
 
+def _of_mixture(params: Any, action: np.ndarray) -> np.ndarray:
+    logs = np.stack([_of_normal(component, action) for component in params.components], -1)
+    return special.logsumexp(special.log_softmax(params.logits, -1) + logs, -1)
+
+
 WORKS = {
     "categorical": _Work(ps.categorical, _categorical, _of_class),
     "multi_categorical": _Work(
@@ -142,6 +157,7 @@ WORKS = {
     "multivariate_normal": _Work(ps.multivariate_normal, _multivariate_normal, _of_correlated),
     "beta": _Work(ps.beta, _beta, lambda p, a: stats.beta.logpdf(a, p.alpha, p.beta).sum(-1)),
     "truncated_normal": _Work(ps.truncated_normal, _truncated_normal, _of_truncated),
+    "mixture": _Work(ps.Mixture(ps.normal, 4), _mixture, _of_mixture),
     "composite": _Work(
         ps.Composite((ps.categorical, ps.tanh_normal)),
         _composite,

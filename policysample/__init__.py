@@ -24,6 +24,7 @@ from policysample._core.sharding import mappable
 from policysample.heads import (
     Composite,
     Head,
+    Mixture,
     bernoulli,
     beta,
     categorical,
@@ -44,6 +45,7 @@ __all__ = [
     "CheckError",
     "Composite",
     "Head",
+    "Mixture",
     "argmax",
     "bernoulli",
     "beta",

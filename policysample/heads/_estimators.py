@@ -80,7 +80,7 @@ def estimate_kl(
     options = {"shape": as_count("samples", samples, least=1), "offset": offset}
     raw = raw_actions(head)
     draws = raw.sample(key, p, **options)
-    first, second = _batch_shape(head, p), _batch_shape(head, q)
+    first, second = batch_shape(head, p), batch_shape(head, q)
     if first[len(first) - len(second) :] != second:
         raise value_error(
             f"q must have the batch axes of p, {first}, or the last of them, got {second}"
@@ -116,7 +116,8 @@ def log_prob_of_draws(head: Head, params: PyTree, draws: PyTree, actions: PyTree
     return jnp.where(same, raw.log_prob(params, draws), of_actions)
 
 
-def _batch_shape(head: Head, params: PyTree) -> Shape:
+def batch_shape(head: Head, params: PyTree) -> Shape:
+    """The batch axes of any head's parameters, which only its log-probabilities show."""
     return jax.eval_shape(lambda: head.log_prob(params, head.mode(params))).shape
 
 

@@ -36,6 +36,7 @@ TASKS = {
     "multivariate_normal": (tasks.Reach(), ps.multivariate_normal),
     "beta": (tasks.Reach(), ps.beta),
     "truncated_normal": (tasks.Reach(), ps.truncated_normal),
+    "mixture": (tasks.Reach(), ps.Mixture(ps.tanh_normal, 2)),
     "composite": (tasks.MoveAndAim(), None),
 }
 

@@ -209,6 +209,7 @@ def test_categorical_critics(count, dtype):
 
 
 def on_a_bound(params, actions, i):
+    params = params.components[0] if isinstance(params, ps.Mixture.Params) else params
     return hasattr(params, "low") and (as_float64(actions[i]) == [params.low, params.high]).any()
 
 
@@ -221,15 +222,13 @@ def test_heads(subject):
         action = subject.head.sample(key, p)
         value, pull_back = jax.vjp(log_prob, p)
         slopes = pull_back(jnp.ones_like(value))[0]
-        return action, value, slopes, subject.head.entropy(p), subject.head.kl(p, q)
+        return action, value, slopes, subject.closed_forms(p, q)
 
     flat = 0.4 * subject.flat(2, 6)
     flat[0, 5] = nan
     p, q = (jax.device_get(jax.jit(subject.params)(x)) for x in flat)
-    (action, log_prob, slopes, entropy, kl), p, q = on_h100(
-        everything, BFLOAT16, p, q, exact=(KEY,)
-    )
-    assert np.isnan([log_prob[5], entropy[5], kl[5]]).all()
+    (action, log_prob, slopes, closed), p, q = on_h100(everything, BFLOAT16, p, q, exact=(KEY,))
+    assert np.isnan([x[5] for x in (log_prob, *closed.values())]).all()
     in_numpy = functools.partial(
         jax.tree.map, lambda x: x if x.dtype == np.int32 else as_float64(x)
     )
@@ -241,9 +240,10 @@ def test_heads(subject):
     assert len(inside) >= 3
     for i in inside:
         params, taken = row(p, i), jax.tree.map(lambda x, i=i: x[i], in_numpy(action))
-        expected = subject.log_prob(params, taken), subject.entropy(params)
-        assert_close([log_prob[i], entropy[i]], expected, 1e-4)
-        assert_close(kl[i], subject.kl(params, row(q, i)), 1e-4)
+        assert_close(log_prob[i], subject.log_prob(params, taken), 1e-4)
+        if subject.kl:
+            assert_close(closed["entropy"][i], subject.entropy(params), 1e-4)
+            assert_close(closed["kl"][i], subject.kl(params, row(q, i)), 1e-4)
 
         # Along the first parameter, which is never a bound.
         (first, *rest), structure = jax.tree.flatten(params)

@@ -18,13 +18,14 @@ class Subject:
     """The reference functions take one row of float64 parameters.
 
     `to_uniform(params, actions, jitter)` maps right samples to independent uniforms `[S, D]`.
+    `entropy` and `kl` are None for a head with no closed forms.
     """
 
     head: Any
     size: Any
     log_prob: Callable
-    entropy: Callable
-    kl: Callable
+    entropy: Callable | None
+    kl: Callable | None
     to_uniform: Callable
     continuous: bool
     options: dict = dataclasses.field(default_factory=dict)
@@ -34,6 +35,9 @@ class Subject:
 
     def params(self, flat):
         return self.head.from_output(flat, self.size, **self.options)
+
+    def closed_forms(self, p, q):
+        return {"entropy": self.head.entropy(p), "kl": self.head.kl(p, q)} if self.kl else {}
 
 
 def row(params, index):
@@ -162,6 +166,20 @@ def _truncated(params):
     return stats.truncnorm((params.low - mean) / std, (params.high - mean) / std, mean, std)
 
 
+def _mixture_log_prob(params, action):
+    logs = np.stack([_squashed_log_prob(x, action) for x in params.components], -1)
+    return special.logsumexp(special.log_softmax(params.logits) + logs, -1)
+
+
+def _mixture_to_uniform(params, actions, _):
+    """The CDF of the first dimension, and that of the second given the first."""
+    raw, gaussians = _raw(params.components[0], actions), list(map(_gaussian, params.components))
+    cdfs, pdfs = np.array([(x.cdf(raw), x.pdf(raw)) for x in gaussians]).transpose(1, 3, 2, 0)
+    prior = special.softmax(params.logits)
+    second = (pdfs[0] * cdfs[1]) @ prior / (pdfs[0] @ prior)
+    return np.stack([cdfs[0] @ prior, second], -1)
+
+
 _BOUNDS = {"low": [-2.0, 0.0], "high": 6.0}
 
 SUBJECTS = {
@@ -208,4 +226,14 @@ SUBJECTS["composite"] = _joint(
     {"move": 2, "aim": (3,)},
     [categorical(2), SUBJECTS["normal"]],
     *[lambda tree: [tree["move"], tree["aim"][0]]] * 2,
+)
+SUBJECTS["mixture"] = Subject(
+    ps.Mixture(ps.tanh_normal, 2),
+    2,
+    log_prob=_mixture_log_prob,
+    entropy=None,
+    kl=None,
+    to_uniform=_mixture_to_uniform,
+    continuous=False,
+    options=_BOUNDS,
 )

@@ -31,11 +31,8 @@ def subject(request):
 
 def scores(subject, flat, other, action):
     head, params = subject.head, subject.params(flat)
-    return {
-        "log_prob": head.log_prob(params, action),
-        "entropy": head.entropy(params),
-        "kl": head.kl(params, subject.params(other)),
-    }
+    closed_forms = subject.closed_forms(params, subject.params(other))
+    return {"log_prob": head.log_prob(params, action), **closed_forms}
 
 
 def everything(subject, key, flat, other, shape=()):
@@ -48,7 +45,7 @@ def everything(subject, key, flat, other, shape=()):
         "sampled_log_prob": log_prob,
         "mode": head.mode(params),
         "params": (params, subject.params(other)),
-        "kl_to_itself": head.kl(params, params),
+        "kl_to_itself": subject.closed_forms(params, params).get("kl"),
         **scores(subject, flat, other, action),
     }
 
@@ -66,7 +63,9 @@ def inputs(subject, seed=0):
 
 
 def test_every_head_is_a_subject():
-    heads = {getattr(ps, name) for name in ps.__all__ if name not in ("Head", "Composite")}
+    heads = {
+        getattr(ps, name) for name in ps.__all__ if name not in ("Head", "Composite", "Mixture")
+    }
     assert {x for x in heads if isinstance(x, ps.Head)} <= {s.head for s in SUBJECTS.values()}
     assert all(isinstance(subject.head, ps.Head) for subject in SUBJECTS.values())
 
@@ -81,16 +80,18 @@ def test_agrees_with_scipy(subject):
     found = jax.device_get(compiled(subject)(KEY, flat, other))
     jax.tree.map(assert_equal, found["sample"], found["action"])
     assert found["log_prob"].shape == found["sampled_log_prob"].shape == SAMPLES + BATCH
-    assert (found["kl_to_itself"] >= 0).all()
-    assert_close(found["kl_to_itself"], np.zeros(BATCH))
+    if subject.kl:
+        assert (found["kl_to_itself"] >= 0).all()
+        assert_close(found["kl_to_itself"], np.zeros(BATCH))
     p, q = found["params"]
     for index in np.ndindex(BATCH):
         action = jax.tree.map(lambda x, i=index: np.asarray(x)[:, :, *i], found["action"])
         expected = subject.log_prob(row(p, index), action)
         assert_close(found["log_prob"][:, :, *index], expected, 1e-4)
         assert_close(found["sampled_log_prob"][:, :, *index], expected, 1e-4)
-        assert_close(found["entropy"][index], subject.entropy(row(p, index)), 1e-4)
-        assert_close(found["kl"][index], subject.kl(row(p, index), row(q, index)), 1e-5)
+        if subject.kl:
+            assert_close(found["entropy"][index], subject.entropy(row(p, index)), 1e-4)
+            assert_close(found["kl"][index], subject.kl(row(p, index), row(q, index)), 1e-5)
 
 
 @pytest.mark.slow
@@ -166,7 +167,8 @@ def test_x64_changes_no_draw_and_no_dtype(subject):
 def test_empty_batches_and_no_samples(subject, batch, samples):
     flat = subject.flat(batch)
     found = quick_jit(functools.partial(everything, subject, shape=samples))(KEY, flat, flat)
-    assert (found["log_prob"].shape, found["entropy"].shape) == ((samples, batch), (batch,))
+    assert found["log_prob"].shape == (samples, batch)
+    assert not subject.entropy or found["entropy"].shape == (batch,)
 
 
 def test_bad_arguments(subject):
@@ -179,8 +181,9 @@ def test_bad_arguments(subject):
         head.log_prob(params, jax.tree.map(lambda x: x[:, None], action))
     with raises(ValueError, ".from_output: flat must have a last axis"):
         subject.params(subject.flat(4)[:, 1:])
-    with raises(ValueError, ".kl: p and q"):
-        head.kl(params, zeros(subject.params, subject.flat(3)))
+    if subject.kl:
+        with raises(ValueError, ".kl: p and q"):
+            head.kl(params, zeros(subject.params, subject.flat(3)))
     with raises(ValueError, ".sample: offset must be at least 0"):
         head.sample(KEY, params, offset=-1)
     with raises(ValueError, ".sample: a draw of shape", "random words"):

@@ -149,3 +149,8 @@ def test_a_composite_declares_what_holds_for_its_parts():
     assert_close(quick_jit(masked)(legal), [0, -inf])
     with raises(TypeError, "legal['b'][0] must be None"):
         jax.eval_shape(masked, legal | {"b": [np.array([True])]})
+
+
+@pytest.mark.slow
+def test_the_manuals_head_passes_check_head():
+    ps.testing.check_head(laplace, 3)

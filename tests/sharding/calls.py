@@ -13,6 +13,7 @@ import policysample as ps
 from policysample import categorical, lazy, linalg, lm, logits, losses, random, returns, tf_compat
 from policysample._kernels.linalg import crossovers
 from policysample.agents import ppo, sac
+from tests.heads.laplace import Laplace, laplace
 from tests.heads.subjects import SUBJECTS
 from tests.support import normals
 
@@ -72,7 +73,7 @@ def of_a_head(subject, size=None):
         )
         action, log_prob = head.sample_and_log_prob(KEY, p)
         log_probs = log_prob, head.log_prob(q, head.sample(KEY, p, shape=2))
-        return action, log_probs, head.entropy(p), head.kl(p, q), head.mode(p)
+        return action, log_probs, subject.closed_forms(p, q), head.mode(p)
 
     return Call(call, (head.output_size(size),))
 
@@ -91,6 +92,17 @@ def of_hidden_states(x):
 def of_raw_actions(x):
     params = ps.tanh_normal.Params(x, jnp.zeros(x.shape[-1]), -2.0, 3.0)
     return ps.tanh_normal.squash(params, x), ps.tanh_normal.log_prob_raw(params, 2 * x)
+
+
+def of_estimates(x):
+    mixture, logits = ps.Mixture(laplace, 2), x[..., :2]
+    p, q = (mixture.from_output(y, 1) for y in (x, jnp.cos(x)))
+    return [
+        ps.heads.estimate_entropy(mixture, KEY, p, samples=2),
+        ps.heads.estimate_kl(mixture, KEY, p, q),
+        ps.heads.estimate_kl(laplace, KEY, p.components[0], Laplace(jnp.zeros(1), 1.0)),
+        laplace.entropy(Laplace(logits, 2.0)),
+    ]
 
 
 def positive_definite(x):
@@ -220,6 +232,7 @@ CALLS = {
     **{name: of_a_head(subject) for name, subject in SUBJECTS.items() if name != "categorical"},
     "wide multivariate_normal": of_a_head(SUBJECTS["multivariate_normal"], 25),
     "language models": Call(of_hidden_states, (3,)),
+    "estimates": Call(of_estimates, (6,)),
     "raw actions": Call(of_raw_actions, (3,)),
     "cholesky": of_matrices(factors, crossovers.CHOLESKY, 1, 8),
     "logdet": of_matrices(lambda a, _: (linalg.logdet(a), linalg.det(a)), crossovers.INVERSE, 2),

@@ -21,6 +21,7 @@ from tests.test_package import public_objects
 # These take functions, files, names or host iterators, and no batch of arrays.
 NOT_OF_ARRAYS = re.compile(
     r"tape\.|checkpoint\.|envs\.|\.(check_head|checked|forward_mode|mappable|output_size|prefetch)$"
+    r"|heads\.(define|traits_of)$"
 )
 QUICK = {("scores", 40), ("cholesky", 9), ("data", 4)}
 
@@ -71,14 +72,15 @@ def test_a_sharded_call_gives_one_devices_result(name, size):
 @pytest.mark.slow
 def test_the_table_leaves_no_function_out():
     members = [item for module in (ps, ps.agents) for item in public_objects(module)]
+    # By identity, since the heads' functions have equal code.
     wanted = {
-        inspect.unwrap(member).__code__: name
+        id(inspect.unwrap(member).__code__): name
         for name, member in members
         if inspect.isroutine(member) and not NOT_OF_ARRAYS.search(name)
     }
     assert len(wanted) > 100
     jax.clear_caches()  # A function that is not traced again is not seen.
-    sys.setprofile(lambda frame, *_: wanted.pop(frame.f_code, None))
+    sys.setprofile(lambda frame, *_: wanted.pop(id(frame.f_code), None))
     try:
         for call in CALLS.values():
             jax.eval_shape(call.f, rows_for(call, call.sizes[0])[0])

@@ -1,0 +1,306 @@
+"""A weighted mixture of several distributions of one head."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from policysample._core.arguments import as_count, as_logits, broadcast_to, check_same_shape
+from policysample._core.broadcasting import broadcast_like, where_rows
+from policysample._core.dtypes import upcast
+from policysample._core.errors import public, type_error, user_code, value_error
+from policysample._core.types import Array, ArrayLike, PyTree, ShapeLike
+from policysample.heads import categorical
+from policysample.heads._estimators import batch_shape, log_prob_of_draws, no_closed_form
+from policysample.heads._protocol import Head
+from policysample.heads._request import as_output
+from policysample.heads._traits import RawActions, Traits, initial_output, raw_actions, traits_of
+from policysample.ops import log_softmax
+from policysample.random import Key, as_stream, fold_in
+
+
+class MixtureParams(NamedTuple):
+    """The parameters of a mixture of `K` components, which `ps.Mixture.Params` names.
+
+    Attributes:
+        logits: the components' unnormalized log-weights, `[..., K]`, or `[K]` shared by all rows.
+        components: a tuple of `K` of the head's parameters, each with the batch axes `[...]`.
+    """
+
+    logits: ArrayLike
+    components: Sequence[PyTree]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Mixture:
+    """A `Head` that picks one of several distributions of another head, and draws from it.
+
+    The parameters are `Mixture.Params(logits, components)`: log-weights `[..., K]`, and a tuple of
+    `K` of the head's parameters. Actions, sizes, bounds and masks are the head's own. The choice is
+    `ps.categorical`'s draw with `fold_in(as_stream(key), 0)`, and the chosen component draws with
+    `fold_in(as_stream(key), 1)`.
+
+    A draw is not differentiable in the weights, so no gradient flows through it, and SAC refuses a
+    mixture. The entropy and the KL divergence have no closed form: use `ps.heads.estimate_entropy`
+    and `ps.heads.estimate_kl`. The work and the time to compile grow with `K`. A `Mixture` is
+    hashable, so it can be a static argument of `jax.jit`.
+
+    Args:
+        head: any head, such as `ps.normal` or a `ps.Composite`.
+        components: the number of components, `K`.
+
+    Raises:
+        TypeError: if `head` is not a `Head`.
+
+    Examples:
+        >>> left, right = ps.normal.Params([-3.0], 0.0), ps.normal.Params([3.0], 0.0)
+        >>> params = ps.Mixture.Params([0.0, 1.0], (left, right))
+        >>> print(ps.Mixture(ps.normal, 2).mode(params))
+        [3.]
+    """
+
+    Params: ClassVar = MixtureParams
+
+    head: Head
+    components: int
+
+    @public
+    def __init__(self, head: Head, components: int) -> None:
+        traits_of(head)
+        object.__setattr__(self, "head", head)
+        object.__setattr__(self, "components", as_count("components", components, least=1))
+
+    def __repr__(self) -> str:
+        name = getattr(self.head, "__name__", "").rpartition(".")[2] or self.head
+        return f"Mixture({name}, {self.components})"
+
+    @functools.cached_property
+    def traits(self) -> Traits:
+        """The head's bounds and masks, with no closed forms and no gradient through a draw."""
+        own = traits_of(self.head)
+        return dataclasses.replace(
+            own,
+            reparameterized=False,
+            has_entropy=False,
+            has_kl=False,
+            mask=own.mask and functools.partial(_mask, own.mask),
+            raw=own.raw and RawActions(self._sample_raw, self._to_action, self._log_prob_raw),
+            initial_output=self._initial_output,
+        )
+
+    @public
+    def sample(
+        self, key: Key, params: MixtureParams, *, shape: ShapeLike = (), offset: int | Array = 0
+    ) -> PyTree:
+        """Pick a component by its weight, and draw an action from it.
+
+        Args:
+            key: a JAX key or a `ps.random.Stream`.
+            params: the `Mixture.Params`, with batch axes `[...]`.
+            shape: the sample axes, which go before the batch axes. `()` is one draw for each row.
+            offset: the global index of the first row, if this batch is a shard of a larger one.
+
+        Returns:
+            The actions, `[*shape, ..., *event]`. A row with no component to pick gives NaN or -1.
+        """
+        return self._draw(self.head.sample, key, params, shape=shape, offset=offset)[1]
+
+    @public
+    def sample_and_log_prob(
+        self, key: Key, params: MixtureParams, *, shape: ShapeLike = (), offset: int | Array = 0
+    ) -> tuple[PyTree, Array]:
+        """Draw the same actions as `sample`, and compute their log-probabilities.
+
+        Those of `ps.tanh_normal` components are exact even where tanh saturates.
+
+        Args:
+            key: a JAX key or a `ps.random.Stream`.
+            params: the `Mixture.Params`, with batch axes `[...]`.
+            shape: the sample axes, which go before the batch axes. `()` is one draw for each row.
+            offset: the global index of the first row, if this batch is a shard of a larger one.
+
+        Returns:
+            The actions, and their log-probabilities, `[*shape, ...]`, in float32 or wider.
+        """
+        action = self.sample(key, params, shape=shape, offset=offset)
+        if (raw := self.traits.raw) is None:
+            return action, self.log_prob(params, action)
+        return action, raw.log_prob(params, raw.sample(key, params, shape=shape, offset=offset))
+
+    @public
+    def log_prob(self, params: MixtureParams, action: PyTree) -> Array:
+        """The log of the weighted sum of the components' probabilities of each action.
+
+        Args:
+            params: the `Mixture.Params`, with batch axes `[...]`.
+            action: the actions, `[*samples, ..., *event]`, with optional leading sample axes.
+
+        Returns:
+            The log-probabilities, `[*samples, ...]`, in float32 or wider. An action that no
+            component allows gives `-inf`, with a zero gradient.
+        """
+        return _mix(self._logits(params), _each(params, self.head.log_prob, action))
+
+    @public
+    def entropy(self, params: MixtureParams) -> Array:
+        """A mixture's entropy has no closed form, so use `ps.heads.estimate_entropy`.
+
+        Args:
+            params: the `Mixture.Params`.
+
+        Returns:
+            Nothing: it raises `NotImplementedError`.
+        """
+        return no_closed_form("entropy")()
+
+    @public
+    def kl(self, p: MixtureParams, q: MixtureParams) -> Array:
+        """The KL divergence of two mixtures has no closed form, so use `ps.heads.estimate_kl`.
+
+        Args:
+            p: the first mixtures' `Mixture.Params`.
+            q: the second mixtures' `Mixture.Params`.
+
+        Returns:
+            Nothing: it raises `NotImplementedError`.
+        """
+        return no_closed_form("kl")()
+
+    @public
+    def mode(self, params: MixtureParams) -> PyTree:
+        """The greedy action of the component with the largest weight.
+
+        Args:
+            params: the `Mixture.Params`, with batch axes `[...]`.
+
+        Returns:
+            The actions, `[..., *event]`.
+        """
+        return _select(categorical.mode(self._logits(params)), _each(params, self.head.mode))
+
+    @public
+    def output_size(self, size: Any) -> int:
+        """The number of network outputs that `from_output` takes.
+
+        Args:
+            size: the head's size.
+
+        Returns:
+            `K * (1 + head.output_size(size))`.
+        """
+        with user_code():
+            return self.components * (1 + self.head.output_size(size))
+
+    @public
+    def from_output(
+        self, flat: ArrayLike, size: Any, *, low: PyTree = None, high: PyTree = None
+    ) -> MixtureParams:
+        """Read a network's output as `K` log-weights, followed by each component's outputs.
+
+        Args:
+            flat: the network's output, `[..., output_size(size)]`.
+            size: the head's size.
+            low: the lower bounds of every component, or None for the head's default.
+            high: the upper bounds, in the same form.
+
+        Returns:
+            The `Mixture.Params`, with batch axes `[...]`.
+
+        Raises:
+            ValueError: if the last axis of `flat` is not `output_size(size)` long.
+            TypeError: if a bound is given and the head takes none.
+        """
+        bounds = {name: x for name, x in (("low", low), ("high", high)) if x is not None}
+        if bounds and not self.traits.takes_bounds:
+            raise type_error(f"{' and '.join(bounds)} must be None, since the head takes no bounds")
+        width, count = self.output_size(size), self.components
+        starts = count + (width // count - 1) * np.arange(count)
+        logits, *slices = jnp.split(as_output(flat, width), starts, -1)
+        with user_code():
+            return self.Params(
+                logits, tuple(self.head.from_output(x, size, **bounds) for x in slices)
+            )
+
+    def _logits(self, params: MixtureParams) -> Array:
+        """Validate the parameters, and return the logits of each row."""
+        count = self.components
+        if not isinstance(params, MixtureParams):
+            raise type_error(f"params must be a ps.Mixture.Params, got {type(params).__name__}")
+        # A head's own `Params` is a tuple too.
+        if type(params.components) not in (tuple, list) or len(params.components) != count:
+            raise type_error(f"components must be a tuple of {count} of the head's parameters")
+        logits = as_logits("logits", params.logits)
+        if logits.shape[-1] != count:
+            raise value_error(f"logits must have a last axis of {count}, got shape {logits.shape}")
+        batches = _each(params, functools.partial(batch_shape, self.head))
+        if len(set(batches)) > 1:
+            raise value_error(f"components must all have the same batch shape, got {batches}")
+        return broadcast_to("logits", upcast(logits), (*batches[0], count))
+
+    def _draw(
+        self, sample: Callable[..., PyTree], key: Key, params: MixtureParams, **options: Any
+    ) -> tuple[Array, PyTree]:
+        """Each choice, and its draw. Only one draw is kept, so all may use the same noise."""
+        first, second = (fold_in(as_stream(key), i) for i in range(2))
+        choice = categorical.sample(first, self._logits(params), **options)
+        draws = _each(params, functools.partial(sample, second, **options))
+        return choice, lax.stop_gradient(_select(choice, draws))
+
+    def _sample_raw(self, key: Key, params: MixtureParams, **options: Any) -> tuple[Array, PyTree]:
+        return self._draw(raw_actions(self.head).sample, key, params, **options)
+
+    def _to_action(self, params: MixtureParams, raw: tuple[Array, PyTree]) -> PyTree:
+        return _select(raw[0], _each(params, raw_actions(self.head).to_action, raw[1]))
+
+    def _log_prob_raw(self, params: MixtureParams, raw: tuple[Array, PyTree]) -> Array:
+        action = lax.stop_gradient(self._to_action(params, raw))
+        log_probs = _each(params, functools.partial(log_prob_of_draws, self.head), raw[1], action)
+        return _mix(self._logits(params), log_probs)
+
+    def _initial_output(self, size: Any, **bounds: Any) -> np.ndarray:
+        """Components that start equal get equal gradients, so each output is spread about zero."""
+        origin = initial_output(self.head, size, **bounds)
+        ranks = np.random.RandomState(0).rand(self.components, len(origin)).argsort(0)
+        spread = (2 * ranks + 1) / self.components - 1
+        return np.concatenate([np.zeros(self.components), *(origin + spread)], dtype=np.float32)
+
+
+def _each(params: MixtureParams, f: Callable[..., Any], *arguments: Any) -> list[Any]:
+    with user_code():
+        return [f(component, *arguments) for component in params.components]
+
+
+def _mask(mask: Callable[..., PyTree], params: MixtureParams, legal: PyTree) -> MixtureParams:
+    return params._replace(components=tuple(_each(params, mask, legal)))
+
+
+@jax.jit
+def _select(choice: Array, actions: list[PyTree]) -> PyTree:
+    """The action of each chosen component, or NaN or -1 where the choice is -1."""
+
+    def select(*each: Array) -> Array:
+        check_same_shape(**{f"the action of component {k}": x for k, x in enumerate(each)})
+        is_float = jnp.issubdtype(each[0].dtype, jnp.floating)
+        chosen = jnp.full_like(each[0], jnp.nan if is_float else -1)
+        for k, x in enumerate(each):
+            chosen = where_rows(choice == k, x, chosen)
+        return chosen
+
+    return jax.tree.map(select, *actions)
+
+
+@jax.jit
+def _mix(logits: Array, log_probs: list[Array]) -> Array:
+    """The logsumexp of log-weights plus log-probabilities, with no gradient at `-inf`."""
+    log_weights = jnp.unstack(log_softmax(logits), axis=-1)
+    terms = [broadcast_like(w, x) + x for w, x in zip(log_weights, log_probs, strict=True)]
+    largest = lax.stop_gradient(functools.reduce(jnp.maximum, terms))
+    impossible = largest == -jnp.inf
+    shift = jnp.where(jnp.isinf(largest), 0, largest)
+    total = functools.reduce(jnp.add, (jnp.exp(x - shift) for x in terms))
+    return jnp.where(impossible, -jnp.inf, shift + jnp.log(jnp.where(impossible, 1, total)))
