@@ -4,6 +4,7 @@ import dataclasses
 
 from benchmarks import (
     agents,
+    compat,
     critics,
     data,
     filtering,
@@ -90,6 +91,7 @@ SUITES: dict[str, list[Case]] = {
         ),
     ],
     "critics": [critics.case(name, 4096, bins) for name in critics.WORKS for bins in (51, 255)],
+    "compat": [*compat.cases(4096, 6), *compat.cases(256, 17)],
     "matrices": [
         matrices.case(work, batch, n)
         for work in matrices.WORKS

@@ -37,7 +37,7 @@ from policysample.heads import (
 from policysample.ops import argmax, gather, log_softmax, max
 
 if TYPE_CHECKING:
-    from policysample import tape, testing
+    from policysample import distrax_compat, tape, testing
 
 __version__ = "0.1.0"
 
@@ -51,6 +51,7 @@ __all__ = [
     "beta",
     "categorical",
     "checked",
+    "distrax_compat",
     "envs",
     "forward_mode",
     "gather",
@@ -80,6 +81,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     # These load on first use, since optax, matplotlib, jax.extend and chex are slow to import.
-    if name in ("agents", "plot", "tape", "testing"):
+    if name in ("agents", "distrax_compat", "plot", "tape", "testing"):
         return importlib.import_module(f"policysample.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -40,7 +40,10 @@ assert policysample.agents.ppo.train
 
 
 def documentation_gaps(name, member):
-    doc = inspect.cleandoc(member.__doc__ or "")
+    # A method may inherit its docstring, and a class may not.
+    doc = inspect.cleandoc(
+        (member.__doc__ if inspect.isclass(member) else inspect.getdoc(member)) or ""
+    )
     # A dataclass or a named tuple with no docstring is given its signature as one.
     if not doc or doc.startswith(f"{member.__name__}("):
         yield f"{name} has no docstring"

@@ -223,6 +223,23 @@ def of_an_agent(agent, env, **config):
     return Call(call, (16,), takes_a_batch=False)
 
 
+def of_distrax(x):
+    d, key = ps.distrax_compat, own_key(x)
+    gaussian = d.MultivariateNormalDiag(x, jnp.ones(x.shape[-1]))
+    bijector = d.Block(d.Chain([d.ScalarAffine(0.5, 2.0), d.Tanh()]), 1)
+    distributions = [
+        d.Softmax(x, 2.0),
+        d.EpsilonGreedy(x, 0.1),
+        d.Independent(d.Bernoulli(x), 1),
+        d.Uniform(-9.0, x),
+        d.Beta(2.0, jnp.exp(x)),
+        d.MultivariateNormalTri(x),
+        d.Transformed(gaussian, bijector),
+    ]
+    draws = [(p, *p.sample_and_log_prob(seed=key, sample_shape=2)) for p in distributions]
+    return [(y, log_prob, p.log_prob(y[0]), p.kl_divergence(p)) for p, y, log_prob in draws]
+
+
 TINY = {"total_steps": 16, "hidden_sizes": (4,)}
 # Each of these lies beyond one more of the sizes at which a categorical kernel changes its form.
 CLASSES = (8, 20, 72, 1028, 131072)
@@ -233,6 +250,7 @@ CALLS = {
     "wide multivariate_normal": of_a_head(SUBJECTS["multivariate_normal"], 25),
     "language models": Call(of_hidden_states, (3,)),
     "estimates": Call(of_estimates, (6,)),
+    "distrax": Call(of_distrax, (4,)),
     "raw actions": Call(of_raw_actions, (3,)),
     "cholesky": of_matrices(factors, crossovers.CHOLESKY, 1, 8),
     "logdet": of_matrices(lambda a, _: (linalg.logdet(a), linalg.det(a)), crossovers.INVERSE, 2),

@@ -1,0 +1,210 @@
+"""The elementwise bijectors, and those that are made of others."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from policysample._core.arguments import as_count, as_float
+from policysample._core.arithmetic import negative_abs, tanh
+from policysample._core.broadcasting import broadcast_like
+from policysample._core.dtypes import promote, round_to, upcast, upcast_half
+from policysample._core.errors import names_errors, public, value_error
+from policysample._core.types import Array, ArrayLike
+from policysample._kernels.elementwise import elementwise
+from policysample.distrax_compat._bijector import Bijector
+from policysample.distrax_compat._node import Node, aligned, check_kind, with_rank
+
+_Step = Callable[[ArrayLike], tuple[Array, Array]]
+
+
+class Tanh(Bijector):
+    """The elementwise `tanh`, whose log-determinant is exact even where it saturates.
+
+    The inverse takes -1 and 1 as half a rounding step inside, as `ps.tanh_normal.log_prob` does.
+    So an action that has rounded onto a bound has a finite log-probability and gradient.
+
+    Examples:
+        >>> print(f"{Tanh().inverse(1.0):.3f}")
+        9.011
+    """
+
+    _batched = ()
+
+    def __init__(self) -> None:
+        super().__init__(0)
+
+    @public
+    def forward_and_log_det(self, x: ArrayLike) -> tuple[Array, Array]:
+        x = as_float("x", x)
+        y, log_det = elementwise(lambda x: (tanh(x), _log_tanh_slope(x)), x)
+        return y.astype(x.dtype), log_det
+
+    @public
+    def inverse_and_log_det(self, y: ArrayLike) -> tuple[Array, Array]:
+        y = as_float("y", y)
+        log_half_step = math.log(jnp.finfo(y.dtype).eps / 4)
+
+        def log_gap(y: Array) -> Array:
+            return jnp.where(y == -1, log_half_step, jnp.log1p(jnp.where(y == -1, 0, y)))
+
+        below, above = log_gap(upcast(y)), log_gap(-upcast(y))
+        return 0.5 * (below - above), -(below + above)
+
+
+@jax.custom_jvp
+def _log_tanh_slope(x: Array) -> Array:
+    size = negative_abs(x)
+    return 2 * (math.log(2) + size - jnp.log1p(jnp.exp(2 * size)))
+
+
+_log_tanh_slope.defjvps(lambda tangent, _, x: -2 * tanh(x) * tangent)
+
+
+class ScalarAffine(Bijector):
+    """The elementwise `scale * x + shift`. The parameters broadcast with each other and with `x`.
+
+    Args:
+        shift: what is added.
+        scale: the factor, which may be negative but not 0. None means 1.
+        log_scale: the log of a positive factor, in place of `scale`.
+    """
+
+    _batched = ("shift", "scale", "log_scale")
+
+    @names_errors
+    def __init__(
+        self, shift: ArrayLike, scale: ArrayLike | None = None, log_scale: ArrayLike | None = None
+    ) -> None:
+        super().__init__(0, is_constant_jacobian=True)
+        shift = as_float("shift", shift)
+        if log_scale is None:
+            scale = as_float("scale", 1.0 if scale is None else scale)
+            self.shift, self.scale = aligned(shift=shift, scale=scale)
+            self.log_scale = jnp.log(jnp.abs(upcast_half(self.scale)))
+        elif scale is None:
+            log_scale = as_float("log_scale", log_scale)
+            self.shift, self.log_scale = aligned(shift=shift, log_scale=log_scale)
+            self.scale = jnp.exp(upcast_half(self.log_scale))
+        else:
+            raise value_error("give at most one of scale and log_scale, got both")
+
+    @public
+    def forward_and_log_det(self, x: ArrayLike) -> tuple[Array, Array]:
+        x = as_float("x", x)
+        dtype = jnp.result_type(x, self.shift, self.scale)
+        x, shift, scale, log_scale = self._beside("x", x)
+        y = scale * x + shift
+        return y.astype(dtype), broadcast_like(log_scale, y)
+
+    @public
+    def inverse_and_log_det(self, y: ArrayLike) -> tuple[Array, Array]:
+        y = as_float("y", y)
+        dtype = jnp.result_type(y, self.shift, self.scale)
+        y, shift, scale, log_scale = self._beside("y", y)
+        x = (y - shift) / scale
+        # Rounding must not take the image of [-1, 1] back outside it, where `Tanh` has no inverse.
+        low, high = (round_to(shift + sign * jnp.abs(scale), dtype) for sign in (-1, 1))
+        excess = jnp.where((low <= y) & (y <= high), x - jnp.clip(x, -1, 1), 0)
+        return x - lax.stop_gradient(excess), broadcast_like(-log_scale, x)
+
+    def _beside(self, name: str, x: Array) -> list[Array]:
+        given = {name: x, "shift": self.shift, "scale": self.scale}
+        arrays = aligned(**given)
+        return promote(*arrays, with_rank(self.log_scale, arrays[0].ndim))
+
+
+class Block(Bijector):
+    """A bijector that takes `ndims` more axes as one event, and sums its log-determinant over them.
+
+    Args:
+        bijector: the bijector to apply.
+        ndims: how many axes join its event.
+    """
+
+    _batched = ("bijector",)
+
+    @names_errors
+    def __init__(self, bijector: Bijector, ndims: int) -> None:
+        check_kind("bijector", bijector, Bijector)
+        self.bijector, self.ndims = bijector, as_count("ndims", ndims)
+        super().__init__(
+            bijector.event_ndims_in + self.ndims,
+            bijector.event_ndims_out + self.ndims,
+            bijector.is_constant_jacobian,
+            bijector.is_constant_log_det,
+        )
+
+    @property
+    def name(self) -> str:
+        return f"Block{self.bijector.name}"
+
+    @names_errors
+    def forward_and_log_det(self, x: ArrayLike) -> tuple[Array, Array]:
+        return self._summed(self.bijector.forward_and_log_det, "x", x, self.event_ndims_in)
+
+    @names_errors
+    def inverse_and_log_det(self, y: ArrayLike) -> tuple[Array, Array]:
+        return self._summed(self.bijector.inverse_and_log_det, "y", y, self.event_ndims_out)
+
+    def _summed(self, step: _Step, name: str, value: ArrayLike, ndims: int) -> tuple[Array, Array]:
+        x = as_float(name, value)
+        if x.ndim < ndims:
+            raise value_error(f"{name} must have at least {ndims} axes, got shape {x.shape}")
+        result, log_det = step(x)
+        return result, log_det.sum(tuple(range(-self.ndims, 0)))
+
+
+class Chain(Bijector):
+    """A composition of bijectors. As in mathematics, the last is applied first.
+
+    Args:
+        bijectors: one or more bijectors, each of which takes the events that the next one gives.
+
+    Examples:
+        >>> print(Chain([ScalarAffine(shift=3.0, scale=2.0), Tanh()]).forward(0.0))
+        3.0
+    """
+
+    _batched = ("bijectors",)
+
+    @names_errors
+    def __init__(self, bijectors: Sequence[Bijector]) -> None:
+        self.bijectors = list(bijectors)
+        if not self.bijectors:
+            raise value_error("bijectors must not be empty")
+        for bijector in self.bijectors:
+            check_kind("each of bijectors", bijector, Bijector)
+        for outer, inner in itertools.pairwise(self.bijectors):
+            if outer.event_ndims_in != inner.event_ndims_out:
+                raise value_error(
+                    f"{outer.name} takes events of {outer.event_ndims_in} axes, but {inner.name} "
+                    f"gives events of {inner.event_ndims_out}; Block adds axes"
+                )
+        super().__init__(
+            self.bijectors[-1].event_ndims_in,
+            self.bijectors[0].event_ndims_out,
+            all(bijector.is_constant_jacobian for bijector in self.bijectors),
+            all(bijector.is_constant_log_det for bijector in self.bijectors),
+        )
+        ndim = max((x.ndim for x in self._parameters_in() if not isinstance(x, Node)), default=0)
+        self.bijectors = self._with_parameters(lambda x: with_rank(x, ndim)).bijectors
+
+    @names_errors
+    def forward_and_log_det(self, x: ArrayLike) -> tuple[Array, Array]:
+        return _in_turn([bijector.forward_and_log_det for bijector in self.bijectors[::-1]], x)
+
+    @names_errors
+    def inverse_and_log_det(self, y: ArrayLike) -> tuple[Array, Array]:
+        return _in_turn([bijector.inverse_and_log_det for bijector in self.bijectors], y)
+
+
+def _in_turn(steps: list[_Step], value: ArrayLike) -> tuple[Array, Array]:
+    x, total = steps[0](value)
+    for step in steps[1:]:
+        x, log_det = step(x)
+        total = jnp.add(*aligned(total=total, log_det=log_det))
+    return x, total

@@ -1,0 +1,194 @@
+"""Gaussians over vectors."""
+
+import jax.numpy as jnp
+
+from policysample._core.arguments import as_float, as_square, common_shape
+from policysample._core.broadcasting import broadcast_like
+from policysample._core.dtypes import upcast
+from policysample._core.errors import names_errors, public, value_error
+from policysample._core.types import Array, ArrayLike, Shape
+from policysample.distrax_compat._distribution import Distribution, as_value
+from policysample.distrax_compat._independent import Product
+from policysample.distrax_compat._node import with_rank
+from policysample.distrax_compat._normal import Normal
+from policysample.heads import multivariate_normal
+from policysample.linalg import cholesky
+from policysample.random import Key
+
+
+class MultivariateNormalDiag(Product):
+    """A Gaussian over `D` numbers, with a diagonal covariance.
+
+    Args:
+        loc: the mean, `[..., D]`. None means zeros.
+        scale_diag: the standard deviations, `[..., D]` or shared `[D]`. None means ones.
+    """
+
+    _batched = ("_loc", "_scale_diag")
+    _ndims = 1
+
+    @names_errors
+    def __init__(self, loc: ArrayLike | None = None, scale_diag: ArrayLike | None = None) -> None:
+        mean = None if loc is None else _as_vectors("loc", loc)
+        if scale_diag is not None:
+            scale = _as_vectors("scale_diag", scale_diag)
+        elif mean is not None:
+            scale = jnp.ones(mean.shape[-1], mean.dtype)
+        else:
+            raise value_error("give loc or scale_diag, got neither")
+        mean = jnp.zeros(scale.shape[-1], scale.dtype) if mean is None else mean
+        ndim = len(common_shape(loc=mean.shape, scale_diag=scale.shape))
+        self._loc, self._scale_diag = with_rank(mean, ndim), with_rank(scale, ndim)
+
+    @property
+    def loc(self) -> Array:
+        """The mean, `batch_shape + (D,)`."""
+        return broadcast_like(self._loc, self._scale_diag)
+
+    @property
+    def scale_diag(self) -> Array:
+        """The standard deviations, `batch_shape + (D,)`."""
+        return broadcast_like(self._scale_diag, self._loc)
+
+    def covariance(self) -> Array:
+        """The covariance matrix.
+
+        Returns:
+            An array of shape `batch_shape + (D, D)`.
+        """
+        return self._triangular(True).covariance()
+
+    def _factors(self) -> Normal:
+        return Normal(self._loc, jnp.abs(self._scale_diag))
+
+    def _triangular(self, is_lower: bool) -> "MultivariateNormalTri":
+        scale = self._scale_diag[..., None]
+        identity = with_rank(jnp.eye(scale.shape[-2], dtype=scale.dtype), scale.ndim)
+        return MultivariateNormalTri(self._loc, scale * identity, is_lower)
+
+    def _kl_to(self, other: Distribution) -> Array:
+        if isinstance(other, MultivariateNormalTri):
+            return self._triangular(other.is_lower)._kl_to(other)
+        return super()._kl_to(other)
+
+
+class MultivariateNormalTri(Distribution):
+    """A Gaussian over `D` numbers, with the covariance `scale_tri @ scale_tri.mT`.
+
+    Args:
+        loc: the mean, `[..., D]`. None means zeros.
+        scale_tri: a triangular factor, `[..., D, D]` or shared `[D, D]`. None means the identity.
+        is_lower: whether the lower triangle is read, or the upper.
+    """
+
+    _batched = ("_loc", "_scale_tri")
+
+    @names_errors
+    def __init__(
+        self,
+        loc: ArrayLike | None = None,
+        scale_tri: ArrayLike | None = None,
+        is_lower: bool = True,
+    ) -> None:
+        mean = None if loc is None else _as_vectors("loc", loc)
+        if scale_tri is not None:
+            scale = as_square("scale_tri", scale_tri)
+        elif mean is not None:
+            scale = jnp.eye(mean.shape[-1], dtype=mean.dtype)
+        else:
+            raise value_error("give loc or scale_tri, got neither")
+        mean = jnp.zeros(scale.shape[-1], scale.dtype) if mean is None else mean
+        ndim = len(common_shape(**{"loc": mean.shape, "the rows of scale_tri": scale.shape[:-1]}))
+        self._loc, self._scale_tri = with_rank(mean, ndim), with_rank(scale, ndim + 1)
+        self._is_lower = bool(is_lower)
+
+    @property
+    def event_shape(self) -> Shape:
+        return self._loc.shape[-1:]
+
+    @property
+    def batch_shape(self) -> Shape:
+        return jnp.broadcast_shapes(self._loc.shape[:-1], self._scale_tri.shape[:-2])
+
+    @property
+    def loc(self) -> Array:
+        """The mean, `batch_shape + (D,)`."""
+        return broadcast_like(self._loc, self._scale_tri[..., 0])
+
+    @property
+    def scale_tri(self) -> Array:
+        """The factor, `batch_shape + (D, D)`, with zeros in the triangle that is not read."""
+        triangle = jnp.tril if self._is_lower else jnp.triu
+        return broadcast_like(triangle(self._scale_tri), self._loc[..., None])
+
+    @property
+    def is_lower(self) -> bool:
+        """Whether the factor is lower triangular."""
+        return self._is_lower
+
+    @public
+    def log_prob(self, value: ArrayLike) -> Array:
+        x = as_value(value, self.batch_shape + self.event_shape)
+        mean, lower = self._params()
+        mean = jnp.broadcast_to(upcast(mean), x.shape[x.ndim - self._loc.ndim :])
+        params = multivariate_normal.Params(mean, lower)
+        return multivariate_normal.log_prob(params, self._in_order(x))
+
+    def entropy(self) -> Array:
+        return multivariate_normal.entropy(self._params())
+
+    def mean(self) -> Array:
+        return self.loc
+
+    def median(self) -> Array:
+        return self.loc
+
+    def mode(self) -> Array:
+        return self.loc
+
+    def variance(self) -> Array:
+        return (upcast(self.scale_tri) ** 2).sum(-1)
+
+    def covariance(self) -> Array:
+        """The covariance matrix.
+
+        Returns:
+            An array of shape `batch_shape + (D, D)`.
+        """
+        scale = upcast(self.scale_tri)
+        return jnp.matmul(scale, scale.mT, precision="highest")
+
+    def _in_order(self, x: Array, axes: tuple[int, ...] = (-1,)) -> Array:
+        """The head takes a lower factor, which an upper one is with the dimensions reversed."""
+        return x if self._is_lower else jnp.flip(x, axes)
+
+    def _params(self) -> multivariate_normal.Params:
+        lower = self._in_order(self._scale_tri, (-2, -1))
+        return multivariate_normal.Params(self._in_order(self._loc), lower)
+
+    def _triangular(self, is_lower: bool) -> "MultivariateNormalTri":
+        """The same distribution, with a factor of this kind."""
+        if is_lower == self._is_lower:
+            return self
+        axes = () if is_lower else (-2, -1)
+        lower = cholesky(jnp.flip(self.covariance(), axes))
+        return MultivariateNormalTri(self._loc, jnp.flip(lower, axes), is_lower)
+
+    def _sample_n(self, key: Key, n: int) -> Array:
+        return self._in_order(multivariate_normal.sample(key, self._params(), shape=n))
+
+    def _sample_n_and_log_prob(self, key: Key, n: int) -> tuple[Array, Array]:
+        samples, log_prob = multivariate_normal.sample_and_log_prob(key, self._params(), shape=n)
+        return self._in_order(samples), log_prob
+
+    def _kl_to(self, other: Distribution) -> Array:
+        if not isinstance(other, MultivariateNormalDiag):
+            other = self._of_family(other, MultivariateNormalTri)
+        return multivariate_normal.kl(self._params(), other._triangular(self._is_lower)._params())
+
+
+def _as_vectors(name: str, value: ArrayLike) -> Array:
+    x = as_float(name, value)
+    if x.ndim == 0:
+        raise value_error(f"{name} must have shape [..., D], got a scalar")
+    return x

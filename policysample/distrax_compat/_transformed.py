@@ -1,0 +1,133 @@
+"""A distribution whose samples pass through a bijector."""
+
+import jax
+import jax.numpy as jnp
+
+from policysample._core.broadcasting import broadcast_like
+from policysample._core.checks import check
+from policysample._core.errors import names_errors, public, value_error
+from policysample._core.types import Array, ArrayLike, Shape
+from policysample.distrax_compat._bijector import Bijector
+from policysample.distrax_compat._distribution import Distribution, as_value
+from policysample.distrax_compat._node import Node, aligned, check_kind, joint_shape, with_rank
+from policysample.random import Key
+
+
+class Transformed(Distribution):
+    """The distribution of `bijector.forward(x)`, where `x` is drawn from `distribution`.
+
+    `sample_and_log_prob` works from `x`, so it is exact even where `Tanh` saturates. As in distrax,
+    `mean`, `mode` and `entropy` need an affine bijector. `kl_divergence` needs the same bijector on
+    both sides, and is NaN if their parameters differ.
+
+    Args:
+        distribution: the distribution before the map.
+        bijector: the map, whose events have as many axes as those of `distribution`.
+
+    Examples:
+        >>> from policysample import distrax_compat as distrax
+        >>> gaussian = distrax.MultivariateNormalDiag(jnp.full(2, 20.0), jnp.ones(2))
+        >>> policy = distrax.Transformed(gaussian, distrax.Block(distrax.Tanh(), 1))
+        >>> bool(jnp.isfinite(policy.log_prob(policy.sample(seed=0))))
+        True
+    """
+
+    _batched = ("_distribution", "_bijector")
+
+    @names_errors
+    def __init__(self, distribution: Distribution, bijector: Bijector) -> None:
+        check_kind("distribution", distribution, Distribution)
+        check_kind("bijector", bijector, Bijector)
+        batch, event = distribution.batch_shape, distribution.event_shape
+        if len(event) != bijector.event_ndims_in:
+            raise value_error(
+                f"{bijector.name} takes events of {bijector.event_ndims_in} axes, but "
+                f"{distribution.name} has the event shape {event}; Block and Independent add axes"
+            )
+        shapes = [x.shape for x in bijector._parameters_in() if not isinstance(x, Node)]
+        shape = joint_shape(distribution=batch + event, bijector=jnp.broadcast_shapes(*shapes))
+        if (wider := shape[: len(shape) - len(event)]) != batch:
+            # Each distribution in the bijector's batch must get noise of its own.
+            distribution = distribution._with_parameters(
+                lambda x: jnp.broadcast_to(x, wider + x.shape[len(batch) :])
+            )
+        self._distribution = distribution
+        self._bijector = bijector._with_parameters(lambda x: with_rank(x, len(shape)))
+
+    @property
+    def distribution(self) -> Distribution:
+        """The distribution before the map."""
+        return self._distribution
+
+    @property
+    def bijector(self) -> Bijector:
+        """The map."""
+        return self._bijector
+
+    @property
+    def event_shape(self) -> Shape:
+        return self._shapes()[1]
+
+    @property
+    def batch_shape(self) -> Shape:
+        return self._shapes()[0]
+
+    @public
+    def log_prob(self, value: ArrayLike) -> Array:
+        x, log_det = self._bijector.inverse_and_log_det(as_value(value, ()))
+        return _add(self._distribution.log_prob(x), log_det)
+
+    def entropy(self) -> Array:
+        self._require(self._bijector.is_constant_log_det, "entropy")
+        log_det = self._bijector.forward_log_det_jacobian(self._any_input())
+        return _add(self._distribution.entropy(), log_det)
+
+    def mean(self) -> Array:
+        self._require(self._bijector.is_constant_jacobian, "mean")
+        return self._bijector.forward(self._distribution.mean())
+
+    def mode(self) -> Array:
+        self._require(self._bijector.is_constant_log_det, "mode")
+        return self._bijector.forward(self._distribution.mode())
+
+    def _require(self, is_affine: bool, what: str) -> None:
+        if not is_affine:
+            raise self._lacks(f"{what}, because its bijector {self._bijector.name} is not affine")
+
+    def _any_input(self) -> Array:
+        return jnp.zeros(self._distribution.batch_shape + self._distribution.event_shape)
+
+    def _shapes(self) -> tuple[Shape, Shape]:
+        shape = jax.eval_shape(lambda: self._bijector.forward(self._any_input())).shape
+        ndim = len(shape) - self._bijector.event_ndims_out
+        return shape[:ndim], shape[ndim:]
+
+    def _sample_n(self, key: Key, n: int) -> Array:
+        return jax.vmap(self._bijector.forward)(self._distribution._sample_n(key, n))
+
+    def _sample_n_and_log_prob(self, key: Key, n: int) -> tuple[Array, Array]:
+        def transform(x: Array, log_prob: Array) -> tuple[Array, Array]:
+            y, log_det = self._bijector.forward_and_log_det(x)
+            return y, _add(log_prob, -log_det)
+
+        return jax.vmap(transform)(*self._distribution._sample_n_and_log_prob(key, n))
+
+    def _kl_to(self, other: Distribution) -> Array:
+        q = self._of_family(other, Transformed)
+        (ours, kind), (theirs, other_kind) = map(jax.tree.flatten, (self._bijector, q._bijector))
+        if kind != other_kind:  # type: ignore[operator]
+            raise self._lacks("kl_divergence to a distribution with another kind of bijector")
+        kl = self._distribution.kl_divergence(q._distribution)
+        # The parameters of a user's bijector may have any axes, so they count for every row.
+        is_known = not any(isinstance(x, Node) for x in self._bijector._parameters_in())
+        event_axes = tuple(range(-self._bijector.event_ndims_in, 0)) if is_known else None
+        differs = jnp.zeros_like(kl, bool)
+        for x, y in zip(ours, theirs, strict=True):
+            unequal = jnp.not_equal(*aligned(bijector=x, other=y))
+            differs |= broadcast_like(unequal.any(event_axes), kl)
+        check("the two bijectors have different parameters", lambda: differs)
+        return jnp.where(differs, jnp.nan, kl)
+
+
+def _add(x: Array, log_det: Array) -> Array:
+    return jnp.add(*aligned(distribution=x, bijector=log_det))
