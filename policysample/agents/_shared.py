@@ -13,7 +13,14 @@ from policysample.agents import _actor, _any_network, _statistics, networks, rol
 from policysample.agents._actor import Actor
 from policysample.agents._units import Units
 from policysample.agents.policy import Policy
-from policysample.envs import Env, Timestep
+from policysample.envs import Env, Timestep, check
+
+
+def action_spec(env: Env) -> Any:
+    """The environment's action space, or advice for one that is not ours, such as gymnasium's."""
+    if not hasattr(env, "action_spec"):
+        check(env)
+    return env.action_spec
 
 
 def reset(key: random.Key, env: Env, config: Any) -> rollout.Envs:

@@ -136,8 +136,9 @@ def make_policy(env: Env, config: Config) -> Policy:
     Raises:
         ValueError: if the head does not fit the action space.
     """
+    spec = _shared.action_spec(env)
     return for_actions(
-        env.action_spec, config.head, network=config.network, shared_log_std=config.shared_log_std
+        spec, config.head, network=config.network, shared_log_std=config.shared_log_std
     )
 
 

@@ -138,7 +138,7 @@ def make_policy(env: Env, config: Config) -> Policy:
         ValueError: if the actions are not continuous, or the head does not fit them or keep to
             their bounds.
     """
-    if not all(isinstance(spec, Box) for spec in jax.tree.leaves(env.action_spec)):
+    if not all(isinstance(spec, Box) for spec in jax.tree.leaves(_shared.action_spec(env))):
         raise ValueError(f"sac: the actions must be continuous, got {env.action_spec}; use ppo")
     policy = for_actions(
         env.action_spec, config.head, activation=jax.nn.relu, network=config.network

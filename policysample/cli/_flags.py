@@ -99,12 +99,13 @@ def _add_eval(commands: Any) -> list[argparse.Action]:
         "eval", help="evaluate a saved run", description=description, allow_abbrev=False
     )
     command.add_argument("folder", type=_folder, metavar="DIR", help="the run's folder")
+    many_or_one = command.add_mutually_exclusive_group()
     return [
-        _add_count(command, "--episodes", 1, MAX_ENVS, "for each seed (default: 100)"),
+        _add_count(many_or_one, "--episodes", 1, MAX_ENVS, "for each seed (default: 100)"),
         _add_count(command, "--seed", 0, 2**63, "decides the episodes (default: the run's seed)"),
         command.add_argument("--env", metavar="NAME", help="the run's own, as module:name"),
         *_add_parts(command),
-        command.add_argument(
+        many_or_one.add_argument(
             "--watch",
             type=lambda text: Path(text).expanduser(),
             metavar="FILE",

@@ -17,6 +17,7 @@ from tensorboardX.proto.event_pb2 import Event
 import policysample as ps
 from policysample.agents import RunError, checkpoint, ppo
 from policysample.cli import main
+from tests.cli import own
 from tests.cli.runs import SHORT, VERSION_1, VERSION_2, contents, rows
 from tests.support import assert_close, assert_equal, assert_trees_close, normals, raises
 
@@ -90,14 +91,22 @@ def test_a_wrong_argument_is_named_and_nothing_is_written(arguments, fragment):
     assert not any(Path().iterdir())
 
 
+@pytest.mark.parametrize("agent", [ppo, ps.agents.sac])
+def test_the_pure_functions_refuse_gymnasium_too(agent):
+    with raises(TypeError, "docs/gymnasium.md"):
+        agent.train(jax.random.key(0), gymnasium.make("Pendulum-v1"), agent.Config())
+
+
 @pytest.mark.slow
 def test_a_member_of_a_sweep_equals_its_single_run(capsys):
     sweeps = ["--sweep", "learning_rate=1e-2,1e-3", "--sweep", "gamma=0.99,0.5", "--seeds", "2"]
     assert main([*SHORT, *sweeps, "--tensorboard", "--out", "sweep"]) == 0
     table = [line.split() for line in capsys.readouterr().out.splitlines()]
     run = ps.agents.train("ppo", "CartPole-v1", seed=1, gamma=0.5, learning_rate=1e-2, **TINY)
-    own = [row for row in rows("sweep") if [*row.values()][-3:] == ["1", "0.01", "0.5"]]
-    assert_close([[float(row[x]) for row in own] for x in run.metrics._fields], run.metrics, 1e-4)
+    member = [row for row in rows("sweep") if [*row.values()][-3:] == ["1", "0.01", "0.5"]]
+    assert_close(
+        [[float(row[x]) for row in member] for x in run.metrics._fields], run.metrics, 1e-4
+    )
     loaded = ps.agents.load("sweep", seed_index=1, sweep_index=1)
     assert_trees_close(loaded.actor, run.state.params.actor, 1e-5)
 
@@ -174,6 +183,22 @@ def test_watching_saves_an_episode_and_leaves_the_run_alone(capsys):
     with Image.open("new/episode.gif") as gif:
         assert 1 < gif.n_frames <= float(capsys.readouterr().out.split()[1])
     assert contents("run") == before
+
+
+@pytest.mark.slow
+def test_observations_keep_their_dtypes_through_replay_and_a_checkpoint():
+    env, options = own.Camera(), {"out": "run", "network": "conv", "normalize_obs": True}
+    sizes = TINY | {"num_envs": 1, "warmup_steps": 8, "capacity": 64, "total_steps": 24}
+    state = ps.agents.train("sac", env, **options, **sizes).state
+    again = ps.agents.train("sac", env, out="run", resume=True).state
+    dtypes = [str(x.dtype) for x in jax.tree.leaves(again.buffer.obs)]
+    assert dtypes == ["uint8", "bfloat16", "bool", "int8"]
+    assert again.buffer.obs["image"].max() > 60
+    assert_trees_close(again, state, 0)
+    policy, obs = ps.agents.load("run", env=env), state.envs.timestep.obs
+    assert_close(policy.act(obs), policy.policy.greedy(state.params.actor, state.envs.timestep))
+    with raises(TypeError, "must hold uint8"):
+        policy.act(obs | {"image": obs["image"] / 255})
 
 
 class Glitch(ps.envs.Pendulum):

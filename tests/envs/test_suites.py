@@ -11,6 +11,7 @@ import pgx
 import pytest
 from gymnax.wrappers.purerl import FlattenObservationWrapper, GymnaxWrapper, LogWrapper
 from jax import lax
+from pgx.tic_tac_toe import TicTacToe
 
 import policysample as ps
 from policysample.agents import ppo, rollout
@@ -291,3 +292,57 @@ def test_environments_that_may_differ_are_unequal():
         changed,
     ]
     assert_equal([[x == y for x in envs] for y in envs], np.eye(len(envs), dtype=bool))
+
+
+def as_tree(obs):
+    return {"pixels": (obs != 0).astype(jnp.uint8), "more": (obs.astype(jnp.bfloat16), obs != 0)}
+
+
+class TreeGymnax(GymnaxWrapper):
+    def reset_env(self, *args):
+        obs, state = self._env.reset_env(*args)
+        return as_tree(obs), state
+
+    def step_env(self, *args):
+        obs, *rest = self._env.step_env(*args)
+        return as_tree(obs), *rest
+
+
+class TreeBrax(brax.envs.fast.Fast):
+    def reset(self, key):
+        return (state := super().reset(key)).replace(obs=as_tree(state.obs))
+
+    def step(self, state, action):
+        state = super().step(state.replace(obs=jnp.zeros(2)), action)
+        return state.replace(obs=as_tree(state.obs))
+
+
+class TreePgx(TicTacToe):
+    def observe(self, state, player_id=None):
+        return as_tree(super().observe(state, player_id))
+
+    def init(self, key):  # With this overridden, the adapter reads `state.observation` too.
+        return super().init(key)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ps.envs.Gymnax(TreeGymnax(gymnax.make("CartPole-v1")[0])),
+        lambda: ps.envs.Brax(TreeBrax()),
+        pytest.param(lambda: ps.envs.Pgx(TreePgx()), marks=pytest.mark.slow),
+    ],
+    ids=["gymnax", "brax", "pgx"],
+)
+def test_an_observation_may_be_a_pytree_of_any_dtypes(make):
+    env = make()
+    action = jnp.zeros(1) if isinstance(env, ps.envs.Brax) else 0
+    _, timestep = jax.eval_shape(lambda: env.step(KEY, env.reset(KEY)[0], action))
+    for obs in (timestep.obs, timestep.final_obs):
+        dtypes = jax.tree.map(lambda x: str(x.dtype), obs)
+        assert dtypes == {"pixels": "uint8", "more": ("bfloat16", "bool")}
+
+
+def test_a_suites_own_environment_is_sent_to_its_adapter():
+    with raises(TypeError, "wrap it in ps.envs.Gymnax"):
+        ps.envs.check(gymnax.make("CartPole-v1")[0])

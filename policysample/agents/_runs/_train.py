@@ -127,7 +127,8 @@ def train(
         else:
             # Only now, so that a run that cannot start replaces nothing.
             so_far = Progress(state, 0, [])
-            _folder.start(folder, lambda path: _progress.save(path, experiment, so_far))
+            with bad_input():  # The state may have a dtype that no checkpoint can hold.
+                _folder.start(folder, lambda path: _progress.save(path, experiment, so_far))
             if resume:
                 print(f"{folder} held no checkpoint, so the run starts afresh", file=sys.stderr)
         del state

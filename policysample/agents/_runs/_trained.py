@@ -48,6 +48,7 @@ class TrainedPolicy:
 
         Raises:
             ValueError: if `obs` has another structure or shape than the environment's.
+            TypeError: if it holds floats where the environment's holds integers.
         """
         if carry is not None and not self.recurrent:
             raise TypeError("act: the network is not recurrent, so it takes no carry")
@@ -70,6 +71,10 @@ class TrainedPolicy:
             raise ValueError(
                 f"{problem}, got {structure.unflatten([list(x.shape) for x in parts])}"
             )
+        for x, like in zip(parts, expected, strict=True):
+            # Pixels that were scaled to [0, 1] would become zeros.
+            if jnp.issubdtype(x.dtype, jnp.inexact) and not jnp.issubdtype(like.dtype, jnp.inexact):
+                raise TypeError(f"act: obs must hold {like.dtype} as in training, got {x.dtype}")
         return structure.unflatten(parts), bool(batch)
 
     def _on_batch(
