@@ -13,6 +13,7 @@ from policysample._core.arguments import as_count
 from policysample._core.errors import names_errors, user_code, value_error
 from policysample._core.files import replacing
 from policysample._core.types import PyTree
+from policysample.envs._adapter import import_suite
 from policysample.envs._brax import Brax
 from policysample.envs._pgx import Pgx
 from policysample.envs._protocol import Env, Timestep
@@ -90,7 +91,8 @@ def _play(key: Any, env: Any, act: Callable[..., Any], max_steps: int) -> tuple[
         step_key = random.fold_in(key, time)
         # `step` would reset a game before its deciding move could be seen.
         last = env._next(step_key, state[0], action)[0].final if isinstance(env, Pgx) else None
-        return *env.step(step_key, state, action), last
+        state, timestep = env.step(step_key, state, action)
+        return state, timestep, last
 
     state, timestep = jax.jit(env.reset)(key)
     states, timesteps = [state], [timestep]
@@ -105,16 +107,14 @@ def _play(key: Any, env: Any, act: Callable[..., Any], max_steps: int) -> tuple[
 
 
 def _write_html(path: Path, env: Any, states: Sequence[Any], _: object) -> None:
-    from brax.io import html
-
+    html = import_suite("brax.io.html")
     system = env.env.sys.tree_replace({"opt.timestep": env.env.dt})  # For playback in real time.
     page = html.render(system, [state[0].pipeline_state for state in states], "100vh", colab=False)
     path.write_text(page, encoding="utf-8")
 
 
 def _write_svg(path: Path, _env: object, states: Sequence[Any], _: object) -> None:
-    import pgx
-
+    pgx = import_suite("pgx")
     pgx.save_svg_animation([state[0] for state in states], path, frame_duration_seconds=0.8)
 
 

@@ -1,4 +1,4 @@
-"""A user's own code, which the tests name as `tests.cli.own:NAME`."""
+"""A user's own code, which the tests name as `tests.cli.own:NAME`. A stored run uses it."""
 
 import dataclasses
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from operator import itemgetter
 from pathlib import Path
 
 import gymnasium
@@ -147,6 +148,27 @@ def test_a_policy_takes_one_observation_or_many_with_masks_and_keys():
             policy.act(wrong)
     with raises(RunError, "`seed_index` must be from 0 to 0"):
         ps.agents.load(VERSION_1 / "ppo", seed_index=1)
+
+
+def test_a_recurrent_policy_takes_and_returns_its_carry():
+    policy = ps.agents.load(VERSION_2 / "every_option", sweep_index=1, env=own.Camera())
+    obs = jax.jit(jax.vmap(policy.env.observe))(normals(3, 3).clip(-1, 1))
+
+    @jax.jit
+    def as_in_training(obs):
+        inner, steps = policy.policy, jax.tree.map(lambda x: x[:, None], obs)
+        no_ends = np.zeros((3, 1), bool)
+        params = inner.unroll(policy.actor, steps, None, inner.initial_carry(1), no_ends)
+        return inner.head.mode(params)[:, 0]
+
+    actions, carry = [], None
+    for t in range(3):
+        action, carry = policy.act(jax.tree.map(itemgetter(t), jax.device_get(obs)), carry=carry)
+        actions.append(action)
+    assert_close(actions, as_in_training(obs))
+    fresh, carries = policy.act(obs)
+    assert carries.shape == (3, *carry.shape)
+    assert_equal(abs(fresh - actions)[:, 0] > 1e-5, [False, True, True])
 
 
 @pytest.mark.parametrize("field", ["env", "head", "network"])

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+import policysample as ps
 from policysample.cli import main
 from tests.cli.runs import EVERY_OPTION, RUNS, SHORT, VERSION_1, VERSION_2, contents, rows
 from tests.support import assert_close, assert_equal
@@ -75,6 +76,18 @@ def test_a_stored_run_opens_whole(stored, agent, capsys, compiles_once):
         old, new = (load_file(f"{x}/checkpoint.safetensors") for x in (stored / agent, folder))
         name, radius = "state/target_critics/0/0/weights", 2 if stored is VERSION_1 else 1
         assert_close(new[name], old[name] * [[1], [1], [1], [radius]], 0.01)
+
+
+@pytest.mark.slow
+def test_a_stored_run_with_every_option_opens_whole(compiles_once):
+    folder = shutil.copytree(VERSION_2 / "every_option", Path("run"))
+    summary, before = json.loads((folder / "summary.json").read_text()), contents(folder)
+    found = ps.agents.evaluate(folder, env="tests.cli.own:Camera")
+    assert_close(found["eval_returns"], summary["eval_returns"], 1e-3)
+    again = [*EVERY_OPTION[:3], *EVERY_OPTION[-2:], "--steps", "96"]
+    assert main([*again, "--out", "run", "--resume"]) == 0
+    assert contents(folder)["metrics.csv"].startswith(before["metrics.csv"])
+    assert rows(folder)[-1]["steps"] == "96"
 
 
 @pytest.mark.slow

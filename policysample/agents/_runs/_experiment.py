@@ -58,7 +58,7 @@ class Experiment:
         keys = [random.stream(member["seed"], subsequence) for member in self.members]
         if len(keys) == 1:
             return keys[0], {}
-        values = {name: np.float32([x[name] for x in self.members]) for name in self.sweep}
+        values = {name: np.array([x[name] for x in self.members], "f4") for name in self.sweep}
         return jax.tree.map(lambda *words: jnp.stack(words), *keys), values
 
     def mapped(self, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:

@@ -23,7 +23,7 @@ def plan(agent: str, given: Mapping[str, Any], saved: Mapping[str, Any] | None) 
     What it leaves out comes from the saved run if there is one, or else from the presets.
     """
     defaults, given = vars(AGENTS[agent].Config()), dict(given)
-    run = {"seed": 0, "seeds": 1, "sweep": {}}
+    run: dict[str, Any] = {"seed": 0, "seeds": 1, "sweep": {}}
     run = {name: given.pop(name, (saved or {}).get(name, x)) for name, x in run.items()}
     earlier = {"env": saved["env"], **saved["config"]} if saved else {}
     if unknown := sorted({*given, *earlier, *run["sweep"]} - {"env", *defaults}):
@@ -45,14 +45,13 @@ def plan(agent: str, given: Mapping[str, Any], saved: Mapping[str, Any] | None) 
     }
 
     config = AGENTS[agent].Config(**{name: value for name, (_, value) in settings.items()})
-    stored_config = {name: stored for name, (stored, _) in settings.items()}
     sweep = {name: _swept(config, name, values) for name, values in run["sweep"].items()}
     seed, seeds = as_count("seed", run["seed"]), as_count("seeds", run["seeds"], least=1)
     _check_size(seed, seeds, math.prod(map(len, sweep.values())), config.num_envs)
     stored = {"agent": agent, "env": env_name, "seed": seed, "seeds": seeds, "sweep": sweep}
+    stored["config"] = {name: described for name, (described, _) in settings.items()}
     # A sweep of one value is not mapped, so the config must hold it.
     config = dataclasses.replace(config, **{name: values[0] for name, values in sweep.items()})
-    stored |= {"config": stored_config}
     experiment = Experiment(agent, env, config, seed, seeds, sweep, stored)
     _check_head(experiment)
     return experiment

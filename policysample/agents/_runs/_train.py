@@ -16,8 +16,15 @@ import jax
 
 import policysample
 from policysample._core.arguments import as_count
-from policysample.agents._runs import _evaluate, _folder, _names, _plan, _programs, _progress
-from policysample.agents._runs import _tensorboard as tensorboard_files
+from policysample.agents._runs import (
+    _evaluate,
+    _folder,
+    _monitors,
+    _names,
+    _plan,
+    _programs,
+    _progress,
+)
 from policysample.agents._runs._errors import RunError, bad_input, require_extra
 from policysample.agents._runs._experiment import AGENTS, Experiment
 from policysample.agents._runs._progress import Progress
@@ -101,7 +108,9 @@ def train(
     require_extra("train", "filelock", "matplotlib", "safetensors", "tqdm")
     if tensorboard:
         require_extra("tensorboard", "tensorboardX")
-    _check(agent, config, resume and overwrite, devices, checkpoint_seconds, callback)
+    _check(agent, config, devices, checkpoint_seconds, callback)
+    if resume and overwrite:
+        raise RunError("pass `resume` or `overwrite`, but not both")
     if both := sorted(settings.keys() & (sweep or {})):
         raise RunError(f"{both[0]} is both set and swept")
     run = {"seed": seed, "seeds": seeds, "sweep": sweep}
@@ -118,9 +127,8 @@ def train(
             _folder.require_free(folder)
 
         started, inputs = time.perf_counter(), experiment.inputs(0)
-        compile_all = _programs.compile_all
         state, step, evaluate = signals.interruptible(
-            compile_all, experiment, devices, deterministic
+            _programs.compile_all, experiment, devices, deterministic
         )
         if resumes:
             so_far = _progress.load(path, state, step.out_info[1][0])
@@ -139,10 +147,10 @@ def train(
 
         ready = time.perf_counter()
         with contextlib.ExitStack() as stack:
-            listeners = [stack.enter_context(_bar(experiment, so_far.updates))] if progress else []
+            monitors = [_monitors.progress_bar(experiment, done)] if progress else []
             if tensorboard:
-                events = tensorboard_files.writer(folder, experiment, so_far.log)
-                listeners.append(stack.enter_context(events))
+                monitors.append(_monitors.tensorboard(folder, experiment, so_far.log))
+            listeners: list[Any] = [stack.enter_context(monitor) for monitor in monitors]
             if callback is not None:
                 listeners.append(functools.partial(signals.interruptible, callback))
             stoppable = functools.partial(signals.interruptible, update)
@@ -166,15 +174,11 @@ def train(
 
 
 @bad_input()
-def _check(
-    agent: str, config: Any, both: bool, devices: int, seconds: float, callback: Any
-) -> None:
+def _check(agent: str, config: Any, devices: int, seconds: float, callback: Any) -> None:
     if agent not in AGENTS:
         raise RunError(f"agent must be {' or '.join(map(repr, AGENTS))}, got {agent!r}")
     if not isinstance(config, AGENTS[agent].Config | None):
         raise RunError(f"config must be a {agent}.Config, got {config!r}")
-    if both:
-        raise RunError("pass `resume` or `overwrite`, but not both")
     as_count("devices", devices, least=1)
     if not seconds >= 0:
         raise RunError(f"checkpoint_seconds must be at least 0, got {seconds}")
@@ -185,10 +189,10 @@ def _check(
 def _name(agent: str, given: Mapping[str, Any]) -> str:
     """The name of the default folder."""
     env = given["env"]
-    name = env if isinstance(env, str) else _names.describe("env", env)
-    if not isinstance(env, str) and name not in policysample.envs.names():
-        name = type(env).__name__
-    return re.sub(r"[^\w.-]", "-", f"{agent}-{name}-seed{given.get('seed', 0)}")
+    if not isinstance(env, str):
+        stored = _names.describe("env", env)
+        env = type(env).__name__ if _names.is_own("env", stored) else stored
+    return re.sub(r"[^\w.-]", "-", f"{agent}-{env}-seed{given.get('seed', 0)}")
 
 
 def _planned(agent: str, given: dict[str, Any], saved: Any, done: int) -> Experiment:
@@ -231,21 +235,6 @@ def _advance(
         if columns := progress.columns():
             _folder.write_curve(folder, experiment, columns["steps"].T, columns["episode_return"].T)
     return progress
-
-
-@contextlib.contextmanager
-def _bar(experiment: Experiment, done: int) -> Any:
-    """Yield a function that moves a progress bar on by an update's metrics."""
-    from tqdm import tqdm
-
-    total, initial = map(experiment.config.steps_after, (experiment.config.updates, done))
-    with tqdm(total=total, initial=initial, unit="step", unit_scale=True) as bar:
-
-        def show(metrics: Any) -> None:
-            bar.set_postfix_str(f"return {metrics.episode_return.mean():.2f}", refresh=False)
-            bar.update(int(metrics.steps.max()) - bar.n)
-
-        yield show
 
 
 def _versions() -> dict[str, str]:

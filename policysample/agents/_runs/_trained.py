@@ -59,6 +59,7 @@ class TrainedPolicy:
 
     def _read(self, obs: Any) -> tuple[Any, bool]:
         """`obs` as arrays, and whether it is a batch."""
+        structure: Any
         expected, structure = jax.tree.flatten(self._obs)
         shapes = jax.tree.map(lambda x: list(x.shape), self._obs)
         problem = f"act: obs must have the shape {shapes}, or be a batch of those"

@@ -1,4 +1,4 @@
-"""A run's metrics as TensorBoard event files."""
+"""Ways to follow a live run. Each yields a function that takes an update's metrics."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -12,10 +12,25 @@ from policysample.agents._runs._experiment import Experiment
 
 
 @contextlib.contextmanager
-def writer(
+def progress_bar(experiment: Experiment, done: int) -> Iterator[Callable[[Any], None]]:
+    """Show the steps and the latest return on standard error, starting from `done` updates."""
+    from tqdm import tqdm
+
+    total, initial = map(experiment.config.steps_after, (experiment.config.updates, done))
+    with tqdm(total=total, initial=initial, unit="step", unit_scale=True) as bar:
+
+        def show(metrics: Any) -> None:
+            bar.set_postfix_str(f"return {metrics.episode_return.mean():.2f}", refresh=False)
+            bar.update(int(metrics.steps.max()) - bar.n)
+
+        yield show
+
+
+@contextlib.contextmanager
+def tensorboard(
     folder: Path, experiment: Experiment, earlier: Sequence[Any]
 ) -> Iterator[Callable[[Any], None]]:
-    """Log the earlier updates afresh, and yield a function that adds one more.
+    """Write event files, starting afresh with the earlier updates.
 
     Each swept value is one of TensorBoard's runs, and shows the mean over its seeds.
     """
