@@ -90,6 +90,12 @@ def _beta(key: jax.Array, params: Any) -> _Draw:
     return action, jax_stats.beta.logpdf(action, params.alpha, params.beta).sum(-1)
 
 
+def _dirichlet(key: jax.Array, params: Any) -> _Draw:
+    a, action = params.concentration, jax.random.dirichlet(key, params.concentration)
+    terms = (a - 1) * jnp.log(action) - lax.lgamma(a)
+    return action, terms.sum(-1) + lax.lgamma(a.sum(-1))
+
+
 def _truncated_normal(key: jax.Array, params: Any) -> _Draw:
     std = jnp.exp(params.log_std)
     low, high = (-1 - params.mean) / std, (1 - params.mean) / std
@@ -131,6 +137,11 @@ def _of_correlated(params: Any, actions: np.ndarray) -> np.ndarray:
     return np.array([stats.multivariate_normal.logpdf(*row) for row in rows])
 
 
+def _of_shares(params: Any, actions: np.ndarray) -> np.ndarray:
+    shares = actions / actions.sum(-1, keepdims=True)
+    return np.array(list(map(stats.dirichlet.logpdf, shares, params.concentration)))
+
+
 def _of_truncated(params: Any, action: np.ndarray) -> np.ndarray:
     mean, std = params.mean, np.exp(params.log_std)
     return stats.truncnorm.logpdf(action, (-1 - mean) / std, (1 - mean) / std, mean, std).sum(-1)
@@ -156,6 +167,7 @@ WORKS = {
     "tanh_normal": _Work(ps.tanh_normal, _tanh_normal, _of_squashed),
     "multivariate_normal": _Work(ps.multivariate_normal, _multivariate_normal, _of_correlated),
     "beta": _Work(ps.beta, _beta, lambda p, a: stats.beta.logpdf(a, p.alpha, p.beta).sum(-1)),
+    "dirichlet": _Work(ps.dirichlet, _dirichlet, _of_shares),
     "truncated_normal": _Work(ps.truncated_normal, _truncated_normal, _of_truncated),
     "mixture": _Work(ps.Mixture(ps.normal, 4), _mixture, _of_mixture),
     "composite": _Work(

@@ -47,7 +47,7 @@ def beta_about_mean_reference(a: Array, b: Array) -> BetaAboutMean:
 def beta_about_mean(a: Array, b: Array) -> BetaAboutMean:
     """For positive concentrations of one shape and dtype."""
     log_mean, log_rest = -jnp.log1p(b / a), -jnp.log1p(a / b)
-    remainders = _remainder(a + b) - _remainder(a) - _remainder(b)
+    remainders = stirling_remainder(a + b) - stirling_remainder(a) - stirling_remainder(b)
     log_peak = 0.5 * jnp.log(a * (b / (a + b))) - HALF_LOG_TWO_PI + remainders
     return BetaAboutMean(a, b, *computed_once((log_mean, log_rest, log_peak)))
 
@@ -57,8 +57,12 @@ def _shift(x: Array) -> int:
     return 12 if x.dtype == jnp.float64 else 4
 
 
+def stirling_remainder_reference(x: Array) -> Array:
+    return lax.lgamma(x) - ((x - 0.5) * jnp.log(x) - x + HALF_LOG_TWO_PI)
+
+
 @jax.custom_jvp
-def _remainder(x: Array) -> Array:
+def stirling_remainder(x: Array) -> Array:
     """`lgamma(x)`, less Stirling's formula."""
     steps = _shift(x)
     inverse = 1 / (x + steps)
@@ -81,4 +85,4 @@ def digamma_minus_log(x: Array) -> Array:
     return series + (jnp.log1p(steps / x) - sum(1 / (x + step) for step in range(steps)))
 
 
-_remainder.defjvps(lambda tangent, _, x: tangent * (digamma_minus_log(x) + 0.5 / x))
+stirling_remainder.defjvps(lambda tangent, _, x: tangent * (digamma_minus_log(x) + 0.5 / x))

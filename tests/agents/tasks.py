@@ -68,6 +68,17 @@ class Reach(Bandit):
 
 
 @dataclasses.dataclass(frozen=True)
+class Allocate(Bandit):
+    """Pays 1 for the right shares of a budget, and less with their squared distance."""
+
+    action_spec = Box(3, 0.0, 1.0)
+
+    def reward(self, sign, action):
+        best = jnp.array([0.45, 0.1, 0.45]) + sign * jnp.array([0.35, 0.0, -0.35])
+        return 1 - 2 * ((action - best) ** 2).sum()
+
+
+@dataclasses.dataclass(frozen=True)
 class InUnits(Bandit):
     """One task in any units: each free dimension should be half a unit from its origin."""
 

@@ -35,6 +35,7 @@ TASKS = {
     "tanh_normal": (tasks.Reach(), None),
     "multivariate_normal": (tasks.Reach(), ps.multivariate_normal),
     "beta": (tasks.Reach(), ps.beta),
+    "dirichlet": (tasks.Allocate(), ps.dirichlet),
     "truncated_normal": (tasks.Reach(), ps.truncated_normal),
     "mixture": (tasks.Reach(), ps.Mixture(ps.tanh_normal, 2)),
     "composite": (tasks.MoveAndAim(), None),

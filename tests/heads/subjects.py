@@ -180,6 +180,25 @@ def _mixture_to_uniform(params, actions, _):
     return np.stack([cdfs[0] @ prior, second], -1)
 
 
+def _dirichlet_log_prob(params, action):
+    # A rounded action is not quite on the simplex, and SciPy wants the entries first.
+    shares = as_float64(action) / as_float64(action).sum(-1, keepdims=True)
+    logs = stats.dirichlet.logpdf(shares.reshape(-1, shares.shape[-1]).T, params.concentration)
+    return np.reshape(logs, shares.shape[:-1])
+
+
+def _dirichlet_kl(p, q):
+    (a,), (b,) = p, q
+    log_norm_a, log_norm_b = (special.gammaln(x.sum()) - special.gammaln(x).sum() for x in (a, b))
+    return log_norm_a - log_norm_b + (a - b) @ (special.digamma(a) - special.digamma(a.sum()))
+
+
+def _dirichlet_to_uniform(params, actions, _):
+    """Each entry's share of those up to it. The sampler breaks its stick from the other end."""
+    (a,), shares = params, actions / actions.cumsum(-1)
+    return stats.beta.cdf(shares[:, 1:], a[1:], a.cumsum()[:-1])
+
+
 _BOUNDS = {"low": [-2.0, 0.0], "high": 6.0}
 
 SUBJECTS = {
@@ -191,6 +210,15 @@ SUBJECTS = {
         ps.bernoulli, 3, [categorical(2)] * 3, lambda x: np.stack([0 * x, x], -1), _columns
     ),
     "beta": _by_quadrature(ps.beta, _beta, _BOUNDS),
+    "dirichlet": Subject(
+        ps.dirichlet,
+        3,
+        log_prob=_dirichlet_log_prob,
+        entropy=lambda params: stats.dirichlet.entropy(params.concentration),
+        kl=_dirichlet_kl,
+        to_uniform=_dirichlet_to_uniform,
+        continuous=True,
+    ),
     "truncated_normal": _by_quadrature(ps.truncated_normal, _truncated, _BOUNDS),
     "normal": Subject(
         ps.normal,

@@ -5,8 +5,8 @@ import pytest
 from scipy import special, stats
 
 import policysample as ps
+from policysample.heads._concentrations import logit_quantile
 from policysample.heads.beta import Params
-from policysample.heads.beta._distribution import logit_quantile
 from tests.support import as_float64, assert_close, assert_equal, gradient, inf, nan, raises
 
 KEY = ps.random.stream(9)

@@ -127,6 +127,7 @@ CASES = {
     "shuffled": [case(np.array(words(32, 2)), np.arange(50, dtype=np.int32), 50, tolerance=0)],
     "softmax_stats": [case(logits(k), entropy) for k in (5, 40) for entropy in (False, True)],
     "stacked_philox": [case(words(4, 7), words(2), tolerance=0)],
+    "stirling_remainder": [case(30 * uniforms(9))],
     "sum_pair": [
         case(lambda x, s: (x * s, x * x), [uniforms(2, k)], normals(2)) for k in (5, 129, 16400)
     ],

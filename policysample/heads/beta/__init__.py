@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from policysample._core.arguments import as_float, common_shape
-from policysample._core.arithmetic import is_positive, non_negative, tanh
+from policysample._core.arithmetic import is_positive, non_negative
 from policysample._core.autodiff import with_gradient_of
 from policysample._core.broadcasting import promote_and_broadcast
 from policysample._core.checks import check
-from policysample._core.dtypes import is_half, round_to, upcast
+from policysample._core.dtypes import is_half, round_to
 from policysample._core.errors import value_error
 from policysample._core.types import Array, ArrayLike, Shape
 from policysample._kernels.elementwise import elementwise
@@ -25,6 +25,7 @@ from policysample.heads._bounds import (
     kl_if_equal,
     with_given_bounds,
 )
+from policysample.heads._concentrations import concentration_of, logit_quantile
 from policysample.heads._kit import Kit
 from policysample.heads._request import (
     DrawRequest,
@@ -43,9 +44,6 @@ __all__ = [
     "sample",
     "sample_and_log_prob",
 ]
-
-# `from_output` keeps the log of a concentration below this, so that float16 still holds it.
-_LOG_LIMIT = 11.0
 
 
 class Params(NamedTuple):
@@ -187,7 +185,7 @@ def from_output(flat: Array, size: int, low: Any, high: Any) -> Params:
     Each is `1 + exp(x)`, with a scaled tanh on `x` that keeps it below 60000. The density then has
     one peak, and narrows exponentially with the output, as a Gaussian does with its `log_std`.
     """
-    both = (1 + jnp.exp(_LOG_LIMIT * tanh(upcast(flat) / _LOG_LIMIT))).astype(flat.dtype)
+    both = concentration_of(flat)
     params = Params(both[..., :size], both[..., size:], low, high)
     return with_given_bounds(params, _validate(params).bounds)
 
@@ -221,7 +219,7 @@ def _sample(
     dtype = given.action_dtype
 
     def draw(a: Array, b: Array, interval: Bounds, uniforms: Array) -> tuple[Array, Array | None]:
-        log_x, log_y = log_sigmoids(_distribution.logit_quantile(a, b, uniforms))
+        log_x, log_y = log_sigmoids(logit_quantile(a, b, uniforms))
         action = _between(interval, jnp.exp(log_x), jnp.exp(log_y))
         if not with_log_prob:
             return action.astype(dtype), None

@@ -1,10 +1,7 @@
 """The elementwise beta distribution on (0, 1). `y` stands for `1 - x`."""
 
-import jax
-
 from policysample._core.types import Array
 from policysample._kernels.beta_density import beta_about_mean, digamma_minus_log
-from policysample._kernels.beta_quantile import beta_logit_quantile, beta_quantile_slopes
 
 
 def log_density(a: Array, b: Array, log_x: Array, log_y: Array) -> Array:
@@ -31,18 +28,3 @@ def _mean_log_ratios(a: Array, b: Array) -> tuple[Array, Array]:
     """The means of `log(x / mean(x))` and of `log(y / mean(y))`."""
     of_a, of_b, of_sum = (digamma_minus_log(x) for x in (a, b, a + b))
     return of_a - of_sum, of_b - of_sum
-
-
-@jax.custom_jvp
-def logit_quantile(a: Array, b: Array, uniforms: Array) -> Array:
-    """The logit of the inverse CDF, which stays precise near 0 and 1."""
-    return beta_logit_quantile(a, b, uniforms)
-
-
-@logit_quantile.defjvp
-def _quantile_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    """Implicit reparameterization: with the CDF fixed, the logit moves by `-d cdf / density`."""
-    (a, b, uniforms), (a_dot, b_dot, _) = primals, tangents
-    logit = logit_quantile(a, b, uniforms)
-    along_a, along_b = beta_quantile_slopes(a, b, uniforms, logit)
-    return logit, along_a * a_dot + along_b * b_dot

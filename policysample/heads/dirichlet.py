@@ -1,0 +1,238 @@
+"""A Dirichlet distribution, whose actions are `D` positive shares that sum to 1.
+
+Its formulas are expanded around the mean, so that nothing cancels at large concentrations.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from policysample._core.arguments import as_count, as_float
+from policysample._core.arithmetic import (
+    HALF_LOG_TWO_PI,
+    at_least,
+    exp_remainder,
+    is_positive,
+    non_negative,
+)
+from policysample._core.autodiff import with_gradient_of
+from policysample._core.broadcasting import promote_and_broadcast, where_rows
+from policysample._core.checks import check
+from policysample._core.dtypes import promote, round_to, upcast
+from policysample._core.errors import value_error
+from policysample._core.sharding import with_whole_rows
+from policysample._core.types import Array, ArrayLike
+from policysample._kernels.beta_density import digamma_minus_log, stirling_remainder
+from policysample._kernels.elementwise import elementwise
+from policysample._kernels.exp import log_sigmoids
+from policysample.heads._bounds import coarser
+from policysample.heads._concentrations import concentration_of, logit_quantile
+from policysample.heads._kit import Kit
+from policysample.heads._request import DrawRequest
+from policysample.heads._traits import Traits
+
+__all__ = [
+    "Params",
+    "entropy",
+    "from_output",
+    "kl",
+    "log_prob",
+    "mode",
+    "output_size",
+    "sample",
+    "sample_and_log_prob",
+]
+
+# How far from 1 an action's sum may be, if its dtype is no coarser than this.
+_SUM_TOLERANCE = 1e-4
+
+
+class Params(NamedTuple):
+    """The parameters of a Dirichlet distribution.
+
+    Attributes:
+        concentration: `[..., D]`, with `D` at least 2. The mean action is proportional to it. A row
+            gives NaN unless all its entries are positive and finite.
+
+    Examples:
+        >>> print(ps.dirichlet.mode(ps.dirichlet.Params([2.0, 2.0, 3.0])))
+        [0.25 0.25 0.5 ]
+    """
+
+    concentration: ArrayLike
+
+
+def _validate(params: Params, name: str) -> Array:
+    concentration = as_float("concentration", params.concentration)
+    if concentration.ndim == 0 or concentration.shape[-1] < 2:
+        raise value_error(
+            f"concentration must have shape [..., D], with D at least 2, got {concentration.shape}"
+        )
+    return with_whole_rows(concentration)
+
+
+_kit = Kit(
+    __name__,
+    Params,
+    _validate,
+    "the `Params`, with concentrations `[..., D]`",
+    as_size=lambda size: as_count("size", size, least=2),
+    size_doc="the number of shares, `D`",
+)
+traits = Traits()
+
+
+@_kit.sample
+@jax.jit
+def sample(request: DrawRequest, concentration: Array) -> Array:
+    """Draw actions on the simplex, which are differentiable in the parameters.
+
+    Entry `d` takes a share of what the earlier entries left, and the last takes the rest. That
+    share is a beta distribution's inverse CDF at element `(row * samples + sample) * (D - 1) + d`
+    of float32 `ps.random.uniform(key, ...)`, plus `2**-24`. `row` runs over the flattened batch and
+    starts at `offset`. An entry too small for its dtype is raised to the least positive number.
+    """
+    return _as_action(_log_draws(request, _computed(concentration)), concentration.dtype)
+
+
+@_kit.sample_and_log_prob
+@jax.jit
+def sample_and_log_prob(request: DrawRequest, concentration: Array) -> tuple[Array, Array]:
+    """Draw the same actions as `sample`, and compute their log-probabilities.
+
+    They are those of the rounded actions, as in `log_prob`, with the gradient of the exact draws.
+    """
+    a, dtype = _computed(concentration), concentration.dtype
+    log_x, density = _log_draws(request, a), _about_mean(a)
+    action = _as_action(log_x, dtype)
+    rounded = density.log_prob(_log_shares(round_to(action, dtype), dtype))
+    return action, with_gradient_of(density.log_prob(log_x), rounded)
+
+
+@_kit.log_prob
+@jax.jit
+def log_prob(concentration: Array, action: Array) -> Array:
+    """The log-density of each action, over its first `D - 1` entries.
+
+    An action with a negative entry gives `-inf`, and so does one whose sum misses 1 by more than
+    1e-4, or two rounding steps in 16 bits. Any other is divided by its sum. An entry of 0 counts as
+    the least positive number, so that its log-probability and gradient are finite.
+    """
+    dtype = coarser(concentration.dtype, action.dtype)
+    a, x = promote(_computed(concentration), with_whole_rows(action))
+    tolerance = max(_SUM_TOLERANCE, 2 * float(jnp.finfo(dtype).eps))
+    outside = is_positive(-x).any(-1) | (jnp.abs(x.sum(-1) - 1) > tolerance)
+    check("the action is not on the simplex", lambda: outside)
+    is_nan = jnp.isnan(x).any(-1)
+    logs = _about_mean(a).log_prob(_log_shares(where_rows(outside, 1, x), action.dtype))
+    return jnp.where(is_nan, jnp.nan, jnp.where(outside & ~jnp.isnan(logs), -jnp.inf, logs))
+
+
+@_kit.entropy
+@jax.jit
+def entropy(concentration: Array) -> Array:
+    a, log_mean, log_peak = _about_mean(_computed(concentration))
+    return (log_mean - (a - 1) * _mean_log_ratios(a)).sum(-1) - log_peak
+
+
+@_kit.kl
+@jax.jit
+def kl(of_p: Array, of_q: Array) -> Array:
+    p, q = map(_about_mean, promote_and_broadcast(_computed(of_p), _computed(of_q)))
+    terms = q.a * exp_remainder(p.log_mean - q.log_mean) + (p.a - q.a) * _mean_log_ratios(p.a)
+    return non_negative(p.log_peak - q.log_peak + terms.sum(-1))
+
+
+@_kit.mode
+@jax.jit
+def mode(concentration: Array) -> Array:
+    """The greedy action, which is the peak of the density.
+
+    An entry whose concentration is at most 1 gets nothing. If all are, then the largest gets
+    everything, and tied ones share it.
+    """
+    a = _computed(concentration)
+    largest = a.max(-1, keepdims=True)
+    weights = jnp.where(largest <= 1, a == largest, jnp.maximum(a - 1, 0))
+    return (weights / weights.sum(-1, keepdims=True)).astype(concentration.dtype)
+
+
+@_kit.output_size
+def output_size(size: int) -> int:
+    """`size`: one concentration for each share."""
+    return size
+
+
+@_kit.from_output
+def from_output(flat: Array, size: int) -> Params:
+    """Turn a network's output into concentrations.
+
+    Each is `1 + exp(x)`, with a scaled tanh on `x` that keeps it below 60000, as in `ps.beta`.
+    """
+    return Params(concentration_of(flat))
+
+
+def _computed(concentration: Array) -> Array:
+    """The concentrations in the computing dtype, and NaN throughout an invalid row."""
+    a = upcast(concentration)
+    valid = is_positive(a).all(-1) & jnp.isfinite(a.sum(-1))
+    check("concentration must be positive and finite", lambda: ~valid)
+    return where_rows(~valid, jnp.nan, a)
+
+
+class _AboutMean(NamedTuple):
+    """The concentrations, the log of the mean, and `log(density * prod(x))` at the mean."""
+
+    a: Array
+    log_mean: Array
+    log_peak: Array
+
+    def log_prob(self, log_x: Array) -> Array:
+        def fall(a: Array, log_mean: Array, log_x: Array) -> Array:
+            return a * exp_remainder(log_x - log_mean) + log_x
+
+        falls = elementwise(fall, self.a, self.log_mean, log_x).sum(-1)
+        return jnp.broadcast_to(self.log_peak, falls.shape) - falls
+
+
+def _about_mean(a: Array) -> _AboutMean:
+    def rest(x: Array) -> Array:
+        """`lgamma(x) - x * log(x) + x`."""
+        return HALF_LOG_TWO_PI - 0.5 * jnp.log(x) + stirling_remainder(x)
+
+    total = a.sum(-1)
+    return _AboutMean(a, jnp.log(a / total[..., None]), rest(total) - elementwise(rest, a).sum(-1))
+
+
+def _mean_log_ratios(a: Array) -> Array:
+    """The mean of each `log(x / mean(x))`."""
+    return elementwise(digamma_minus_log, a) - digamma_minus_log(a.sum(-1))[..., None]
+
+
+def _log_draws(request: DrawRequest, a: Array) -> Array:
+    """Stick breaking. Its beta draws are independent, so they are made side by side."""
+
+    def break_off(own: Array, later: Array, uniforms: Array) -> tuple[Array, Array]:
+        return log_sigmoids(logit_quantile(own, later, uniforms))
+
+    own, later = a[..., :-1], lax.cumsum(a[..., 1:], a.ndim - 1, reverse=True)
+    taken, left = elementwise(break_off, own, later, request.uniforms(own.shape))
+    nothing = jnp.zeros_like(taken[..., :1])
+    return jnp.concatenate([taken, nothing], -1) + jnp.concatenate([nothing, left.cumsum(-1)], -1)
+
+
+def _least_share(dtype: Any) -> float:
+    """Of all the subnormal numbers, only float16's survive arithmetic on a CPU."""
+    limits = jnp.finfo(dtype)
+    return float(limits.smallest_subnormal if dtype == jnp.float16 else limits.smallest_normal)
+
+
+def _as_action(log_x: Array, dtype: Any) -> Array:
+    return jnp.maximum(jnp.exp(log_x), _least_share(dtype)).astype(dtype)
+
+
+def _log_shares(x: Array, dtype: Any) -> Array:
+    x = at_least(x, _least_share(dtype))
+    return jnp.log(x) - jnp.log(x.sum(-1, keepdims=True))
