@@ -4,6 +4,7 @@
 environments and each minibatch are sharded over its devices, with the same results as on one.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ import optax
 from jax import lax
 from jax.sharding import Mesh
 
-from policysample import lazy, losses, mappable, random, returns
+from policysample import heads, lazy, losses, mappable, random, returns
 from policysample.agents import _actor, _any_network, _placement, _ppo_critic, _shared, rollout
 from policysample.agents._limits import MAX_STEPS
 from policysample.agents._ppo_batch import Batch, action_of, draw_head, with_draw
@@ -194,19 +195,21 @@ def step(
     # A row to shuffle is one step, or for a recurrent network all the steps of one environment.
     steps = lazy.of(batch.transposed()) if config.recurrent else lazy.of(batch, batch_axes=2)
 
-    def gradient_step(carry: tuple[Params, optax.OptState], rows: lazy.Tensor) -> tuple[Any, Any]:
+    def gradient_step(key: random.Key, carry: Any, rows: lazy.Tensor) -> tuple[Any, Any]:
         params, optimiser = carry
         minibatch = _placement.split(lazy.materialize(rows), mesh)
         minibatch = minibatch.transposed() if config.recurrent else minibatch
-        gradients, metrics = jax.grad(loss, has_aux=True)(params, minibatch, policy, config)
+        key = random.fold_in(key, rows.ids[0])  # No two minibatches of an epoch share a row.
+        gradients, metrics = jax.grad(loss, has_aux=True)(
+            params, minibatch, policy, config, key=key
+        )
         gradients = _placement.replicate(_shared.trainable(gradients), mesh)
         clipped = Params(*(_clip_norm(part, config.max_grad_norm) for part in gradients))
         return _shared.descend(_optimiser(config), params, clipped, optimiser), jnp.stack(metrics)
 
     def epoch(carry: tuple[Params, optax.OptState], key: Any) -> tuple[Any, Any]:
-        return lazy.minibatches(key, steps, len(steps) // config.minibatches).scan(
-            gradient_step, carry
-        )
+        minibatches = lazy.minibatches(key, steps, len(steps) // config.minibatches)
+        return minibatches.scan(functools.partial(gradient_step, key), carry)
 
     keys = random.split(shuffle_key, config.epochs)
     (params, optimiser), per_step = lax.scan(epoch, (state.params, state.optimiser), keys)
@@ -309,7 +312,12 @@ def _collect(
 
 
 def loss(
-    params: Params, batch: Batch | Sequences, policy: Policy, config: Config
+    params: Params,
+    batch: Batch | Sequences,
+    policy: Policy,
+    config: Config,
+    *,
+    key: random.Key | None = None,
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     """Compute PPO's loss on a minibatch: policy loss plus value loss, minus the entropy bonus.
 
@@ -319,12 +327,13 @@ def loss(
             network, it is `Sequences` of some of the environments, `[rollout_length, B, ...]`.
         policy: the result of `make_policy`.
         config: the hyperparameters.
+        key: a JAX key or a `Stream`, needed only to estimate an entropy that has no closed form.
 
     Returns:
         The scalar loss, and the scalars `(policy_loss, value_loss, entropy, approx_kl,
         clip_fraction)` that `Metrics` describes.
     """
-    log_prob, entropy = _log_prob_and_entropy(params.actor, batch, policy)
+    log_prob, entropy = _log_prob_and_entropy(key, params.actor, batch, policy)
     entropy = entropy.mean()
     advantage = returns.normalize(batch.advantage, epsilon=1e-8)
     clip_high = config.clip if config.clip_high is None else config.clip_high
@@ -345,19 +354,28 @@ def loss(
     return policy_loss + value_loss - config.entropy_weight * entropy, metrics
 
 
-def _log_prob_and_entropy(actor: Any, batch: Any, policy: Policy) -> tuple[jax.Array, jax.Array]:
+def _log_prob_and_entropy(
+    key: random.Key | None, actor: Any, batch: Any, policy: Policy
+) -> tuple[jax.Array, jax.Array]:
     def distribution(policy: Policy) -> Any:
         if isinstance(batch, Sequences):
             return policy.unroll(actor, batch.obs, batch.legal, batch.first_carry[0], batch.ended)
         return policy.params(actor, batch.obs, batch.legal)
 
+    def entropy(params: Any) -> jax.Array:
+        if heads.traits_of(head := units.inner.head).has_entropy:
+            return head.entropy(params)
+        if key is None:
+            raise TypeError("ppo.loss: this head's entropy must be estimated, so pass key=")
+        return heads.estimate_entropy(head, key, params, samples=2)  # Each is the other's baseline.
+
+    units = Units(policy)
     if (draw := getattr(batch, "draw", None)) is None:
         params = distribution(policy)
-        return policy.head.log_prob(params, batch.action), policy.head.entropy(params)
-    units = Units(policy)
+        return policy.head.log_prob(params, batch.action), entropy(params)
     params = distribution(units.inner)
     log_prob = draw_head(units.inner).log_prob(params, draw)
-    return log_prob - units.log_scale, units.inner.head.entropy(params) + units.log_scale
+    return log_prob - units.log_scale, entropy(params) + units.log_scale
 
 
 def _check_mesh(mesh: Mesh | None, config: Config) -> None:

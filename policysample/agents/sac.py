@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from policysample import losses, mappable, random, replay
+from policysample import heads, losses, mappable, random, replay
 from policysample.agents import _actor, _any_network, _boxes, _shared, rollout
 from policysample.agents._sac_config import Config
 from policysample.agents._units import Units, log_volume, to_unit
@@ -135,14 +135,19 @@ def make_policy(env: Env, config: Config) -> Policy:
         A `Policy`, to use with `state.params.actor`.
 
     Raises:
-        ValueError: if the actions are not continuous, or the head does not fit them or keep to
-            their bounds.
+        ValueError: if the actions are not continuous, or the head does not fit them, keep to
+            their bounds, or have reparameterized draws.
     """
     if not all(isinstance(spec, Box) for spec in jax.tree.leaves(_shared.action_spec(env))):
         raise ValueError(f"sac: the actions must be continuous, got {env.action_spec}; use ppo")
     policy = for_actions(
         env.action_spec, config.head, activation=jax.nn.relu, network=config.network
     )
+    if not heads.traits_of(Units(policy).inner.head).reparameterized:
+        raise ValueError(
+            "sac: the head must be reparameterized, since the actor's gradient goes through its "
+            f"draws, and {getattr(config.head, '__name__', config.head)} is not; use ppo"
+        )
     if not policy.keeps_to_bounds:
         # Beyond the bounds, entropy would be free, and the temperature would fall to zero.
         raise ValueError(f"sac: the head must keep to the bounds of {env.action_spec}")

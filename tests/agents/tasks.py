@@ -2,7 +2,10 @@
 
 import dataclasses
 import types
+from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 import policysample as ps
@@ -143,3 +146,53 @@ class Endless(MaskedChoice):
         state, timestep = self.reset(key)
         cut = {"reward": jnp.float32(1), "truncated": jnp.array(True), "final_obs": 0 * sign + 1}
         return state, timestep._replace(**cut)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recall:
+    """A cue is shown once. Three steps later, naming it pays 1, and action 2 is illegal.
+
+    Until then one of the cues' actions is illegal, at random. An illegal action pays NaN.
+    """
+
+    action_spec = Discrete(3)
+
+    def reset(self, key):
+        cue = (ps.random.uniform(key, 1)[0] < 0.5).astype(jnp.int32)
+        return self.at(key, cue, jnp.int32(0))
+
+    def at(self, key, cue, time):
+        obs = {"cue": jnp.where(time == 0, 2 * cue - 1, 0).astype(jnp.int8), "asks": time == 3}
+        barred = jnp.where(time == 3, 2, ps.random.uniform(key, 2)[1] < 0.5)
+        legal, no = jnp.arange(3) != barred, jnp.array(False)
+        return (cue, time, legal), Timestep(obs, jnp.float32(0), no, no, obs, legal)
+
+    def step(self, key, state, action):
+        cue, time, legal = state
+        state, timestep = jax.tree.map(
+            lambda *x: jnp.where(time == 3, *x), self.reset(key), self.at(key, cue, time + 1)
+        )
+        reward = jnp.where(legal[action], (time == 3) & (action == cue), jnp.nan)
+        return state, timestep._replace(reward=reward.astype(jnp.float32), terminated=time == 3)
+
+
+@dataclasses.dataclass(frozen=True)
+class Seen:
+    """`env`, with each observation passed through `view`."""
+
+    env: Any
+    view: Callable
+
+    @property
+    def action_spec(self):
+        return self.env.action_spec
+
+    def reset(self, key):
+        return self.viewed(*self.env.reset(key))
+
+    def step(self, key, state, action):
+        return self.viewed(*self.env.step(key, state, action))
+
+    def viewed(self, state, timestep):
+        obs, final_obs = self.view(timestep.obs), self.view(timestep.final_obs)
+        return state, timestep._replace(obs=obs, final_obs=final_obs)

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, Mesh
 
-from policysample.agents import checkpoint, ppo
+import policysample as ps
+from policysample.agents import checkpoint, networks, ppo
 from tests.sharding import first_update
-from tests.support import assert_equal, assert_trees_close, raises
+from tests.support import assert_equal, assert_trees_close, quick_jit, raises
 
 
 @functools.cache
@@ -35,6 +36,23 @@ def test_devices_share_the_work_and_agree_with_one(shape):
     assert_like_one_device(found)
     obs = found["state"].envs.timestep.obs
     assert obs.sharding.shard_shape(obs.shape) == (8 // devices.size, 4)
+
+
+@pytest.mark.slow
+def test_two_devices_agree_with_one_with_every_option_on():
+    options = dict.fromkeys(("normalize_obs", "normalize_rewards", "shared_log_std"), True)
+    config = dataclasses.replace(
+        first_update.CONFIG, **options, network=networks.Gru(4, ()), total_steps=256
+    )
+
+    def train(mesh):
+        env = ps.envs.Pendulum(time_limit=12)
+        return quick_jit(lambda key: ppo.train(key, env, config, mesh=mesh))(ps.random.stream(0))
+
+    found = train(Mesh(np.array(jax.devices("cpu")[:2]), ("envs",)))
+    assert_trees_close(found, train(None), 1e-3)
+    assert found[0].envs.carry[0].sharding.shard_shape((8, 4)) == (4, 4)
+    assert found[0].params.actor.obs_statistics.mean.is_fully_replicated
 
 
 @pytest.mark.slow

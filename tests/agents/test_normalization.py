@@ -1,0 +1,108 @@
+"""Running statistics, and what a NaN observation does with and without them."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+
+import policysample as ps
+from policysample.agents import _statistics, ppo, sac
+from policysample.envs import Box, Timestep
+from tests.agents.test_units import CONFIGS
+from tests.support import assert_close, assert_equal, assert_trees_close, normals, quick_jit
+
+KEY = ps.random.stream(0)
+
+
+@jax.jit
+def add_batches(statistics, batches):
+    return lax.scan(lambda found, x: (_statistics.update(found, x), None), statistics, batches)[0]
+
+
+def test_statistics_agree_with_float64_and_a_constant_feature_gives_zero():
+    x = np.float32(normals(50, 7, 4) * [1000, 1e-9, 0, 0] + [1e4, 1e-8, 12345.678, 0])
+    found = add_batches(jax.jit(_statistics.init)(x[0]), x)
+    rows = np.float64(x).reshape(-1, 4)
+    assert found.count == len(rows)
+    assert_equal(found.variance[2:], [0, 0])
+    standard = jax.jit(_statistics.standardize)(found, x).reshape(-1, 4)
+    assert_close(standard[:, :2], (rows - rows.mean(0))[:, :2] / rows.std(0)[:2], 1e-5)
+    assert_equal(standard[:, 2:], np.zeros((len(rows), 2)))
+
+
+def test_statistics_still_move_after_a_billion_steps():
+    # Each batch moves the count, the mean and the variance by less than half of float32's spacing.
+    count, mean, variance = before = np.float32([1e9, 1e4, 1e6])
+    x = 12000 + 1000 * normals(200_000, 4)
+    found = add_batches(_statistics.Statistics(*before, (np.float32(0),) * 3), x)
+    x, weight = np.float64(x), x.size / (float(count) + x.size)
+    shift = x.mean() - mean
+    moves = x.size, weight * shift, weight * (x.var() + (1 - weight) * shift**2 - variance)
+    assert_close(np.float64(found[:3]) - before, moves, 1e-3)
+
+
+@dataclasses.dataclass(frozen=True)
+class Noise:
+    """Episodes of 3 steps, in units that may be traced. The observation at `bad_step` is NaN."""
+
+    scale: object = 1.0
+    shift: object = 0.0
+    bad_step: object = -1
+    action_spec = Box(1, -1.0, 1.0)
+
+    def reset(self, key):
+        return self.step(key, (jnp.int32(-1), jnp.zeros(2)), jnp.zeros(1))
+
+    def step(self, key, state, action):
+        time, x = state[0] + 1, ps.random.normal(key, 2)
+        obs = jnp.where(time == self.bad_step, jnp.nan, self.scale * x + self.shift)
+        reward = self.scale * (state[1][0] * action[0] + x[1])
+        return (time, x), Timestep(obs, reward, time % 3 == 0, jnp.array(False), obs)
+
+
+def decaying(learning_rate):
+    return optax.adamw(learning_rate, eps=1e-3, weight_decay=0.5)
+
+
+@functools.cache
+def trainer(agent, normalizes=True):
+    options = {"normalize_obs": normalizes, "normalize_rewards": normalizes, "optimizer": decaying}
+    config = dataclasses.replace(CONFIGS[agent], **options, total_steps=48, gamma=0.5)
+    if not normalizes:
+        # One transition a step is sampled, so the bad one need not be.
+        config = dataclasses.replace(config, num_envs=1, total_steps=12, batch_size=1)
+    return quick_jit(lambda *units: agent.train(KEY, Noise(*units), config))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", [ppo, sac])
+def test_normalized_training_is_the_same_in_any_units(agent):
+    (found, metrics), (expected, plain) = trainer(agent)(1e3, 1e4, -1), trainer(agent)(1.0, 0.0, -1)
+    assert_trees_close(metrics[3:], plain[3:], 1e-3)
+    assert_trees_close(found.params.actor.network, expected.params.actor.network, 1e-3)
+
+
+@pytest.mark.slow
+def test_the_statistics_are_those_of_every_step_whatever_the_optimizer_does():
+    state, metrics = trainer(sac)(1e3, 1e4, -1)
+    actor, steps = state.params.actor, int(metrics.steps[-1]) // 8
+    obs = np.float64(state.buffer.obs[:steps]).reshape(-1, 2)
+    assert_trees_close(actor.obs_statistics[:3], (len(obs), obs.mean(0), obs.var(0)), 1e-5)
+    totals = np.float64(state.buffer.steps.reward[:steps])
+    for time in range(1, steps):
+        totals[time] += 0.5 * totals[time - 1] if time % 3 else 0
+    assert_close(actor.return_statistics.variance, totals.var(), 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("agent", "normalizes"), [(ppo, True), (sac, True), (sac, False)])
+def test_a_nan_observation_shows_in_its_update(agent, normalizes):
+    # The second update acts on it: PPO's takes steps 2 and 3, and SAC's follow a warm-up.
+    bad_step = {(ppo, True): 3, (sac, True): 4, (sac, False): 11}[agent, normalizes]
+    _, metrics = trainer(agent, normalizes)(1.0, 0.0, bad_step)
+    assert_equal(np.isfinite(metrics[3:]).all(0)[:2], [True, False])
