@@ -70,10 +70,10 @@ def decaying(learning_rate):
 
 
 @functools.cache
-def trainer(agent, normalizes=True):
+def trainer(agent, normalizes):
     options = {"normalize_obs": normalizes, "normalize_rewards": normalizes, "optimizer": decaying}
     config = dataclasses.replace(CONFIGS[agent], **options, total_steps=48, gamma=0.5)
-    if not normalizes:
+    if agent is sac and not normalizes:
         # One transition a step is sampled, so the bad one need not be.
         config = dataclasses.replace(config, num_envs=1, total_steps=12, batch_size=1)
     return quick_jit(lambda *units: agent.train(KEY, Noise(*units), config))
@@ -82,14 +82,15 @@ def trainer(agent, normalizes=True):
 @pytest.mark.slow
 @pytest.mark.parametrize("agent", [ppo, sac])
 def test_normalized_training_is_the_same_in_any_units(agent):
-    (found, metrics), (expected, plain) = trainer(agent)(1e3, 1e4, -1), trainer(agent)(1.0, 0.0, -1)
+    train = trainer(agent, True)
+    (found, metrics), (expected, plain) = train(1e3, 1e4, -1), train(1.0, 0.0, -1)
     assert_trees_close(metrics[3:], plain[3:], 1e-3)
     assert_trees_close(found.params.actor.network, expected.params.actor.network, 1e-3)
 
 
 @pytest.mark.slow
 def test_the_statistics_are_those_of_every_step_whatever_the_optimizer_does():
-    state, metrics = trainer(sac)(1e3, 1e4, -1)
+    state, metrics = trainer(sac, True)(1e3, 1e4, -1)
     actor, steps = state.params.actor, int(metrics.steps[-1]) // 8
     obs = np.float64(state.buffer.obs[:steps]).reshape(-1, 2)
     assert_trees_close(actor.obs_statistics[:3], (len(obs), obs.mean(0), obs.var(0)), 1e-5)
@@ -100,9 +101,11 @@ def test_the_statistics_are_those_of_every_step_whatever_the_optimizer_does():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("agent", "normalizes"), [(ppo, True), (sac, True), (sac, False)])
-def test_a_nan_observation_shows_in_its_update(agent, normalizes):
+@pytest.mark.parametrize(
+    ("agent", "normalizes", "bad_step"),
+    [(ppo, True, 3), (ppo, False, 3), (sac, True, 4), (sac, False, 11)],
+)
+def test_a_nan_observation_shows_in_its_update(agent, normalizes, bad_step):
     # The second update acts on it: PPO's takes steps 2 and 3, and SAC's follow a warm-up.
-    bad_step = {(ppo, True): 3, (sac, True): 4, (sac, False): 11}[agent, normalizes]
     _, metrics = trainer(agent, normalizes)(1.0, 0.0, bad_step)
     assert_equal(np.isfinite(metrics[3:]).all(0)[:2], [True, False])

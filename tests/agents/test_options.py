@@ -139,3 +139,15 @@ def test_ppos_loss_asks_for_a_key_when_it_needs_one():
     assert jax.eval_shape(loss, key=KEY).shape == ()
     with raises(TypeError, "ppo.loss", "pass key="):
         jax.eval_shape(loss)
+
+
+@pytest.mark.parametrize(("agent", "network"), [(ppo, networks.Gru()), (sac, networks.Mlp())])
+def test_x64_widens_nothing_with_the_options_on(agent, network):
+    def train(rate):
+        options = {"normalize_obs": True, "normalize_rewards": True, "network": network}
+        config = dataclasses.replace(CONFIGS[agent], **options, learning_rate=rate, gamma=rate)
+        return agent.train(KEY, ENV, config)[0]
+
+    with jax.enable_x64():
+        state = jax.eval_shape(train, np.float64(0.5))
+    assert np.dtype(float) not in [x.dtype for x in jax.tree.leaves(state)]
