@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from policysample._core.arguments import as_count, as_float
@@ -81,7 +82,7 @@ _kit = Kit(
     as_size=lambda size: as_count("size", size, least=2),
     size_doc="the number of shares, `D`",
 )
-traits = Traits()
+traits = Traits(takes_bounds=True, keeps_to_bounds=True)
 
 
 @_kit.sample
@@ -92,7 +93,7 @@ def sample(request: DrawRequest, concentration: Array) -> Array:
     Entry `d` takes a share of what the earlier entries left, and the last takes the rest. That
     share is a beta distribution's inverse CDF at element `(row * samples + sample) * (D - 1) + d`
     of float32 `ps.random.uniform(key, ...)`, plus `2**-24`. `row` runs over the flattened batch and
-    starts at `offset`. An entry too small for its dtype is raised to the least positive number.
+    starts at `offset`. An entry too small for its dtype is raised to a tiny positive number.
     """
     return _as_action(_log_draws(request, _computed(concentration)), concentration.dtype)
 
@@ -118,7 +119,7 @@ def log_prob(concentration: Array, action: Array) -> Array:
 
     An action with a negative entry gives `-inf`, and so does one whose sum misses 1 by more than
     1e-4, or two rounding steps in 16 bits. Any other is divided by its sum. An entry of 0 counts as
-    the least positive number, so that its log-probability and gradient are finite.
+    the least that `sample` gives, so that its log-probability and gradient are finite.
     """
     dtype = coarser(concentration.dtype, action.dtype)
     a, x = promote(_computed(concentration), with_whole_rows(action))
@@ -165,12 +166,19 @@ def output_size(size: int) -> int:
     return size
 
 
-@_kit.from_output
-def from_output(flat: Array, size: int) -> Params:
+@_kit.from_output_and_bounds
+def from_output(flat: Array, size: int, low: ArrayLike | None, high: ArrayLike | None) -> Params:
     """Turn a network's output into concentrations.
 
     Each is `1 + exp(x)`, with a scaled tanh on `x` that keeps it below 60000, as in `ps.beta`.
+    Bounds change nothing, and are not kept. They must be static and contain [0, 1], so that agents
+    can tell whether the simplex lies in a `Box`.
     """
+    for name, bound, holds in (("low", low, lambda x: x <= 0), ("high", high, lambda x: x >= 1)):
+        if bound is None:
+            continue
+        if isinstance(bound, jax.core.Tracer) or not holds(np.asarray(bound)).all():
+            raise value_error(f"{name} must be static, with [0, 1] within the bounds, got {bound}")
     return Params(concentration_of(flat))
 
 

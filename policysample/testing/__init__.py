@@ -39,9 +39,10 @@ def check_head(
     | `16_bit` | 16-bit parameters are computed in float32 |
     | `large_outputs` | outputs as large as 10000 give finite results and gradients |
 
-    A right head fails by chance for fewer than one seed in a million. At small sizes, an error of
-    about 0.05 nats is found. `normalization` takes a density to be over the action's entries, less
-    those that earlier ones fix linearly, as on a simplex. Skip it for a density on a sphere.
+    A mean may be off by seven standard errors, so a right head does not fail by chance. At small
+    sizes, an error of about 0.05 nats is found. `normalization` takes a density to be over the
+    action's entries, less those that earlier ones fix linearly, as on a simplex; skip it for a
+    density on a sphere. Skip `score` and `reparameterization` if the outputs move the support.
 
     Args:
         head: a head from `ps.heads.define`, or any object with the functions of `Head`.

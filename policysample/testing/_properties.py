@@ -1,6 +1,7 @@
 """What every head must do. Each function raises an `AssertionError` that says what it found."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from policysample._core.types import Array, PyTree
+from policysample._core.types import Array, PyTree, Shape
 from policysample.random import Key, as_stream
 from policysample.testing._statistics import Proposal, as_table, bias, from_table
 from policysample.testing._trial import BATCH, SAMPLES, Trial, is_float, quick_jit
@@ -39,16 +40,16 @@ def _require_unbiased(terms: np.ndarray, problem: str) -> None:
 
 
 def _shapes(trial: Trial) -> None:
-    def shapes(batch: tuple[int, ...], samples: tuple[int, ...]) -> tuple[PyTree, dict[str, Any]]:
+    def shapes(batch: Shape, samples: Shape) -> tuple[PyTree, dict[str, Any]]:
         flat = jax.ShapeDtypeStruct((*batch, trial.flat.shape[-1]), np.float32)
         p = jax.eval_shape(trial.params, flat)
         return p, jax.eval_shape(
             functools.partial(trial.everything, shape=samples), trial.key, p, p
         )
 
-    event = jax.tree.map(lambda x: x.shape, shapes((), ())[1]["sample"])
-    for batch, samples in [((), ()), (BATCH, SAMPLES), ((0,), (2,))]:
-        params, results = shapes(batch, samples)
+    traced = {call: shapes(*call) for call in [((), ()), (BATCH, SAMPLES), ((0,), (2,))]}
+    event = jax.tree.map(lambda x: x.shape, traced[(), ()][1]["sample"])
+    for (batch, samples), (params, results) in traced.items():
         for x in jax.tree.leaves(params):
             problem = f"from_output gives an array {x.shape}, without the batch axes {batch}"
             _require(x.shape[: len(batch)] == batch, problem)
@@ -69,13 +70,13 @@ def _with_bounds(action: PyTree, bound: PyTree) -> Iterator[tuple[np.ndarray, np
         arrays = filter(is_float, jax.tree.leaves(action))
         yield from ((x, np.asarray(bound).astype(x.dtype)) for x in arrays)
         return
-    parts, structure = jax.tree.flatten(action, is_leaf=lambda x: x is not action)
-    for part, own in zip(parts, structure.flatten_up_to(bound), strict=True):
-        yield from _with_bounds(part, own)
+    parts = jax.tree.map(_with_bounds, action, bound, is_leaf=lambda x: x is not action)
+    yield from itertools.chain(*jax.tree.leaves(parts))
 
 
 def _bounds(trial: Trial) -> None:
-    is_declared = getattr(trial.head, "traits", None) is not None
+    # A plain object cannot say whether it keeps to its bounds, so it is expected to.
+    is_declared = getattr(trial.head, "traits", None) == trial.traits
     if not trial.bounds or (is_declared and not trial.traits.keeps_to_bounds):
         return
     results = trial.results, trial.results_at(trial.large_outputs)
@@ -89,9 +90,9 @@ def _bounds(trial: Trial) -> None:
 def _offset(trial: Trial) -> None:
     @quick_jit
     def draw(key: Key, flat: Array, offset: Array) -> tuple[PyTree, PyTree]:
-        arguments, options = (key, trial.from_output(flat)), {"shape": SAMPLES, "offset": offset}
-        action = trial.head.sample_and_log_prob(*arguments, **options)[0]  # type: ignore[arg-type]
-        return trial.head.sample(*arguments, **options), action  # type: ignore[arg-type]
+        head, params = trial.head, trial.from_output(flat)
+        action = head.sample_and_log_prob(key, params, shape=SAMPLES, offset=offset)[0]
+        return head.sample(key, params, shape=SAMPLES, offset=offset), action
 
     whole = trial.results["sample"], trial.results["sampled action"]
     for group, first in [(0, 0), (0, 1), (3, 2)]:
@@ -116,7 +117,7 @@ def _independence(trial: Trial) -> None:
     again = trial.draw(trial.other_key, trial.repeated(trial.flat))[0]
     x, y = (np.tanh(_standardized(action)[0]) for action in (trial.draws.action, again))
     x, y = (z - z.mean((0, 2), keepdims=True) for z in (x, y))
-    pairs = {"samples": x, "rows": (x[0, :, ::2], x[0, :, 1::2]), "keys": (x[0], y[0])}
+    pairs = {"samples": (x[0], x[1]), "rows": (x[0, :, ::2], x[0, :, 1::2]), "keys": (x[0], y[0])}
     for name, (first, second) in pairs.items():
         _require_unbiased(first * second, f"the draws of different {name} are correlated")
 
@@ -248,8 +249,8 @@ def _nan(trial: Trial) -> None:
     is_clean = ~np.isnan(spoiled).any(-1)
     for name, found in trial.results_at(spoiled).items():
         samples = np.s_[:, :] if name in _PER_SAMPLE else ()
-        both = jax.tree.map(lambda x, s=samples: x[*s, is_clean], (found, trial.results[name]))
-        _require_close(*both, 0, f"a NaN in one row changes {name} in others")
+        x, y = jax.tree.map(lambda x, s=samples: x[*s, is_clean], (found, trial.results[name]))
+        _require_close(x, y, 0, f"a NaN in one row changes {name} in others")
         if name in ("log_prob", "entropy", "kl"):
             _require(np.isnan(found[..., 0, 1]), f"{name} is not NaN where all the outputs are")
 

@@ -95,9 +95,10 @@ class _Histogram:
     def __init__(self, x: np.ndarray) -> None:
         values, counts = np.unique(x, return_counts=True)
         self._atoms = values[counts > len(x) / _FEW_VALUES]
-        self._edges = np.unique(np.quantile(x[~np.isin(x, self._atoms)], _QUANTILES))
-        self._masses = np.histogram(x[~np.isin(x, self._atoms)], self._edges)[0]
-        self._masses = self._masses / self._masses.sum()
+        rest = x[~np.isin(x, self._atoms)]
+        self._edges = np.unique(np.quantile(rest, _QUANTILES))
+        counts = np.histogram(rest, self._edges)[0]
+        self._masses = counts / counts.sum()
 
     def sample(self, rng: np.random.Generator, count: int) -> np.ndarray:
         cells = rng.choice(len(self._masses), count, p=self._masses)

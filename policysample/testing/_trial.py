@@ -81,7 +81,7 @@ class Trial:
 
     @functools.cached_property
     def large_outputs(self) -> np.ndarray:
-        scales = np.float32([0, 1, 10, 1e4])[:, None, None]
+        scales = np.array([0, 1, 10, 1e4], np.float32)[:, None, None]
         return scales * self.rng.standard_normal(self.flat.shape, np.float32)
 
     def repeated(self, flat: np.ndarray) -> np.ndarray:
@@ -107,7 +107,7 @@ class Trial:
         return jax.device_get(self._score(flat, action))
 
     def _draw_and_slope(self, flat: Array, key: Key, weights: PyTree, weight: Array) -> Any:
-        def total(flat: Array) -> tuple[Array, Any]:
+        def total(flat: Array) -> tuple[Any, Any]:
             draw = self.head.sample_and_log_prob(key, self.from_output(flat), shape=(2,))
             terms = jax.tree.leaves(jax.tree.map(jnp.multiply, draw, (weights, weight)))
             return sum(x.sum() for x in terms), draw
@@ -117,4 +117,4 @@ class Trial:
 
     def _log_prob_and_slope(self, flat: Array, action: PyTree) -> tuple[Array, Array]:
         value, pull_back = jax.vjp(lambda x: self.head.log_prob(self.from_output(x), action), flat)
-        return value, *pull_back(jnp.ones_like(value))
+        return value, pull_back(jnp.ones_like(value))[0]

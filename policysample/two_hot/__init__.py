@@ -230,6 +230,7 @@ def _project(probs: Array, atoms: Array, bins: Array) -> Array:
     is_mass = (probs >= 0) & (probs < jnp.inf)
     check("probs must be finite and not negative", lambda: ~is_mass.all(-1))
     target, valid = _targets.target_of("atoms", atoms, bins, None)
+    assert isinstance(target, _targets.TwoHot)
     masses = jnp.where(is_mass, probs, 0)[..., None] * target.probs
     shape = (*probs.shape[:-1], 2 * probs.shape[-1])
     like = broadcast_like(jnp.zeros(bins.size, masses.dtype), probs[..., :1])

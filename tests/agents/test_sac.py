@@ -41,6 +41,13 @@ def test_learns_and_reaches_its_target_entropy(head):
     assert_equal(metrics.steps, 200 + 400 * np.arange(1, 16))
 
 
+@pytest.mark.slow
+def test_learns_shares_of_a_budget():
+    env, config = tasks.Allocate(), dataclasses.replace(SMALL, head=ps.dirichlet, total_steps=2400)
+    returns = quick_jit(lambda key: sac.evaluate(key, sac.train(key, env, config)[0], env, config))
+    assert returns(KEY).min() > 0.9
+
+
 @dataclasses.dataclass(frozen=True)
 class Endless(tasks.Endless):
     action_spec = Box(1, -1.0, 1.0)

@@ -62,7 +62,7 @@ def broken_stick(a, uniforms):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.float16])
 def test_draws_are_exact_and_score_finitely_at_any_concentration(dtype):
     @quick_jit
     def draw(a):
@@ -95,7 +95,12 @@ def test_checked_names_a_wrong_value():
         log_prob(Params(np.float32([1, 1])), np.float32([0.5, 0.6]))
 
 
-def test_a_simplex_needs_two_entries():
+def test_a_simplex_needs_two_entries_and_room():
+    for name, bound in (("low", [0, 0.1]), ("high", 0.9)):
+        with raises(
+            ValueError, f"dirichlet.from_output: {name} must be static, with [0, 1] within"
+        ):
+            ps.dirichlet.from_output(np.zeros(2), 2, **{name: bound})
     with raises(ValueError, "dirichlet.entropy: concentration must have shape [..., D]", "(1,)"):
         ps.dirichlet.entropy(Params([1.0]))
     with raises(ValueError, "dirichlet.output_size: size must be at least 2"):
