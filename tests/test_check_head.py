@@ -149,8 +149,10 @@ def test_a_planted_fault_is_named(name, head, bounds):
     size = {"a": 1, "b": (2,)} if isinstance(bounds.get("low"), dict) else 2
     # The last few are independent of each other, and each compiles programs of its own.
     late = list(PROPERTIES)[-5:]
-    with raises(AssertionError, f"check_head: the head fails `{name}`: "):
+    with raises(AssertionError, f"check_head: the head fails `{name}`: ") as caught:
         check_head(head, size, skip=set(PROPERTIES) - {name} if name in late else (), **bounds)
+    # A fault is found by its property, and not by an accident within it.
+    assert name in ("shapes", "transforms") or isinstance(caught.value.__cause__, AssertionError)
 
 
 def test_every_property_has_a_fault_and_a_line_in_the_docstring():

@@ -1,8 +1,7 @@
 """What every head must do. Each function raises an `AssertionError` that says what it found."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import chex
@@ -62,16 +61,18 @@ def _shapes(trial: Trial) -> None:
             _require(found == expected, f"{name} must have shape {expected}, got {found}")
 
 
-def _with_bounds(action: PyTree, bound: PyTree) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each continuous array of an action, with its part of a bound that is nested in that way."""
+def _require_within(name: str, action: PyTree, bound: PyTree) -> None:
+    """`bound` is nested as the action is. None, or one number, may stand for a whole branch."""
     if bound is None:
         return
-    if isinstance(action, np.ndarray) or hasattr(bound, "__float__"):
-        arrays = filter(is_float, jax.tree.leaves(action))
-        yield from ((x, np.asarray(bound).astype(x.dtype)) for x in arrays)
+    if not isinstance(action, np.ndarray) and not hasattr(bound, "__float__"):
+        each = functools.partial(_require_within, name)
+        jax.tree.map(each, action, bound, is_leaf=lambda x: x is not action)
         return
-    parts = jax.tree.map(_with_bounds, action, bound, is_leaf=lambda x: x is not action)
-    yield from itertools.chain(*jax.tree.leaves(parts))
+    for x in filter(is_float, jax.tree.leaves(action)):
+        limit = np.asarray(bound).astype(x.dtype)
+        beyond = x[x < limit if name == "low" else x > limit]
+        _require(not beyond.size, f"the action {beyond[:1]} lies beyond {name}={limit}")
 
 
 def _bounds(trial: Trial) -> None:
@@ -81,10 +82,8 @@ def _bounds(trial: Trial) -> None:
         return
     results = trial.results, trial.results_at(trial.large_outputs)
     for action in [trial.draws.action, *(x[name] for x in results for name in _ACTIONS)]:
-        for name, is_beyond in (("low", np.less), ("high", np.greater)):
-            for x, bound in _with_bounds(action, trial.bounds.get(name)):
-                beyond = x[is_beyond(x, bound)]
-                _require(not beyond.size, f"the action {beyond[:1]} lies beyond {name}={bound}")
+        for name in ("low", "high"):
+            _require_within(name, action, trial.bounds.get(name))
 
 
 def _offset(trial: Trial) -> None:

@@ -45,7 +45,9 @@ def from_table(table: np.ndarray, like: PyTree) -> PyTree:
     leaves, structure = jax.tree.flatten(like)
     parts = np.split(table, np.cumsum([x[0, 0, 0].size for x in leaves])[:-1], -1)
     pairs = zip(parts, leaves, strict=True)
-    return structure.unflatten(part.reshape(x.shape).astype(x.dtype) for part, x in pairs)
+    return jax.tree.unflatten(
+        structure, [part.reshape(x.shape).astype(x.dtype) for part, x in pairs]
+    )
 
 
 class Proposal:
