@@ -1,21 +1,18 @@
 """A head and an action space, side by side: which part serves which, and with what bounds."""
 
-import dataclasses
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from policysample.agents import _boxes
+from policysample.agents import _boxes, _undeclared
 from policysample.envs import Box
-from policysample.heads import Composite, Head
+from policysample.heads import Composite, Head, Mixture, traits_of
 
+_SIDES = ("low", "high")
 FUNCTIONS = tuple(name for name in vars(Head) if not name.startswith("_"))
-_Functions = dataclasses.make_dataclass("_Functions", FUNCTIONS, frozen=True)
 
 
 def require_head(head: Any) -> None:
@@ -28,23 +25,22 @@ def require_head(head: Any) -> None:
     raise TypeError(f"head must be one such as ps.normal, got {head!r}")
 
 
-def variant(head: Head, **functions: Callable[..., Any]) -> Head:
-    """`head`, with some of its functions replaced."""
-    return _Functions(**{name: getattr(head, name) for name in FUNCTIONS} | functions)
-
-
-def map_parts(f: Callable[..., Any], head: Head, *trees: Any) -> Any:
-    """`f(part, *its branches)` for each part that is not a `Composite`, nested as they are."""
-    if not isinstance(head, Composite):
-        return f(head, *trees)
-    return jax.tree.map(functools.partial(map_parts, f), head.heads, *trees)
+def map_parts(f: Callable[..., Any], head: Head, spec: Any) -> Any:
+    """`f(part, its spec)` for each part inside any `Composite` or `Mixture`, nested as they are."""
+    if isinstance(head, Mixture):
+        return map_parts(f, head.head, spec)
+    if isinstance(head, Composite):
+        return jax.tree.map(functools.partial(map_parts, f), head.heads, spec)
+    return f(head, spec)
 
 
 def map_heads(f: Callable[[Head, Any], Head], head: Head, spec: Any) -> Head:
     """As `map_parts`, for an `f` that replaces the part."""
-    if not isinstance(head, Composite):
-        return f(head, spec)
-    return Composite(jax.tree.map(functools.partial(map_heads, f), head.heads, spec))
+    if isinstance(head, Mixture):
+        return Mixture(map_heads(f, head.head, spec), head.components)
+    if isinstance(head, Composite):
+        return Composite(jax.tree.map(functools.partial(map_heads, f), head.heads, spec))
+    return f(head, spec)
 
 
 def size(spec: Any) -> Any:
@@ -54,40 +50,52 @@ def size(spec: Any) -> Any:
 
 def from_output(head: Head, flat: Any, spec: Any) -> Any:
     """`head.from_output`, given every bound that it takes."""
-
-    def bound(name: str) -> Any:
-        return map_parts(
-            lambda part, spec: _bound(spec, name) if name in bounds_taken(part, spec) else None,
-            head,
-            spec,
-        )
-
-    given = {name: x for name in ("low", "high") if (x := bound(name)) is not None}
-    return head.from_output(flat, size(spec), **given)
+    return head.from_output(flat, size(spec), **bounds(head, spec))
 
 
-def keywords(head: Head) -> set[str]:
-    """The names of the parameters of `from_output`, with "**" for `**keywords`."""
-    parameters = inspect.signature(head.from_output).parameters.values()
-    return {"**" if x.kind is x.VAR_KEYWORD else x.name for x in parameters}
+def bounds(head: Head, spec: Any) -> dict[str, Any]:
+    """The keywords `low` and `high` for the parts that take them, nested as the parts are."""
+
+    def each(name: str) -> Any:
+        return map_parts(lambda part, spec: _bounds_of_part(part, spec).get(name), head, spec)
+
+    return {name: x for name in _SIDES if jax.tree.leaves(x := each(name))}
 
 
-def bounds_taken(head: Head, spec: Any) -> set[str]:
-    """Which of `low` and `high` a head that is not a `Composite` takes for this action space."""
-    if not any(isinstance(space, Box) for space in jax.tree.leaves(spec)):
-        return set()
-    if "**" not in (names := keywords(head)) or {"low", "high"} & names:
-        return {"low", "high"} & names
-    # Only a call can tell whether `**keywords` end at a function that takes bounds.
-    both = {name: _bound(spec, name) for name in ("low", "high")}
-    flat = jax.ShapeDtypeStruct((1, head.output_size(size(spec))), jnp.float32)
-    try:
-        jax.eval_shape(lambda x: head.from_output(x, size(spec), **both), flat)
-    except TypeError as error:
-        if "unexpected keyword argument 'low'" not in str(error):
-            raise
-        return set()
-    return set(both)
+def lacks_bounds(part: Head, spec: Any) -> bool:
+    """Whether the part needs finite bounds, and the action space has an infinite one."""
+    if all(_boxes.is_bounded(box).all() for box in _boxes_in(spec)):
+        return False
+    if _declares(part):
+        return traits_of(part).needs_finite_bounds
+    taken = _bounds_of_part(part, spec)
+    return bool(taken) and _undeclared.fails_with(part, size(spec), taken)
+
+
+def keeps_to_bounds(part: Head, spec: Any) -> bool:
+    """Whether none of the part's actions can lie beyond a finite bound."""
+    finite = {
+        x for x in _SIDES if any(np.isfinite(y).any() for y in jax.tree.leaves(_bound(spec, x)))
+    }
+    if not finite or _declares(part):
+        return not finite or traits_of(part).keeps_to_bounds
+    taken = _bounds_of_part(part, spec)
+    return finite <= taken.keys() and _undeclared.keeps_to(part, size(spec), taken)
+
+
+def _declares(head: Head) -> bool:
+    return traits_of(head) == getattr(head, "traits", None)
+
+
+def _boxes_in(spec: Any) -> list[Box]:
+    return [space for space in jax.tree.leaves(spec) if isinstance(space, Box)]
+
+
+def _bounds_of_part(part: Head, spec: Any) -> dict[str, Any]:
+    if not _boxes_in(spec) or not traits_of(part).takes_bounds:
+        return {}
+    both = {name: _bound(spec, name) for name in _SIDES}
+    return both if _declares(part) else _undeclared.bounds_taken(part, size(spec), both)
 
 
 def _bound(spec: Any, name: str) -> Any:

@@ -13,11 +13,17 @@ from policysample.agents import _boxes, _parts
 from policysample.envs import Box
 from policysample.heads import Head
 
-_NO_DIMENSIONS = _parts.variant(
-    heads.normal,
-    output_size=lambda size: 0,
-    from_output=lambda flat, size: heads.normal.Params(flat, flat),
-)
+
+class _NoDimensions:
+    """The head of a `Box` whose dimensions are all fixed."""
+
+    def __init__(self) -> None:
+        vars(self).update({name: getattr(heads.normal, name) for name in _parts.FUNCTIONS})
+        self.output_size = lambda size: 0
+        self.from_output = lambda flat, size: heads.normal.Params(flat, flat)
+
+
+_NO_DIMENSIONS: Any = _NoDimensions()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +45,7 @@ class Pinned:
         """The action space without its fixed dimensions."""
 
         def free(head: Head, spec: Any) -> Any:
-            return jax.tree.map(_free, spec) if _parts.bounds_taken(head, spec) else spec
+            return jax.tree.map(_free, spec) if _parts.bounds(head, spec) else spec
 
         return _parts.map_parts(free, self.head, self.spec)
 
@@ -51,6 +57,17 @@ class Pinned:
             return _NO_DIMENSIONS if isinstance(spec, Box) and not spec.size else head
 
         return _parts.map_heads(free, self.head, self.free_spec)
+
+    @functools.cached_property
+    def traits(self) -> heads.Traits:
+        """Those of `free_head` that do not concern bounds, which this head applies itself."""
+        own = heads.traits_of(self.free_head)
+        return heads.Traits(
+            reparameterized=own.reparameterized,
+            has_entropy=own.has_entropy,
+            has_kl=own.has_kl,
+            mask=own.mask,
+        )
 
     def with_fixed(self, action: Any) -> Any:
         """Turn actions in `free_spec` into actions in `spec`."""

@@ -4,10 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from policysample import heads
-from policysample.agents import _parts
-from policysample.agents.policy import Policy
-from policysample.heads import Head, tanh_normal
+from policysample.heads import Head, RawActions, traits_of
 
 
 class Batch(NamedTuple):
@@ -15,11 +12,11 @@ class Batch(NamedTuple):
 
     The leading axes are `[rollout_length, num_envs]` from `collect`, and `[B]` in a minibatch.
 
-    A float32 action on its bound has lost the value that was drawn. So with a bounded built-in
-    head, the batch from `collect` also holds each draw, before tanh and before it was scaled to the
-    bounds, as one more pytree leaf. `loss` scores that. It follows the batch through `jax.tree.map`
-    and `_replace`. In a batch that you build field by field, or whose `action` you replace, `loss`
-    scores the actions.
+    A float32 action on its bound has lost the value that was drawn. So if the head has raw actions
+    or scales with its bounds, the batch from `collect` also holds each draw, before tanh and before
+    it was scaled, as one more pytree leaf. `loss` scores that. It follows the batch through
+    `jax.tree.map` and `_replace`. In a batch that you build field by field, or whose `action` you
+    replace, `loss` scores the actions.
 
     Attributes:
         obs: the observations.
@@ -67,31 +64,7 @@ jax.tree_util.register_pytree_with_keys(
     lambda _, leaves: _from_leaves(*leaves),
 )
 
-_BEFORE_TANH = _parts.variant(
-    tanh_normal,
-    sample=lambda key, params, **options: heads.normal.sample(
-        key, heads.normal.Params(params.mean, params.log_std), **options
-    ),
-    log_prob=tanh_normal.log_prob_raw,
-)
 
-
-def draw_head(policy: Policy) -> Head:
-    """The head whose `sample` makes draws, and whose `log_prob` scores their actions."""
-    return _parts.map_heads(
-        lambda head, _: _BEFORE_TANH if _squashes(head) else head, policy.head, policy.spec
-    )
-
-
-def action_of(policy: Policy, params: Any, draw: Any) -> Any:
-    """The action for a draw of `draw_head`."""
-
-    def action(head: Head, params: Any, draw: Any) -> Any:
-        return tanh_normal.squash(params, draw) if _squashes(head) else draw
-
-    return _parts.map_parts(action, policy.head, params, draw)
-
-
-def _squashes(head: Head) -> bool:
-    """Whether it is `tanh_normal`, perhaps with a user's own `from_output`."""
-    return head.sample is tanh_normal.sample and head.log_prob is tanh_normal.log_prob
+def draws_of(head: Head) -> RawActions:
+    """How to make the head's draws, turn them into actions, and score those."""
+    return traits_of(head).raw or RawActions(head.sample, lambda _, draw: draw, head.log_prob)

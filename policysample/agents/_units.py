@@ -13,12 +13,9 @@ from policysample.agents.policy import Policy
 from policysample.envs import Box
 from policysample.heads import Head
 
-# Their distributions move and stretch with their bounds. A user's head need not.
-_SCALABLE = (heads.tanh_normal, heads.beta, heads.truncated_normal)
-
 
 class Units:
-    """`policy` with no fixed dimensions, and with a built-in head's bounds moved to [-1, 1].
+    """`policy` with no fixed dimensions, and with bounds moved to [-1, 1] if its head scales.
 
     The rounding of an action in a narrow interval far from zero then never reaches a loss.
 
@@ -49,8 +46,11 @@ class Units:
 
     def origin(self) -> np.ndarray:
         """The network's outputs for the policy to start from."""
-        origins = _parts.map_parts(_origin, self.inner.head, self.inner.spec)
-        return np.delete(np.hstack(jax.tree.leaves(origins)), list(self.inner.shared_outputs))
+        head, spec = self.inner.head, self.inner.spec
+        if (initial_output := heads.traits_of(head).initial_output) is None:
+            return np.zeros(self.inner.output_size, np.float32)
+        origin = np.asarray(initial_output(_parts.size(spec), **_parts.bounds(head, spec)), "f4")
+        return np.delete(origin, list(self.inner.shared_outputs))
 
 
 def to_unit(spec: Any, action: Any) -> Any:
@@ -70,10 +70,13 @@ def log_volume(spec: Any) -> float:
 
 
 def _inner_spec(head: Head, spec: Any) -> Any:
-    if head not in _SCALABLE:
-        return spec
-    (low, high), bounded = _boxes.bounds(spec), _boxes.is_bounded(spec)
-    return _boxes.between(np.where(bounded, -1, low), np.where(bounded, 1, high))
+    def unit(space: Any) -> Any:
+        if not isinstance(space, Box):
+            return space
+        (low, high), bounded = _boxes.bounds(space), _boxes.is_bounded(space)
+        return _boxes.between(np.where(bounded, -1, low), np.where(bounded, 1, high))
+
+    return jax.tree.map(unit, spec) if heads.traits_of(head).scales_with_bounds else spec
 
 
 def _to_env(inner: Any, space: Any, action: jax.Array) -> jax.Array:
@@ -83,11 +86,3 @@ def _to_env(inner: Any, space: Any, action: jax.Array) -> jax.Array:
     constants = (center * _boxes.is_bounded(space), radius, *_boxes.float32_bounds(space))
     center, radius, low, high = (_boxes.for_rows(x, action) for x in constants)
     return jnp.clip(center + radius * action, low, high)
-
-
-def _origin(head: Head, spec: Any) -> np.ndarray:
-    """The output to start from. A mean far from its only bound would take too long to reach it."""
-    output = np.zeros(head.output_size(_parts.size(spec)), np.float32)
-    if head is heads.truncated_normal:
-        output[: spec.size] = _boxes.center_and_radius(spec)[0]
-    return output

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from policysample import heads, logits
+from policysample import heads
 from policysample.agents import _actor, _any_network, _boxes, _parts, networks
 from policysample.agents._actor import Actor
 from policysample.agents._limits import errors_prefixed
@@ -48,7 +48,7 @@ class Policy(NamedTuple):
         spec = self.spec
         if isinstance(head, Pinned):
             head, spec = head.free_head, head.free_spec
-        return all(jax.tree.leaves(_parts.map_parts(_keeps_to_bounds, head, spec)))
+        return all(jax.tree.leaves(_parts.map_parts(_parts.keeps_to_bounds, head, spec)))
 
     @property
     def output_size(self) -> int:
@@ -135,7 +135,16 @@ class Policy(NamedTuple):
 
     def _from_outputs(self, actor: Any, outputs: jax.Array, legal: Any) -> Any:
         flat = _actor.head_inputs(actor, outputs, self.shared_outputs)
-        return _masked(legal, self.spec, _parts.from_output(self.head, flat, self.spec))
+        params = _parts.from_output(self.head, flat, self.spec)
+        _check_legal(legal, self.spec)
+        if not jax.tree.leaves(legal):
+            return params
+        if (mask := heads.traits_of(self.head).mask) is None:
+            raise TypeError(
+                f"policy.params: legal is given, but the head {self.head!r} declares no mask; "
+                "give it traits=ps.heads.Traits(mask=...)"
+            )
+        return mask(params, legal)
 
 
 def for_actions(
@@ -152,9 +161,9 @@ def for_actions(
     `bernoulli` for `MultiBinary` and `tanh_normal` for `Box`. A `Box` with no finite bound gets
     `normal`, and one with only some gets `truncated_normal`. Nested specs get a `Composite`.
 
-    A head is given a `Box`'s bounds if its `from_output` takes `low` and `high`, by name or through
-    `**keywords`. A bound near the largest float32 is infinite. A dimension with `low == high` is
-    constant, and such a head covers only the others.
+    A head is given a `Box`'s bounds if its `ps.heads.Traits` say that it takes them. A bound near
+    the largest float32 is infinite. A dimension with `low == high` is constant, and such a head
+    covers only the others.
 
     Args:
         spec: the action space: one spec, or a dict or tuple of them.
@@ -215,66 +224,21 @@ def _fitted(head: Head, spec: Any, default: Head) -> Head:
         raise ValueError(f"{misfit}; it raised {type(error).__name__}: {error}") from error
     if found != (expected := actions(default)):
         raise ValueError(f"{misfit}; it gives {found} for two actions, where {expected} is needed")
-    if any(jax.tree.leaves(_parts.map_parts(_lacks_bounds, head, spec))):
+    free = Pinned(head, spec)
+    if any(jax.tree.leaves(_parts.map_parts(_parts.lacks_bounds, free.free_head, free.free_spec))):
         raise ValueError(f"{misfit}; it needs two finite bounds in each dimension")
     return pinned
 
 
-def _lacks_bounds(head: Head, spec: Any) -> bool:
-    boxes = [space for space in jax.tree.leaves(spec) if isinstance(space, Box)]
-    if all(_boxes.is_bounded(box).all() for box in boxes) or head is heads.truncated_normal:
-        return False
-    if head in (heads.tanh_normal, heads.beta):
-        return True
-    # A user's head may pass an infinite bound on to one of those.
-    takes_bounds = bool(_parts.bounds_taken(head, spec))
-    modes = _modes(_pinned(head, spec), spec, [0.0]) if takes_bounds else ()
-    return any(np.isnan(x).any() for x in jax.tree.leaves(modes))
-
-
-def _modes(head: Head, spec: Any, outputs: list[float]) -> Any:
-    """The greedy action when all the actor's outputs have each value, even while tracing."""
-    flat = np.outer(outputs, np.ones(head.output_size(_parts.size(spec))))
-    with jax.ensure_compile_time_eval():
-        params = _parts.from_output(head, jnp.asarray(flat, jnp.float32), spec)
-        return jax.device_get(head.mode(params))
-
-
-def _keeps_to_bounds(head: Head, spec: Any) -> bool:
-    boxes = [space for space in jax.tree.leaves(spec) if isinstance(space, Box)]
-    finite = {
-        name
-        for box in boxes
-        for name, bound in zip(("low", "high"), _boxes.bounds(box), strict=True)
-        if np.isfinite(bound).any()
-    }
-    if not finite or finite <= _parts.keywords(head):
-        return True
-    if not finite <= _parts.bounds_taken(head, spec):
-        return False
-
-    def inside(space: Any, action: Any) -> bool:
-        if not isinstance(space, Box):
-            return True
-        low, high = np.array(_boxes.bounds(space), np.float32)
-        return bool((np.clip(action, low, high) == action).all())
-
-    # `**keywords` may be ignored, so see where the most extreme outputs lead.
-    return all(jax.tree.leaves(jax.tree.map(inside, spec, _modes(head, spec, [-1e9, 1e9]))))
-
-
-def _masked(legal: Any, spec: Any, params: Any) -> Any:
-    if legal is None:
-        return params
+def _check_legal(legal: Any, spec: Any) -> None:
     is_array = isinstance(legal, jax.Array | np.ndarray)
-    if is_array and isinstance(spec, Discrete | MultiBinary):
-        return logits.mask(params, legal)
+    if legal is None or (is_array and isinstance(spec, Discrete | MultiBinary)):
+        return
     if isinstance(spec, MultiDiscrete) and not is_array and len(legal) == len(spec.size):
-        parts = zip(legal, map(Discrete, spec.size), params.logits, strict=True)
-        return params._replace(logits=tuple(_masked(*part) for part in parts))
-    if is_array or type(spec) in _DEFAULT_HEADS:
+        legal, spec = tuple(legal), tuple(map(Discrete, spec.size))
+    elif is_array or type(spec) in _DEFAULT_HEADS:
         raise TypeError(
             f"policy.params: legal does not fit the actions {spec}; Discrete and MultiBinary take "
             "an array, MultiDiscrete a tuple of arrays, one for each choice, and Box takes None"
         )
-    return jax.tree.map(_masked, legal, spec, params, is_leaf=lambda x: x is not legal)
+    jax.tree.map(_check_legal, legal, spec, is_leaf=lambda x: x is not legal)

@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 from policysample import heads, lazy, losses, mappable, random, returns
 from policysample.agents import _actor, _any_network, _placement, _ppo_critic, _shared, rollout
 from policysample.agents._limits import MAX_STEPS
-from policysample.agents._ppo_batch import Batch, action_of, draw_head, with_draw
+from policysample.agents._ppo_batch import Batch, draws_of, with_draw
 from policysample.agents._ppo_config import Config
 from policysample.agents._ppo_sequences import Sequences
 from policysample.agents._units import Units
@@ -266,16 +266,16 @@ def _collect(
     """`collect`, and the actor with this rollout added to its statistics."""
     _check_mesh(mesh, config)
     units = Units(make_policy(env, config))
-    head = draw_head(units.inner)
+    draws = draws_of(units.inner.head)
 
     def act(loop: tuple[rollout.Envs, Any], keys: Any) -> tuple[Any, Any]:
         (envs, carry), (action_key, env_key) = loop, keys
         obs, legal = envs.timestep.obs, envs.timestep.legal
         params, carry = units.inner.step(state.params.actor, obs, legal, carry)
-        draw = head.sample(action_key, params)
-        action = units.to_env(action_of(units.inner, params, draw))
+        draw = draws.sample(action_key, params)
+        action = units.to_env(draws.to_action(params, draw))
         # The loss calls `log_prob` too, so that each ratio starts at 1.
-        stored = (obs, legal, action, draw, head.log_prob(params, draw) - units.log_scale)
+        stored = (obs, legal, action, draw, draws.log_prob(params, draw) - units.log_scale)
         envs = _placement.split(rollout.step(env_key, env, envs, action), mesh)
         after = envs.timestep
         ended = jnp.logical_or(after.terminated, after.truncated)
@@ -303,7 +303,7 @@ def _collect(
         lam=config.lam,
     )
     batch = Batch(obs, legal, action, log_prob, values, advantages)
-    draw = draw if units.rescales or head != units.inner.head else None
+    draw = draw if units.rescales or heads.traits_of(units.inner.head).raw else None
     if config.recurrent:
         first = jax.tree.map(lambda x: x[None], state.envs.carry)
         envs = envs._replace(carry=(actor_carry, critic_carry))
@@ -374,7 +374,7 @@ def _log_prob_and_entropy(
         params = distribution(policy)
         return policy.head.log_prob(params, batch.action), entropy(params)
     params = distribution(units.inner)
-    log_prob = draw_head(units.inner).log_prob(params, draw)
+    log_prob = draws_of(units.inner.head).log_prob(params, draw)
     return log_prob - units.log_scale, entropy(params) + units.log_scale
 
 

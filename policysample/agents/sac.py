@@ -143,7 +143,7 @@ def make_policy(env: Env, config: Config) -> Policy:
     policy = for_actions(
         env.action_spec, config.head, activation=jax.nn.relu, network=config.network
     )
-    if not heads.traits_of(Units(policy).inner.head).reparameterized:
+    if not heads.traits_of(policy.head).reparameterized:
         raise ValueError(
             "sac: the head must be reparameterized, since the actor's gradient goes through its "
             f"draws, and {getattr(config.head, '__name__', config.head)} is not; use ppo"

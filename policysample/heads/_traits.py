@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -83,7 +84,8 @@ def traits_of(head: Head) -> Traits:
     """What a head declares, or what is assumed of a plain object with the eight functions.
 
     Such an object has closed forms, its continuous draws are reparameterized, and its parameters
-    are masked as logits. It takes bounds if the signature of its `from_output` allows them.
+    are masked as logits. It takes bounds if the signature of its `from_output` allows them. If its
+    `sample` and `log_prob` are those of a built-in head, it has that head's raw actions.
 
     Args:
         head: any head.
@@ -110,7 +112,7 @@ def traits_of(head: Head) -> Traits:
         raise type_error(f"head lacks {' and '.join(missing)}, which every head has; got {head!r}")
     taken = inspect.signature(head.from_output).parameters.values()
     takes_bounds = any(x.name in ("low", "high") or x.kind is x.VAR_KEYWORD for x in taken)
-    return Traits(takes_bounds=takes_bounds, mask=_mask_as_logits)
+    return Traits(takes_bounds=takes_bounds, mask=_mask_as_logits, raw=_borrowed_raw(head))
 
 
 def raw_actions(head: Head) -> RawActions:
@@ -122,6 +124,12 @@ def initial_output(head: Head, size: Any, **bounds: Any) -> np.ndarray:
     """The head's initial output, which is zeros unless it declares another."""
     declared = traits_of(head).initial_output
     return declared(size, **bounds) if declared else np.zeros(head.output_size(size), np.float32)
+
+
+def _borrowed_raw(head: Head) -> RawActions | None:
+    owner = getattr(sys.modules.get(getattr(head.sample, "__module__", "")), "__dict__", {})
+    is_owners = owner.get("sample") is head.sample and owner.get("log_prob") is head.log_prob
+    return getattr(owner.get("traits"), "raw", None) if is_owners else None
 
 
 def _mask_as_logits(params: PyTree, legal: PyTree) -> PyTree:

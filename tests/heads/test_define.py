@@ -128,7 +128,8 @@ def test_what_is_assumed_of_a_plain_object():
         __getattr__ = staticmethod(functools.partial(getattr, ps.tanh_normal))
 
     assumed = dataclasses.replace(traits_of(Wrapper()), mask=None)
-    assert assumed == Traits(takes_bounds=True)
+    assert assumed == Traits(takes_bounds=True, raw=ps.tanh_normal.traits.raw)
+    assert traits_of(Custom(ps.tanh_normal, sample=ps.normal.sample)).raw is None
     assert traits_of(forwarding(ps.normal)).takes_bounds
     assert not traits_of(Custom(ps.normal)).takes_bounds
 
