@@ -263,10 +263,24 @@ class Mixture:
         return _mix(self._logits(params), log_probs)
 
     def _initial_output(self, size: Any, **bounds: Any) -> np.ndarray:
-        """Components that start equal get equal gradients, so each output is spread about zero."""
+        """The components' greedy actions start apart, or they would learn as one.
+
+        Their scales start equal, since the better scale would take all the weight.
+        """
         origin = initial_output(self.head, size, **bounds)
+
+        def greedy(flat: Array) -> Array:
+            mode = jax.tree.leaves(self.head.mode(self.head.from_output(flat, size, **bounds)))
+            # Uneven weights, since an action's entries may have a constant sum.
+            sums = (jnp.cumsum(x).sum() for x in mode if jnp.issubdtype(x.dtype, jnp.floating))
+            return sum(sums, jnp.float32(0))
+
+        with jax.ensure_compile_time_eval():
+            moves = np.asarray(jax.jit(jax.grad(greedy))(np.float32(origin))) != 0
+        # Each output has its own order, so that the components do not lie on one line.
         ranks = np.random.RandomState(0).rand(self.components, len(origin)).argsort(0)
-        spread = (2 * ranks + 1) / self.components - 1
+        spread = (2 * ranks - (self.components - 1)) / max(self.components - 1, 1)
+        spread *= moves if moves.any() else 1
         return np.concatenate([np.zeros(self.components), *(origin + spread)], dtype=np.float32)
 
 

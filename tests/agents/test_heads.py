@@ -41,34 +41,35 @@ def test_the_manuals_head_learns(agent, config):
 
 @dataclasses.dataclass(frozen=True)
 class TwoPeaks(tasks.Bandit):
-    """Pays 1 at -0.5 and at 0.5, and almost nothing between them."""
+    """The best actions are -1.5 and 1.5."""
 
-    action_spec = Box(1, -1.0, 1.0)
+    action_spec = Box(1, -inf, inf)
 
     def reward(self, sign, action):
-        return jnp.exp(-(((abs(action[0]) - 0.5) / 0.2) ** 2))
+        return -((abs(action[0]) - 1.5) ** 2)
 
 
 def shares_of_the_peaks(head, keys):
     """For each key, the share of the trained policy's draws near each peak, in its two states."""
-    changes = {"head": head, "entropy_weight": 0.3, "learning_rate": 3e-3}
-    env, config = TwoPeaks(), dataclasses.replace(test_ppo.SMALL, **changes)
+    # Both peaks pay the same, so only the entropy bonus holds on to the second.
+    env, config = TwoPeaks(), dataclasses.replace(test_ppo.SMALL, head=head, entropy_weight=0.5)
 
+    @jax.jit
     def run(key):
         actor = ppo.train(key, env, config)[0].params.actor
         params = ppo.make_policy(env, config).params(actor, jnp.array([[-1.0], [1.0]]), None)
         actions = head.sample(key, params, shape=2000)
-        return (abs(actions - jnp.array([[[-0.5, 0.5]]])) < 0.2).mean(0)
+        return (abs(actions - jnp.array([[[-1.5, 1.5]]])) < 0.3).mean(0)
 
-    return np.asarray(jax.jit(jax.vmap(run))(keys))
+    return np.array([run(key) for key in keys])
 
 
 @pytest.mark.slow
 def test_ppo_with_a_mixture_keeps_both_peaks():
-    # One Gaussian that reached both peaks would put far more than this between them.
-    shares = shares_of_the_peaks(ps.Mixture(ps.tanh_normal, 2), ps.random.split(KEY, 3))
-    assert shares.min() > 0.25
-    assert shares.sum(-1).min() > 0.85
+    shares = shares_of_the_peaks(ps.Mixture(ps.normal, 2), map(ps.random.stream, range(3)))
+    # One Gaussian that reached both peaks would put most of its draws elsewhere.
+    assert shares.min() > 0.3
+    assert shares.sum(-1).min() > 0.9
 
 
 @pytest.mark.parametrize("spec", [Box(1, -1.0, 1.0), Box(2, (0.0, 3.0), 3.0)])

@@ -130,7 +130,9 @@ def test_it_is_equal_by_value_and_declares_its_heads_bounds():
     assert traits.keeps_to_bounds
     assert not any([traits.reparameterized, traits.has_entropy, traits.has_kl, traits.mask])
     start = traits_of(ps.Mixture(ps.truncated_normal, 2)).initial_output(1, low=7.0, high=inf)
-    assert_equal(np.sort(start.reshape(3, 2), 0), [[0, -0.5], [6.5, 0], [7.5, 0.5]])
+    assert_equal(np.sort(start.reshape(3, 2), 0), [[0, 0], [6, 0], [8, 0]])
+    start = traits_of(ps.Mixture(ps.categorical, 3)).initial_output(2)
+    assert_equal(np.sort(start[3:].reshape(3, 2), 0), [[-1, -1], [0, 0], [1, 1]])
 
 
 ONE, TWO = gaussians([0], [[0], [0]])
