@@ -1,10 +1,12 @@
 """Gaussians over vectors."""
 
+import math
+
 import jax.numpy as jnp
 
 from policysample._core.arguments import as_float, as_square, common_shape
 from policysample._core.broadcasting import broadcast_like
-from policysample._core.dtypes import upcast
+from policysample._core.dtypes import promote, upcast
 from policysample._core.errors import names_errors, public, value_error
 from policysample._core.types import Array, ArrayLike, Shape
 from policysample.distrax_compat._distribution import Distribution, as_value
@@ -12,7 +14,7 @@ from policysample.distrax_compat._independent import Product
 from policysample.distrax_compat._node import with_rank
 from policysample.distrax_compat._normal import Normal
 from policysample.heads import multivariate_normal
-from policysample.linalg import cholesky
+from policysample.linalg import cholesky, solve_triangular
 from policysample.random import Key
 
 
@@ -128,11 +130,12 @@ class MultivariateNormalTri(Distribution):
 
     @public
     def log_prob(self, value: ArrayLike) -> Array:
-        x = as_value(value, self.batch_shape + self.event_shape)
+        x = self._in_order(as_value(value, self.batch_shape + self.event_shape))
         mean, lower = self._params()
+        if math.prod(lower.shape[:-2]) == 1 and x.size > lower.size:
+            return _log_prob_by_inverse(*promote(x, mean, lower.reshape(lower.shape[-2:])))
         mean = jnp.broadcast_to(upcast(mean), x.shape[x.ndim - self._loc.ndim :])
-        params = multivariate_normal.Params(mean, lower)
-        return multivariate_normal.log_prob(params, self._in_order(x))
+        return multivariate_normal.log_prob(multivariate_normal.Params(mean, lower), x)
 
     def entropy(self) -> Array:
         return multivariate_normal.entropy(self._params())
@@ -185,6 +188,15 @@ class MultivariateNormalTri(Distribution):
         if not isinstance(other, MultivariateNormalDiag):
             other = self._of_family(other, MultivariateNormalTri)
         return multivariate_normal.kl(self._params(), other._triangular(self._is_lower)._params())
+
+
+def _log_prob_by_inverse(x: Array, mean: Array, lower: Array) -> Array:
+    """Where many events share one factor, a product with its inverse costs less than a solve."""
+    inverse = solve_triangular(lower, jnp.eye(len(lower), dtype=lower.dtype))
+    noise = jnp.matmul(x - with_rank(mean, x.ndim), inverse.T, precision="highest")
+    origin = jnp.zeros(len(lower), lower.dtype)
+    entropy = multivariate_normal.entropy(multivariate_normal.Params(origin, lower))
+    return 0.5 * (len(lower) - (noise * noise).sum(-1)) - entropy
 
 
 def _as_vectors(name: str, value: ArrayLike) -> Array:

@@ -237,7 +237,7 @@ def of_distrax(x):
         d.Transformed(gaussian, bijector),
     ]
     draws = [(p, *p.sample_and_log_prob(seed=key, sample_shape=2)) for p in distributions]
-    return [(y, log_prob, p.log_prob(y[0]), p.kl_divergence(p)) for p, y, log_prob in draws]
+    return [(y, log_prob, p.log_prob(y), p.kl_divergence(p)) for p, y, log_prob in draws]
 
 
 TINY = {"total_steps": 16, "hidden_sizes": (4,)}
@@ -250,7 +250,7 @@ CALLS = {
     "wide multivariate_normal": of_a_head(SUBJECTS["multivariate_normal"], 25),
     "language models": Call(of_hidden_states, (3,)),
     "estimates": Call(of_estimates, (6,)),
-    "distrax": Call(of_distrax, (4,)),
+    "distrax": Call(of_distrax, (3,)),
     "raw actions": Call(of_raw_actions, (3,)),
     "cholesky": of_matrices(factors, crossovers.CHOLESKY, 1, 8),
     "logdet": of_matrices(lambda a, _: (linalg.logdet(a), linalg.det(a)), crossovers.INVERSE, 2),
