@@ -109,7 +109,7 @@ def as_bounded(params: Any, base: Any, *, default_low: float = -1.0) -> Bounded:
     return Bounded(base, Bounds(*bounds))
 
 
-def representable_bounds(low: Any, high: Any, shape: Shape, dtype: Any) -> Bounds:
+def representable_bounds(shape: Shape, dtype: Any, low: Any, high: Any) -> Bounds:
     """The bounds, or -1 and 1, rounded inward to `dtype`, in the computing dtype at `shape`."""
 
     def rounded(name: str, bound: Any, sign: float) -> Array:

@@ -192,7 +192,7 @@ class _Given(NamedTuple):
         rows = (x.sum(-1, keepdims=True) for x in arrays)
         like = functools.reduce(broadcast_like, rows, jnp.zeros((*leading, 1)))
         arrays = [broadcast_like(x, like) for x in arrays]
-        return [structure.unflatten(arrays[: len(leaves)]), *arrays[len(leaves) :]]
+        return [jax.tree.unflatten(structure, arrays[: len(leaves)]), *arrays[len(leaves) :]]
 
 
 def _validate(params: PyTree, name: str) -> _Given:
@@ -296,7 +296,7 @@ def _mode(formulas: _Formulas, given: _Given) -> Array:
 
 def _from_output(formulas: _Formulas, flat: Array, size: int, *bounds: Any) -> PyTree:
     batch = flat.shape[:-1]
-    named = representable_bounds(*bounds, (*batch, size), flat.dtype)._asdict() if bounds else {}
+    named = representable_bounds((*batch, size), flat.dtype, *bounds)._asdict() if bounds else {}
     given = _validate(formulas.from_output(upcast(flat), size, **named), "params")
     if given.batch != batch[len(batch) - len(given.batch) :]:
         raise value_error(

@@ -43,7 +43,7 @@ def estimate_entropy(
         >>> print(f"{entropy:.4f}")
         1.3863
     """
-    options = {"shape": as_count("samples", samples, least=1), "offset": offset}
+    options: dict[str, Any] = {"shape": as_count("samples", samples, least=1), "offset": offset}
     raw = raw_actions(head)
     draws = raw.sample(key, params, **options)
     if _has_path_gradient(head, draws):
@@ -77,7 +77,7 @@ def estimate_kl(
         >>> print(f"{ps.heads.estimate_kl(ps.categorical, jax.random.key(0), p, q):.4f}")
         0.6931
     """
-    options = {"shape": as_count("samples", samples, least=1), "offset": offset}
+    options: dict[str, Any] = {"shape": as_count("samples", samples, least=1), "offset": offset}
     raw = raw_actions(head)
     draws = raw.sample(key, p, **options)
     first, second = batch_shape(head, p), batch_shape(head, q)

@@ -13,6 +13,9 @@ class Head(Protocol):
     Each head module, such as `ps.categorical` or `ps.normal`, is a `Head`, and so is any object
     with these methods. The parameters are one pytree, whose leading axes `...` are the batch. A row
     is one distribution of that batch, and `event` is the shape of one action.
+
+    A head may also have `traits`, the `ps.heads.Traits` that agents read. `ps.heads.define` makes a
+    head from a few formulas.
     """
 
     def sample(
