@@ -1,6 +1,7 @@
 """What the categorical and Bernoulli distributions share."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ def check_one_given(logits: object, probs: object) -> None:
 def sample_dtype(dtype: DTypeLike, *, allow_bool: bool) -> np.dtype:
     """The dtype of samples. Python's `int` and `float` mean JAX's defaults."""
     found = jax.dtypes.canonicalize_dtype(dtype)
-    kinds = (jnp.integer, jnp.floating, *([jnp.bool_] * allow_bool))
+    kinds: tuple[Any, ...] = (jnp.integer, jnp.floating, *([jnp.bool_] * allow_bool))
     if not any(jnp.issubdtype(found, kind) for kind in kinds):
         raise value_error(f"dtype must be an integer or floating-point dtype, got {found}")
     return found

@@ -131,7 +131,7 @@ class MultivariateNormalTri(Distribution):
     @public
     def log_prob(self, value: ArrayLike) -> Array:
         x = self._in_order(as_value(value, self.batch_shape + self.event_shape))
-        mean, lower = self._params()
+        mean, lower = map(jnp.asarray, self._params())
         if math.prod(lower.shape[:-2]) == 1 and x.size > lower.size:
             return _log_prob_by_inverse(*promote(x, mean, lower.reshape(lower.shape[-2:])))
         mean = jnp.broadcast_to(upcast(mean), x.shape[x.ndim - self._loc.ndim :])

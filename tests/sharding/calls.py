@@ -224,7 +224,7 @@ def of_an_agent(agent, env, **config):
 
 
 def of_distrax(x):
-    d, key = ps.distrax_compat, own_key(x)
+    d, key = ps.distrax_compat, KEY
     gaussian = d.MultivariateNormalDiag(x, jnp.ones(x.shape[-1]))
     bijector = d.Block(d.Chain([d.ScalarAffine(0.5, 2.0), d.Tanh()]), 1)
     distributions = [
