@@ -1,28 +1,32 @@
-"""Rows for whole training runs, against rejax, on one gymnax environment with equal settings."""
+"""Rows for whole training runs, against rejax or plain Flax, with equal settings."""
 
 import functools
 import importlib
+import itertools
 from typing import Any
 
 import jax
 
 import policysample as ps
 from benchmarks.case import Case, Contender, Race
-from policysample.agents import ppo, sac
+from benchmarks.products import Passes, floor
+from policysample.agents import networks, ppo, sac
 
 
-def training(agent: str, env: str, num_envs: int, steps: int) -> Case:
-    """`steps` steps from fresh networks, with no evaluation."""
-    build = functools.partial({"ppo": ppo_race, "sac": _sac}[agent], env, num_envs, steps)
+def training(agent: str, env: str, num_envs: int, steps: int, *, must: float) -> Case:
+    """`steps` steps from fresh networks on a gymnax environment, with no evaluation."""
+    races = {"ppo": ppo_race, "conv ppo": _conv_ppo, "gru ppo": _gru_ppo, "sac": _sac}
+    build = functools.partial(races[agent], env, num_envs, steps)
     shape = f"{num_envs} envs, {steps} steps"
-    return Case(f"{agent} {env}", shape, lambda _: build(), 1, maps=False)
+    return Case(f"{agent} {env}", shape, lambda _: build(), must, maps=False)
 
 
 def ppo_race(env: str, num_envs: int, steps: int) -> Race:
     """Both sides return their trained parameters."""
-    # rejax clips values, and its continuous policy is a Gaussian that the environment clips.
-    head = ps.normal if isinstance(ps.envs.Gymnax(env).action_spec, ps.envs.Box) else None
-    config = ppo.Config(total_steps=steps, num_envs=num_envs, value_clip=0.2, head=head)
+    # rejax clips values, and its continuous policy is a Gaussian with a learned vector of log_std.
+    is_continuous = isinstance(ps.envs.Gymnax(env).action_spec, ps.envs.Box)
+    options: dict[str, Any] = {"head": ps.normal, "shared_log_std": True} if is_continuous else {}
+    config = ppo.Config(total_steps=steps, num_envs=num_envs, value_clip=0.2, **options)
     peer = importlib.import_module("rejax").PPO.create(
         **_shared(env, config),
         agent_kwargs={"activation": "tanh", "hidden_layer_sizes": config.hidden_sizes},
@@ -31,7 +35,34 @@ def ppo_race(env: str, num_envs: int, steps: int) -> Race:
         num_minibatches=config.minibatches,
         max_grad_norm=config.max_grad_norm,
     )
-    return _race(ppo, env, config, peer)
+    inputs, actions = _sizes(env)
+    passes = (_ppo_passes(config, _dense(inputs, *config.hidden_sizes, n)) for n in (actions, 1))
+    return Race(_ours(ppo, env, config), _rejax(peer), floor(*itertools.chain(*passes)))
+
+
+def _conv_ppo(env: str, num_envs: int, steps: int) -> Race:
+    config = ppo.Config(total_steps=steps, num_envs=num_envs, network=networks.Conv())
+    pixels, actions = _sizes(env)
+    # A 3 x 3 kernel fits 64 places of MinAtar's 10 x 10 board.
+    patches = [x._replace(rows=64 * x.rows) for x in _ppo_passes(config, [(pixels * 9 // 100, 16)])]
+    dense = [x for n in (actions, 1) for x in _ppo_passes(config, _dense(64 * 16, 64, n), True)]
+    return Race(_ours(ppo, env, config), _flax(env, "Conv", config), floor(*2 * patches, *dense))
+
+
+def _gru_ppo(env: str, num_envs: int, steps: int) -> Race:
+    config = ppo.Config(total_steps=steps, num_envs=num_envs, network=networks.Gru())
+    inputs, actions = _sizes(env)
+    layers = [(inputs, 64), (64, 192), (64, 192)]
+    passes = [x for n in (actions, 1) for x in _ppo_passes(config, [*layers, (64, n)])]
+    return Race(_ours(ppo, env, config), _flax(env, "Gru", config), floor(*passes))
+
+
+def _ppo_passes(config: ppo.Config, layers: Any, to_inputs: bool = False) -> list[Passes]:
+    descents = config.updates * config.epochs * config.minibatches
+    return [
+        Passes(config.updates * config.rollout_length, config.num_envs, layers),
+        Passes(descents, config.batch_size // config.minibatches, layers, to_inputs, True),
+    ]
 
 
 def _sac(env: str, num_envs: int, steps: int) -> Race:
@@ -44,7 +75,22 @@ def _sac(env: str, num_envs: int, steps: int) -> Race:
         batch_size=config.batch_size,
         polyak=1 - config.tau,
     )
-    return _race(sac, env, config, peer)
+    (inputs, actions), count = _sizes(env), config.updates * config.rollout_length
+    actor = Passes(count, config.batch_size, _dense(inputs, *config.hidden_sizes, 2 * actions))
+    critics = Passes(2 * count, actor.rows, _dense(inputs + actions, *config.hidden_sizes, 1))
+    learning = [x._replace(to_weights=True) for x in (actor, critics)]
+    products = floor(actor, critics, critics._replace(to_inputs=True), *learning)
+    return Race(_ours(sac, env, config), _rejax(peer), products)
+
+
+def _sizes(env: str) -> tuple[int, int]:
+    """The numbers in an observation, and the size of the action space."""
+    task = ps.envs.Gymnax(env)
+    return jax.eval_shape(task.reset, jax.random.key(0))[1].obs.size, task.action_spec.size
+
+
+def _dense(*sizes: int) -> list[tuple[int, int]]:
+    return list(itertools.pairwise(sizes))
 
 
 def _shared(env: str, config: Any) -> dict[str, Any]:
@@ -60,10 +106,17 @@ def _shared(env: str, config: Any) -> dict[str, Any]:
     }
 
 
-def _race(agent: Any, name: str, config: Any, peer: Any) -> Race:
-    env, key = ps.envs.Gymnax(name), jax.random.key(0)
+def _ours(agent: Any, name: str, config: Any) -> Contender:
+    env = ps.envs.Gymnax(name)
+    return Contender(lambda key: agent.train(key, env, config)[0].params, [jax.random.key(0)])
+
+
+def _rejax(peer: Any) -> dict[str, Contender]:
     peer = peer.replace(eval_callback=lambda *_: ())
-    theirs = Contender(lambda key: peer.train(key)[0].actor_ts.params, [key])
-    return Race(
-        Contender(lambda key: agent.train(key, env, config)[0].params, [key]), {"rejax": theirs}
-    )
+    return {"rejax": Contender(lambda key: peer.train(key)[0].actor_ts.params, [jax.random.key(0)])}
+
+
+def _flax(env: str, network: str, config: ppo.Config) -> dict[str, Contender]:
+    peer = importlib.import_module("benchmarks.flax_ppo")
+    train = functools.partial(peer.train, name=env, network=getattr(peer, network), config=config)
+    return {"flax": Contender(train, [jax.random.key(0)])}

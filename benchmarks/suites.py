@@ -126,11 +126,15 @@ SUITES: dict[str, list[Case]] = {
         *(language_models.decoding(rows, 50257) for rows in (1, 64)),
     ],
     "agents": [
-        agents.training("ppo", "CartPole-v1", 32, 2**15),
-        agents.training("ppo", "CartPole-v1", 4096, 2**19),
-        agents.training("ppo", "Pendulum-v1", 32, 2**15),
-        agents.training("sac", "Pendulum-v1", 1, 2000),
-        agents.training("sac", "Pendulum-v1", 8, 9000),
+        *(
+            agents.training("ppo", env, *sizes, must=1.3)
+            for env in ("CartPole-v1", "Pendulum-v1")
+            for sizes in [(32, 2**15), (4096, 2**19)]
+        ),
+        agents.training("conv ppo", "Breakout-MinAtar", 32, 2**13, must=1),
+        agents.training("gru ppo", "CartPole-v1", 32, 2**14, must=1),
+        agents.training("sac", "Pendulum-v1", 1, 2000, must=2.7),
+        agents.training("sac", "Pendulum-v1", 8, 9000, must=2.7),
     ],
     "data": [
         *(

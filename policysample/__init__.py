@@ -21,6 +21,7 @@ from policysample import (
 from policysample._core.autodiff import forward_mode
 from policysample._core.checks import CheckError, checked
 from policysample._core.sharding import mappable
+from policysample._gradients import mean_grad
 from policysample.heads import (
     Composite,
     Head,
@@ -66,6 +67,7 @@ __all__ = [
     "losses",
     "mappable",
     "max",
+    "mean_grad",
     "multi_categorical",
     "multivariate_normal",
     "normal",

@@ -28,12 +28,18 @@ def of_rollout(
         next_value, _ = _value(params, final_obs, carry, config)
         return _any_network.reset(network(config), carry, ended), (value, next_value)
 
-    steps = obs, final_obs, ended
+    def many_steps(obs: Any) -> jax.Array:
+        # The environments lead, since they may be sharded.
+        rows = jax.tree.map(lambda x: lax.collapse(x.swapaxes(0, 1), 0, 2), obs)
+        return _value(params, rows, None, config)[0].reshape(ended.shape[1], -1).T
+
     if _any_network.is_recurrent(network(config)):
-        return lax.scan(step, carry, steps)
+        return lax.scan(step, carry, (obs, final_obs, ended))
     # Many steps at once, but on about a minibatch's memory.
-    size = config.rollout_length // math.gcd(config.rollout_length, config.minibatches)
-    return None, lax.map(lambda now: step(None, now)[1], steps, batch_size=size)
+    count = math.gcd(config.rollout_length, config.minibatches)
+    parts = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), (obs, final_obs))
+    found = lax.map(lambda both: tuple(map(many_steps, both)), parts)
+    return None, jax.tree.map(lambda x: x.reshape(ended.shape), found)
 
 
 def of_minibatch(params: Any, batch: Any, config: Config) -> jax.Array:

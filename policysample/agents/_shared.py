@@ -23,11 +23,13 @@ def action_spec(env: Env) -> Any:
     return env.action_spec
 
 
-def reset(key: random.Key, env: Env, config: Any) -> rollout.Envs:
+def reset(key: random.Key, env: Env, config: Any, carry: Any = None) -> Any:
     """The environments at the start of training."""
     envs = rollout.reset(key, env, config.num_envs)
-    zeros = jnp.zeros_like(envs.running_return)
-    return envs._replace(discounted_return=zeros if config.normalize_rewards else None)
+    if carry is None and not config.normalize_rewards:
+        return envs
+    returns = jnp.zeros_like(envs.running_return) if config.normalize_rewards else None
+    return rollout.EnvsWithMemory(*envs, carry, returns)
 
 
 def init_actor(agent: str, key: random.Key, policy: Policy, obs: Any, config: Any) -> Any:
@@ -60,7 +62,7 @@ def critic_network(config: Any, activation: str) -> Any:
 
 
 def observe(
-    actor: Any, envs: rollout.Envs, obs: Any, rewards: jax.Array, ended: jax.Array, gamma: float
+    actor: Any, envs: Any, obs: Any, rewards: jax.Array, ended: jax.Array, gamma: float
 ) -> tuple[Any, rollout.Envs]:
     """Add steps `[T, num_envs, ...]` to whichever statistics the actor keeps."""
 

@@ -13,7 +13,7 @@ import optax
 from jax import lax
 from jax.sharding import Mesh
 
-from policysample import heads, lazy, losses, mappable, random, returns
+from policysample import heads, lazy, losses, mappable, mean_grad, random, returns
 from policysample.agents import _actor, _any_network, _placement, _ppo_critic, _shared, rollout
 from policysample.agents._limits import MAX_STEPS
 from policysample.agents._ppo_batch import Batch, draws_of, with_draw
@@ -159,13 +159,11 @@ def init(key: random.Key, env: Env, config: Config, *, mesh: Mesh | None = None)
     _check_mesh(mesh, config)
     actor_key, critic_key, env_key = random.split(key, 3)
     policy, critic = make_policy(env, config), _ppo_critic.network(config)
-    envs = _shared.reset(env_key, env, config)
+    carries = (_any_network.initial_carry(x, config.num_envs) for x in (policy.network, critic))
+    envs = _shared.reset(env_key, env, config, tuple(carries) if config.recurrent else None)
     actor = _shared.init_actor("ppo", actor_key, policy, envs.timestep.obs, config)
     inputs = _actor.normalized(actor, envs.timestep.obs)
     params = Params(actor, _any_network.init("ppo: the critic", critic, critic_key, inputs, 1))
-    if config.recurrent:
-        carries = (_any_network.initial_carry(x, config.num_envs) for x in (policy.network, critic))
-        envs = envs._replace(carry=tuple(carries))
     optimiser = _optimiser(config).init(_shared.trainable(params))
     return _shard_state(State(params, optimiser, envs, jnp.int32(0)), mesh)
 
@@ -194,14 +192,17 @@ def step(
     batch = _placement.replicate(batch, mesh)
     # A row to shuffle is one step, or for a recurrent network all the steps of one environment.
     steps = lazy.of(batch.transposed()) if config.recurrent else lazy.of(batch, batch_axes=2)
+    # `mean_grad` may cut a minibatch into chunks, which sequences and random draws would notice.
+    has_plain_rows = not config.recurrent and heads.traits_of(policy.head).has_entropy
+    grad: Any = mean_grad if has_plain_rows else jax.grad
 
     def gradient_step(key: random.Key, carry: Any, rows: lazy.Tensor) -> tuple[Any, Any]:
         params, optimiser = carry
         minibatch = _placement.split(lazy.materialize(rows), mesh)
         minibatch = minibatch.transposed() if config.recurrent else minibatch
         key = random.fold_in(key, rows.ids[0])  # No two minibatches of an epoch share a row.
-        gradients, metrics = jax.grad(loss, has_aux=True)(
-            params, minibatch, policy, config, key=key
+        gradients, metrics = grad(functools.partial(_loss, key, policy, config), has_aux=True)(
+            params, _with_normalized_advantages(minibatch)
         )
         gradients = _placement.replicate(_shared.trainable(gradients), mesh)
         clipped = Params(*(_clip_norm(part, config.max_grad_norm) for part in gradients))
@@ -284,7 +285,7 @@ def _collect(
         return (envs, carry), (stored, outcome)
 
     keys = tuple(random.split(part, config.rollout_length) for part in random.split(key))
-    actor_carry, critic_carry = state.envs.carry or (None, None)
+    actor_carry, critic_carry = carries = getattr(state.envs, "carry", None) or (None, None)
     (envs, actor_carry), (stored, outcomes) = lax.scan(act, (state.envs, actor_carry), keys)
     obs, legal, action, draw, log_prob = stored
     rewards, terminated, truncated, final_obs = outcomes
@@ -305,7 +306,7 @@ def _collect(
     batch = Batch(obs, legal, action, log_prob, values, advantages)
     draw = draw if units.rescales or heads.traits_of(units.inner.head).raw else None
     if config.recurrent:
-        first = jax.tree.map(lambda x: x[None], state.envs.carry)
+        first = jax.tree.map(lambda x: x[None], carries)
         envs = envs._replace(carry=(actor_carry, critic_carry))
         return envs, Sequences(*batch, draw, ended, first), observed
     return envs, batch if draw is None else with_draw(batch, draw), observed
@@ -333,9 +334,19 @@ def loss(
         The scalar loss, and the scalars `(policy_loss, value_loss, entropy, approx_kl,
         clip_fraction)` that `Metrics` describes.
     """
+    return _loss(key, policy, config, params, _with_normalized_advantages(batch))
+
+
+def _with_normalized_advantages(batch: Any) -> tuple[Any, jax.Array]:
+    return batch, returns.normalize(batch.advantage, epsilon=1e-8)
+
+
+def _loss(
+    key: random.Key | None, policy: Policy, config: Config, params: Params, rows: Any
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    batch, advantage = rows
     log_prob, entropy = _log_prob_and_entropy(key, params.actor, batch, policy)
     entropy = entropy.mean()
-    advantage = returns.normalize(batch.advantage, epsilon=1e-8)
     clip_high = config.clip if config.clip_high is None else config.clip_high
     policy_loss = losses.ppo_policy(
         log_prob, batch.log_prob, advantage, clip=config.clip, clip_high=clip_high

@@ -10,7 +10,7 @@ from jax import lax
 from policysample import random
 from policysample.envs import Env, Timestep
 
-__all__ = ["Envs", "evaluate", "reset", "step"]
+__all__ = ["Envs", "EnvsWithMemory", "evaluate", "reset", "step"]
 
 
 class Envs(NamedTuple):
@@ -22,9 +22,36 @@ class Envs(NamedTuple):
         running_return: the sum of the rewards so far in each current episode, `[N]`.
         last_return: the return of each environment's last finished episode, `[N]`.
         episodes: the number of episodes that each has finished, `[N]`.
+    """
+
+    state: Any
+    timestep: Timestep
+    running_return: jax.Array
+    last_return: jax.Array
+    episodes: jax.Array
+
+    def mean_return(self) -> jax.Array:
+        """Average `last_return` over the environments that have finished an episode.
+
+        Returns:
+            A scalar, which is NaN until an episode has ended.
+        """
+        return self.last_return.mean(where=self.episodes > 0)
+
+
+class EnvsWithMemory(NamedTuple):
+    """What an agent's state holds in place of `Envs` if it is recurrent or normalizes rewards.
+
+    `step` takes it as it takes `Envs`, and leaves the last two fields to the agent.
+
+    Attributes:
+        state: as in `Envs`, like the next four.
+        timestep: the latest `Timestep`.
+        running_return: the sum of the rewards so far in each current episode.
+        last_return: the return of each last finished episode.
+        episodes: the number of finished episodes.
         carry: a recurrent agent's memory of each current episode, a pytree of `[N, ...]`, or None.
-        discounted_return: the discounted sum of each current episode's rewards, `[N]`, if the
-            agent normalizes rewards, or None. The agent updates this and `carry`; `step` does not.
+        discounted_return: the discounted sum of each current episode's rewards, `[N]`, or None.
     """
 
     state: Any
@@ -35,13 +62,7 @@ class Envs(NamedTuple):
     carry: Any = None
     discounted_return: Any = None
 
-    def mean_return(self) -> jax.Array:
-        """Average `last_return` over the environments that have finished an episode.
-
-        Returns:
-            A scalar, which is NaN until an episode has ended.
-        """
-        return self.last_return.mean(where=self.episodes > 0)
+    mean_return = Envs.mean_return  # type: ignore[misc]
 
 
 def reset(key: random.Key, env: Env, count: int) -> Envs:
@@ -127,18 +148,18 @@ def evaluate(
         True
     """
 
-    def unfinished(loop: tuple[jax.Array, Envs, jax.Array]) -> jax.Array:
-        time, envs, _ = loop
+    def unfinished(loop: tuple[jax.Array, Envs, Any, jax.Array]) -> jax.Array:
+        time, envs, _, _ = loop
         return (time < max_steps) & (envs.episodes == 0).any()
 
-    def advance(loop: tuple[jax.Array, Envs, jax.Array]) -> tuple[jax.Array, Envs, jax.Array]:
-        time, envs, returns = loop
+    def advance(loop: tuple[jax.Array, Envs, Any, jax.Array]) -> tuple[Any, ...]:
+        time, envs, memory, returns = loop
         actions, memory = (
-            (act(envs.timestep), None) if carry is None else act(envs.timestep, envs.carry)
+            (act(envs.timestep), None) if carry is None else act(envs.timestep, memory)
         )
-        after = step(random.fold_in(key, time), env, envs._replace(carry=memory), actions)
+        after = step(random.fold_in(key, time), env, envs, actions)
         earned = jnp.where(envs.episodes == 0, after.timestep.reward.astype(jnp.float32), 0)
-        return time + 1, after, returns + earned
+        return time + 1, after, memory, returns + earned
 
-    envs = reset(key, env, episodes)._replace(carry=carry)
-    return lax.while_loop(unfinished, advance, (jnp.int32(0), envs, envs.running_return))[2]
+    envs = reset(key, env, episodes)
+    return lax.while_loop(unfinished, advance, (jnp.int32(0), envs, carry, envs.running_return))[3]

@@ -45,6 +45,10 @@ def logits(classes):
     return x
 
 
+def dense(weights, x):
+    return jnp.tanh(x @ weights)
+
+
 def with_nan(x):
     return np.vstack([x, np.where(np.arange(x.shape[1]) == 1, nan, x[0])])
 
@@ -94,6 +98,7 @@ CASES = {
     "beta_about_mean": [case(*beta(9, 300)[:2])],
     "beta_logit_quantile": [case(*beta(9, 300)[:3], tolerance=2e-5)],
     "beta_quantile_slopes": [case(*beta(9, 30), tolerance=2e-5)],
+    "by_rows": [case(dense, normals(3, 2), normals(rows, 3)) for rows in (5, 256, 2 * 2050)],
     "categorical_quantile": [case(logits(k), uniforms(3, 5)) for k in (5, 33, 65, 700, 9000)],
     "cholesky_factor": [case(one_invalid(3, n)) for n in (1, 3, 9)],
     "class_weights": [case(x := with_nan(logits(5)[:2]), np.nanmax(x, 1, keepdims=True))],
@@ -113,6 +118,10 @@ CASES = {
     "halves": [case(normals(3, 4))],
     "kth_largest": [case(logits(9), 3)],
     "log_sigmoids": [case(with_nan(logits(9)))],
+    "mean_in_chunks": [
+        case(lambda w, x: dense(w, x).mean(0), normals(3, 2), normals(rows, 3))
+        for rows in (4099, 3 * 1367)
+    ],
     "log_softmax": [case(logits(k)) for k in (5, 40)],
     "logdet_alone": [case(one_invalid(3, n)) for n in (2, 3)],
     "logdet_and_inverse": [case(easy_batch(3, n=n)) for n in (2, 3, 9)],

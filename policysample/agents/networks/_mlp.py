@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from policysample import random
+from policysample._kernels.batches import by_rows
 from policysample.agents._limits import as_sizes, errors_prefixed
 
 Activation = Callable[[jax.Array], jax.Array]
@@ -71,11 +72,14 @@ def apply(layers: Sequence[Layer], obs: Any, *, activation: Activation = jnp.tan
         >>> ps.agents.networks.apply(layers, jnp.zeros((5, 2, 2))).shape
         (5, 2)
     """
-    x = joined(obs)
-    for i, (weights, bias) in enumerate(layers):
-        x = activation(x) if i else x
-        x = x @ weights + bias[None]
-    return x
+
+    def forward(layers: Sequence[Layer], x: jax.Array) -> jax.Array:
+        for i, (weights, bias) in enumerate(layers):
+            x = activation(x) if i else x
+            x = x @ weights + bias[None]
+        return x
+
+    return by_rows(forward, layers, joined(obs))
 
 
 @dataclasses.dataclass(frozen=True)

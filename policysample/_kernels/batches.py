@@ -1,0 +1,72 @@
+"""Cut a network's batch into the parts that a CPU works on fastest. A GPU takes it whole."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from policysample._core.types import Array, PyTree
+from policysample._kernels.backend import by_backend, may_be_sharded
+
+# Fewer rows are not worth two threads.
+_LEAST_HALVED = 256
+# The activations of this many rows stay in the cache. A quarter of it no longer repays a loop.
+_CHUNK = 4096
+
+
+def by_rows_reference(f: Callable[[PyTree, Array], Array], params: PyTree, x: Array) -> Array:
+    return f(params, x)
+
+
+def by_rows(f: Callable[[PyTree, Array], Array], params: PyTree, x: Array) -> Array:
+    """`f(params, x)`, for dense layers that treat each row of `x` alone.
+
+    A CPU's threads share a product by the rows of its result, and a weight's gradient has few. With
+    a copy of the weights for each half of the batch, they share every product by those halves.
+    """
+    size = _chunk_size(len(x))
+    if size < _LEAST_HALVED or size % 2 or may_be_sharded():
+        return f(params, x)
+
+    def in_halves(params: PyTree, x: Array) -> Array:
+        copies = jax.tree.map(lambda w: jnp.broadcast_to(w, (2, *w.shape)), params)
+        of_chunk = functools.partial(jax.vmap(f), copies)
+        chunks = x.reshape(len(x) // size, 2, size // 2, *x.shape[1:])
+        found = lax.map(of_chunk, chunks) if len(chunks) > 1 else of_chunk(chunks[0])[None]
+        return lax.collapse(found, 0, 3)
+
+    return by_backend(params, x, cpu=in_halves, gpu=f)
+
+
+def mean_in_chunks_reference(f: Callable[..., PyTree], params: PyTree, batch: PyTree) -> PyTree:
+    return f(params, batch)
+
+
+def mean_in_chunks(f: Callable[..., PyTree], params: PyTree, batch: PyTree) -> PyTree:
+    """`f(params, batch)`, for an `f` whose results are means over the rows of `batch`."""
+    rows = len(jax.tree.leaves(batch)[0])
+    if (size := _chunk_size(rows)) == rows or may_be_sharded():
+        return f(params, batch)
+    return by_backend(params, batch, cpu=functools.partial(_mean, jax.jit(f), size), gpu=f)
+
+
+def _chunk_size(rows: int) -> int:
+    sizes = (size for size in range(_CHUNK, _CHUNK // 4, -1) if rows % size == 0)
+    return next(sizes, rows) if rows > _CHUNK else rows
+
+
+def _mean(f: Callable[..., PyTree], size: int, params: PyTree, batch: PyTree) -> PyTree:
+    def add(totals: PyTree, chunk: PyTree) -> tuple[PyTree, None]:
+        return jax.tree.map(jnp.add, totals, f(params, chunk)), None
+
+    def wide_zeros(like: Any) -> Array:
+        return jnp.zeros(like.shape, jnp.promote_types(like.dtype, jnp.float32))
+
+    count = len(jax.tree.leaves(batch)[0]) // size
+    chunks = jax.tree.map(lambda x: x.reshape(count, size, *x.shape[1:]), batch)
+    like = jax.eval_shape(f, params, jax.tree.map(lambda x: x[0], chunks))
+    totals, _ = lax.scan(add, jax.tree.map(wide_zeros, like), chunks)
+    return jax.tree.map(lambda total, x: (total / count).astype(x.dtype), totals, like)

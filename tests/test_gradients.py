@@ -1,0 +1,40 @@
+"""A CPU's ways of cutting a batch give the gradient of the whole batch."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import policysample as ps
+from policysample.agents import networks
+from tests.support import assert_close, normals, quick_jit
+
+LAYER = networks.Layer(normals(3, 2), normals(2, seed=1))
+
+
+def squared_error(layer, batch):
+    errors = networks.apply([layer], batch["x"]) - batch["y"]
+    return (errors**2).mean(), errors.mean(0)
+
+
+@pytest.mark.parametrize("grad", [ps.mean_grad, jax.grad])
+@pytest.mark.parametrize("rows", [256, 4099, 3 * 1500])
+def test_least_squares_has_its_closed_form(grad, rows):
+    x, y = normals(rows, 3, seed=2), normals(rows, 2, seed=3)
+    gradient, aux = quick_jit(grad(squared_error, has_aux=True))(LAYER, {"x": x, "y": y})
+    errors = x.astype(float) @ LAYER.weights + LAYER.bias - y
+    assert_close(gradient.weights, x.T @ errors / rows, 1e-5)
+    assert_close(gradient.bias, errors.mean(0), 1e-5)
+    assert_close(aux, errors.mean(0), 1e-5)
+
+
+def test_16_bit_chunks_are_summed_in_float32():
+    grad = ps.mean_grad(lambda w, x: (w.astype(float) * x).mean())
+    found = quick_jit(grad)(jnp.bfloat16(1), np.ones(4096 * 300, np.float32))
+    assert (found.dtype, found) == (jnp.bfloat16, 1)
+
+
+@pytest.mark.parametrize("batch", [(np.ones(3), np.ones(4)), 1.0, None])
+def test_a_batch_needs_one_leading_axis(batch):
+    with pytest.raises(ValueError, match=r"mean_grad: batch must hold arrays \[B, ...\]"):
+        ps.mean_grad(lambda w, _: w)(1.0, batch)
