@@ -47,7 +47,7 @@ def _logits(classes: int) -> dict[str, _Pair]:
         "sample": (ps.categorical.sample, jax.random.categorical, [key, x]),
         "score": (ps.categorical.log_prob_and_entropy, scoring.by_log_softmax, [x, x.argmax(-1)]),
         "top_p": (lambda x: ps.logits.top_p(x, filtering.P), filtering.by_sorting, [x]),
-        **{name: (*work[:2], [x] * work[-1]) for name, work in normalising.WORKS.items()},
+        **{name: (work[0], work[1], [x] * work[-1]) for name, work in normalising.WORKS.items()},
     }
     return {f"{name}, {classes} classes": pair for name, pair in pairs.items()}
 

@@ -42,7 +42,9 @@ class Gru(nn.Module):
 def train(key: jax.Array, name: str, network: type[Conv | Gru], config: ppo.Config) -> Any:
     """The trained parameters of the actor and the critic."""
     env, settings = importlib.import_module("gymnax").make(name)
-    actor, critic, count = network(env.num_actions), network(1), config.num_envs
+    actor: Any = network(env.num_actions)
+    critic: Any = network(1)
+    count = config.num_envs
     schedule = optax.linear_schedule(
         config.learning_rate, 0, config.updates * config.epochs * config.minibatches
     )

@@ -15,9 +15,9 @@ _MOST_ROWS = 4096
 
 
 class Passes(NamedTuple):
-    """`count` passes of `rows` rows through dense layers of these `(inputs, outputs)`."""
+    """`repeats` passes of `rows` rows through dense layers of these `(inputs, outputs)`."""
 
-    count: int
+    repeats: int
     rows: int
     layers: Sequence[tuple[int, int]]
     to_inputs: bool = False
@@ -44,5 +44,5 @@ def _repeated(fill: jax.Array, passes: Passes) -> Any:
         operands, _ = lax.optimization_barrier(carry)  # So that nothing is hoisted.
         return operands, products(operands)
 
-    count = passes.count * passes.rows // rows
+    count = passes.repeats * passes.rows // rows
     return lax.fori_loop(1, count, step, (operands, products(operands)))[1]

@@ -25,11 +25,11 @@ def action_spec(env: Env) -> Any:
 
 def reset(key: random.Key, env: Env, config: Any, carry: Any = None) -> Any:
     """The environments at the start of training."""
-    envs = rollout.reset(key, env, config.num_envs)
+    envs: Any = rollout.reset(key, env, config.num_envs)
     if carry is None and not config.normalize_rewards:
         return envs
     returns = jnp.zeros_like(envs.running_return) if config.normalize_rewards else None
-    return rollout.EnvsWithMemory(*envs, carry, returns)
+    return rollout.EnvsWithMemory(**envs._asdict(), carry=carry, discounted_return=returns)
 
 
 def init_actor(agent: str, key: random.Key, policy: Policy, obs: Any, config: Any) -> Any:
@@ -63,7 +63,7 @@ def critic_network(config: Any, activation: str) -> Any:
 
 def observe(
     actor: Any, envs: Any, obs: Any, rewards: jax.Array, ended: jax.Array, gamma: float
-) -> tuple[Any, rollout.Envs]:
+) -> tuple[Any, Any]:
     """Add steps `[T, num_envs, ...]` to whichever statistics the actor keeps."""
 
     def add(x: jax.Array, statistics: Any) -> Any:

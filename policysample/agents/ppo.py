@@ -269,7 +269,7 @@ def _collect(
     units = Units(make_policy(env, config))
     draws = draws_of(units.inner.head)
 
-    def act(loop: tuple[rollout.Envs, Any], keys: Any) -> tuple[Any, Any]:
+    def act(loop: tuple[Any, Any], keys: Any) -> tuple[Any, Any]:
         (envs, carry), (action_key, env_key) = loop, keys
         obs, legal = envs.timestep.obs, envs.timestep.legal
         params, carry = units.inner.step(state.params.actor, obs, legal, carry)

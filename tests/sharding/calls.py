@@ -209,7 +209,8 @@ def of_data(x):
         step = {"obs": x + i, "action": ids, "reward": x, "terminated": x > 1, "truncated": x < -1}
         buffer = ps.replay.add(buffer, **step, final_obs=-x)
     batch = ps.replay.sample(own_key(x), buffer, 4, gamma=0.5, n_step=2)
-    return rows, lazy.materialize(doubled), lazy.equal(t, t), batch, ps.replay.size(buffer)
+    slope = ps.mean_grad(lambda w, x: jnp.sin(w * x).mean())(x[0], x)
+    return rows, lazy.materialize(doubled), lazy.equal(t, t), batch, ps.replay.size(buffer), slope
 
 
 def of_an_agent(agent, env, **config):
@@ -218,6 +219,8 @@ def of_an_agent(agent, env, **config):
     def call(x):
         key = own_key(x)
         state, metrics = agent.train(key, **task)
+        if agent is ppo:
+            ppo.collect(key, state, **task)  # Tracing it is enough: `train` runs the same code.
         return state.params, metrics, agent.evaluate(key, state, **task, episodes=2)
 
     return Call(call, (16,), takes_a_batch=False)

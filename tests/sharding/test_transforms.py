@@ -21,9 +21,9 @@ from tests.test_package import public_objects
 # These take functions, files, names or host iterators, and no batch of arrays.
 NOT_OF_ARRAYS = re.compile(
     r"tape\.|checkpoint\.|envs\.|\.(check_head|checked|forward_mode|mappable|output_size|prefetch)$"
-    r"|heads\.(define|traits_of)$"
+    r"|heads\.(define|traits_of)$|agents\.(train|load|evaluate|watch)$|networks\.from_"
 )
-QUICK = {("scores", 40), ("cholesky", 9), ("data", 4)}
+QUICK = {("scores", 72), ("cholesky", 9), ("data", 4)}
 
 
 def mesh(kind=AxisType.Explicit):

@@ -12,4 +12,13 @@ PRESETS: dict[tuple[str, str], dict[str, Any]] = {
         "learning_rate": 2e-3,
         "entropy_weight": 0.0,
     },
+    ("ppo", "brax:hopper:positional"): {
+        "total_steps": 3_000_000,
+        "num_envs": 128,
+        "rollout_length": 32,
+        "normalize_obs": True,
+        "normalize_rewards": True,
+        "reward_scale": 1.0,
+        "entropy_weight": 0.0,
+    },
 }
