@@ -201,9 +201,12 @@ def step(
         minibatch = _placement.split(lazy.materialize(rows), mesh)
         minibatch = minibatch.transposed() if config.recurrent else minibatch
         key = random.fold_in(key, rows.ids[0])  # No two minibatches of an epoch share a row.
-        gradients, metrics = grad(functools.partial(_loss, key, policy, config), has_aux=True)(
-            params, _with_normalized_advantages(minibatch)
-        )
+
+        def of_rows(params: Params, rows: tuple[Any, jax.Array]) -> Any:
+            return loss(params, rows[0], policy, config, key=key, advantage=rows[1])
+
+        advantage = _normalized(minibatch.advantage)
+        gradients, metrics = grad(of_rows, has_aux=True)(params, (minibatch, advantage))
         gradients = _placement.replicate(_shared.trainable(gradients), mesh)
         clipped = Params(*(_clip_norm(part, config.max_grad_norm) for part in gradients))
         return _shared.descend(_optimiser(config), params, clipped, optimiser), jnp.stack(metrics)
@@ -319,6 +322,7 @@ def loss(
     config: Config,
     *,
     key: random.Key | None = None,
+    advantage: jax.Array | None = None,
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     """Compute PPO's loss on a minibatch: policy loss plus value loss, minus the entropy bonus.
 
@@ -329,22 +333,14 @@ def loss(
         policy: the result of `make_policy`.
         config: the hyperparameters.
         key: a JAX key or a `Stream`, needed only to estimate an entropy that has no closed form.
+        advantage: the normalized advantages, if `batch` is only a part of the minibatch that they
+            were normalized over. None normalizes `batch.advantage`.
 
     Returns:
         The scalar loss, and the scalars `(policy_loss, value_loss, entropy, approx_kl,
         clip_fraction)` that `Metrics` describes.
     """
-    return _loss(key, policy, config, params, _with_normalized_advantages(batch))
-
-
-def _with_normalized_advantages(batch: Any) -> tuple[Any, jax.Array]:
-    return batch, returns.normalize(batch.advantage, epsilon=1e-8)
-
-
-def _loss(
-    key: random.Key | None, policy: Policy, config: Config, params: Params, rows: Any
-) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    batch, advantage = rows
+    advantage = _normalized(batch.advantage) if advantage is None else advantage
     log_prob, entropy = _log_prob_and_entropy(key, params.actor, batch, policy)
     entropy = entropy.mean()
     clip_high = config.clip if config.clip_high is None else config.clip_high
@@ -363,6 +359,10 @@ def _loss(
     clip_fraction = ((change < -config.clip) | (change > clip_high)).mean(dtype=jnp.float32)
     metrics = (policy_loss, value_loss, entropy, approx_kl, clip_fraction)
     return policy_loss + value_loss - config.entropy_weight * entropy, metrics
+
+
+def _normalized(advantage: jax.Array) -> jax.Array:
+    return returns.normalize(advantage, epsilon=1e-8)
 
 
 def _log_prob_and_entropy(

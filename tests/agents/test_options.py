@@ -151,3 +151,17 @@ def test_x64_widens_nothing_with_the_options_on(agent, network):
     with jax.enable_x64():
         state = jax.eval_shape(train, np.float64(0.5))
     assert np.dtype(float) not in [x.dtype for x in jax.tree.leaves(state)]
+
+
+@pytest.mark.slow
+def test_a_minibatch_in_chunks_gives_the_update_of_a_whole_one(monkeypatch):
+    config = ppo.Config(num_envs=100, rollout_length=60, epochs=1, minibatches=1, total_steps=1)
+    config = dataclasses.replace(config, hidden_sizes=(4,), optimizer=optax.sgd, learning_rate=1.0)
+
+    def trained():
+        return quick_jit(lambda key: ppo.train(key, ps.envs.CartPole(), config))(jax.random.key(0))
+
+    state, metrics = trained()
+    monkeypatch.setattr(ppo, "mean_grad", jax.grad)
+    whole, of_whole = trained()
+    assert_trees_close((state.params, metrics), (whole.params, of_whole), 1e-5)
