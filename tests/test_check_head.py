@@ -52,6 +52,10 @@ def same_for_all_samples(key, p, shape=(), offset=0):
     return jnp.broadcast_to(normal.sample(key, p, offset=offset), (*shape, *p.mean.shape))
 
 
+def masking(mask):
+    return changed(ps.categorical, traits=ps.heads.Traits(mask=mask))
+
+
 def fault(name, label, head, *, quick=False, **bounds):
     return pytest.param(name, head, bounds, id=label, marks=[] if quick else pytest.mark.slow)
 
@@ -120,6 +124,9 @@ FAULTS = [
             ),
         ),
     ),
+    fault("mask", "no mask", masking(lambda x, _: x)),
+    fault("mask", "a finite mask", masking(lambda x, legal: jnp.where(legal, x, -1e9))),
+    fault("mask", "a NaN gradient", masking(lambda x, legal: jnp.log(jnp.exp(x) * legal))),
     fault(
         "transforms",
         "no streams",
@@ -148,7 +155,7 @@ FAULTS = [
 def test_a_planted_fault_is_named(name, head, bounds):
     size = {"a": 1, "b": (2,)} if isinstance(bounds.get("low"), dict) else 2
     # The last few are independent of each other, and each compiles programs of its own.
-    late = list(PROPERTIES)[-5:]
+    late = list(PROPERTIES)[-6:]
     with raises(AssertionError, f"check_head: the head fails `{name}`: ") as caught:
         check_head(head, size, skip=set(PROPERTIES) - {name} if name in late else (), **bounds)
     # A fault is found by its property, and not by an accident within it.

@@ -12,17 +12,14 @@ from policysample.envs import Box
 from policysample.heads import Composite, Head, Mixture, traits_of
 
 _SIDES = ("low", "high")
-FUNCTIONS = tuple(name for name in vars(Head) if not name.startswith("_"))
 
 
 def require_head(head: Any) -> None:
-    """Refuse anything that is not a `Head`."""
-    if isinstance(head, Head):
-        return
-    missing = [name for name in FUNCTIONS if getattr(head, name, None) is None]
-    if len(missing) < len(FUNCTIONS):
-        raise TypeError(f"head lacks {' and '.join(missing)}, which every head has; got {head!r}")
-    raise TypeError(f"head must be one such as ps.normal, got {head!r}")
+    """Refuse anything that is not a `Head`, in a message that the caller puts its name before."""
+    try:
+        traits_of(head)
+    except TypeError as error:
+        raise TypeError(str(error).partition(": ")[2]) from None
 
 
 def map_parts(f: Callable[..., Any], head: Head, spec: Any) -> Any:

@@ -18,7 +18,7 @@ class _NoDimensions:
     """The head of a `Box` whose dimensions are all fixed."""
 
     def __init__(self) -> None:
-        vars(self).update({name: getattr(heads.normal, name) for name in _parts.FUNCTIONS})
+        vars(self).update({name: getattr(heads.normal, name) for name in heads.normal.__all__})
         self.output_size = lambda size: 0
         self.from_output = lambda flat, size: heads.normal.Params(flat, flat)
 

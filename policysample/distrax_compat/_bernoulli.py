@@ -8,10 +8,10 @@ from policysample._core.broadcasting import promote_and_broadcast
 from policysample._core.dtypes import upcast
 from policysample._core.errors import names_errors, public
 from policysample._core.types import Array, ArrayLike, DTypeLike, Shape
-from policysample._kernels.elementwise import elementwise
 from policysample._kernels.exp import log_sigmoids
 from policysample.distrax_compat._discrete import check_one_given, log_or_masked, sample_dtype
 from policysample.distrax_compat._distribution import Distribution, as_value
+from policysample.distrax_compat._node import as_floats
 from policysample.heads import bernoulli
 from policysample.random import Key
 
@@ -43,7 +43,7 @@ class Bernoulli(Distribution):
             self._probs = upcast(as_float("probs", probs))
             self._logits = jnp.subtract(*_logs_of_both(self._probs))
         elif logits is not None:
-            self._logits = as_float("logits", logits)
+            (self._logits,) = as_floats(logits=logits)
 
     @property
     def event_shape(self) -> Shape:
@@ -65,12 +65,10 @@ class Bernoulli(Distribution):
 
     @public
     def log_prob(self, value: ArrayLike) -> Array:
-        def log_prob(parameter: Array, x: Array) -> Array:
-            of_one, of_zero = (log_sigmoids if self._probs is None else _logs_of_both)(parameter)
-            return _weighted(x, of_one) + _weighted(1 - x, of_zero)
-
         parameter = self._logits if self._probs is None else self._probs
-        return elementwise(log_prob, parameter, as_value(value, self.batch_shape))
+        parameter, x = promote_and_broadcast(parameter, as_value(value, self.batch_shape))
+        of_one, of_zero = (log_sigmoids if self._probs is None else _logs_of_both)(parameter)
+        return _weighted(x, of_one) + _weighted(1 - x, of_zero)
 
     @public
     def cdf(self, value: ArrayLike) -> Array:

@@ -16,7 +16,7 @@ from policysample._core.errors import names_errors, public, value_error
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.elementwise import elementwise
 from policysample.distrax_compat._bijector import Bijector
-from policysample.distrax_compat._node import Node, aligned, check_kind, with_rank
+from policysample.distrax_compat._node import Node, aligned, as_floats, check_kind, with_rank
 
 _Step = Callable[[ArrayLike], tuple[Array, Array]]
 
@@ -39,7 +39,7 @@ class Tanh(Bijector):
 
     @public
     def forward_and_log_det(self, x: ArrayLike) -> tuple[Array, Array]:
-        x = as_float("x", x)
+        (x,) = as_floats(x=x)
         y, log_det = elementwise(lambda x: (tanh(x), _log_tanh_slope(x)), x)
         return y.astype(x.dtype), log_det
 
@@ -112,8 +112,7 @@ class ScalarAffine(Bijector):
         return x - lax.stop_gradient(excess), broadcast_like(-log_scale, x)
 
     def _beside(self, name: str, x: Array) -> list[Array]:
-        given = {name: x, "shift": self.shift, "scale": self.scale}
-        arrays = aligned(**given)
+        arrays = as_floats(**{name: x, "shift": self.shift, "scale": self.scale})
         return promote(*arrays, with_rank(self.log_scale, arrays[0].ndim))
 
 

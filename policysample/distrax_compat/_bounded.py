@@ -4,13 +4,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample import random
-from policysample._core.arguments import as_float
 from policysample._core.broadcasting import broadcast_like, promote_and_broadcast
 from policysample._core.dtypes import promote
 from policysample._core.errors import names_errors, public
 from policysample._core.types import Array, ArrayLike, Shape
 from policysample.distrax_compat._distribution import Distribution, as_value
-from policysample.distrax_compat._node import aligned
+from policysample.distrax_compat._node import as_floats
 from policysample.heads import beta as beta_head
 from policysample.random import Key
 
@@ -29,9 +28,7 @@ class Beta(Distribution):
 
     @names_errors
     def __init__(self, alpha: ArrayLike, beta: ArrayLike) -> None:
-        self._alpha, self._beta = aligned(
-            alpha=as_float("alpha", alpha), beta=as_float("beta", beta)
-        )
+        self._alpha, self._beta = as_floats(alpha=alpha, beta=beta)
 
     @property
     def event_shape(self) -> Shape:
@@ -104,7 +101,7 @@ class Uniform(Distribution):
 
     @names_errors
     def __init__(self, low: ArrayLike = 0.0, high: ArrayLike = 1.0) -> None:
-        self._low, self._high = aligned(low=as_float("low", low), high=as_float("high", high))
+        self._low, self._high = as_floats(low=low, high=high)
 
     @property
     def event_shape(self) -> Shape:

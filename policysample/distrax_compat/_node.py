@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from policysample._core.arguments import as_float
 from policysample._core.errors import type_error, value_error
-from policysample._core.types import Array, Shape
+from policysample._core.types import Array, ArrayLike, Shape
 
 
 class Node:
@@ -100,3 +101,10 @@ def aligned(**arrays: Array) -> list[Array]:
     """Arrays that broadcast, at one rank. A shared parameter stays small, and so does its work."""
     shape = joint_shape(**{name: x.shape for name, x in arrays.items()})
     return [with_rank(x, len(shape)) for x in arrays.values()]
+
+
+def as_floats(**given: ArrayLike) -> list[Array]:
+    """`aligned` floating-point arrays. Python numbers with no array to follow take JAX's dtype."""
+    arrays = aligned(**{name: as_float(name, x) for name, x in given.items()})
+    is_weak = all(jax.typeof(x).weak_type for x in arrays)
+    return [x.astype(x.dtype) for x in arrays] if is_weak else arrays

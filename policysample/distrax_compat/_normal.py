@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._core.arguments import as_float
 from policysample._core.arithmetic import HALF_LOG_TWO_PI, non_negative
 from policysample._core.broadcasting import broadcast_like
 from policysample._core.dtypes import is_half, promote, upcast
 from policysample._core.errors import names_errors, public
 from policysample._core.types import Array, ArrayLike, Shape
 from policysample.distrax_compat._distribution import Distribution, as_value
-from policysample.distrax_compat._node import aligned, with_rank
+from policysample.distrax_compat._node import as_floats, with_rank
 from policysample.heads import normal
 from policysample.random import Key
 
@@ -36,7 +35,7 @@ class Normal(Distribution):
 
     @names_errors
     def __init__(self, loc: ArrayLike, scale: ArrayLike) -> None:
-        self._loc, self._scale = aligned(loc=as_float("loc", loc), scale=as_float("scale", scale))
+        self._loc, self._scale = as_floats(loc=loc, scale=scale)
 
     @property
     def event_shape(self) -> Shape:

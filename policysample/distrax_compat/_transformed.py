@@ -74,7 +74,10 @@ class Transformed(Distribution):
 
     @public
     def log_prob(self, value: ArrayLike) -> Array:
-        x, log_det = self._bijector.inverse_and_log_det(as_value(value, ()))
+        y = as_value(value, ())
+        if jax.typeof(y).weak_type:  # A Python number follows the distribution's parameters.
+            y = y.astype(jnp.result_type(jnp.float32, *jax.tree.leaves(self)))
+        x, log_det = self._bijector.inverse_and_log_det(y)
         return _add(self._distribution.log_prob(x), log_det)
 
     def entropy(self) -> Array:
@@ -95,7 +98,8 @@ class Transformed(Distribution):
             raise self._lacks(f"{what}, because its bijector {self._bijector.name} is not affine")
 
     def _any_input(self) -> Array:
-        return jnp.zeros(self._distribution.batch_shape + self._distribution.event_shape)
+        base = self._distribution
+        return jnp.zeros(base.batch_shape + base.event_shape, jnp.float32)
 
     def _shapes(self) -> tuple[Shape, Shape]:
         shape = jax.eval_shape(lambda: self._bijector.forward(self._any_input())).shape

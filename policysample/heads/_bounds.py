@@ -1,5 +1,7 @@
 """The interval that a bounded head's actions lie in."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -117,6 +119,19 @@ def representable_bounds(shape: Shape, dtype: Any, low: Any, high: Any) -> Bound
         return broadcast_to(name, _round_inward(array, dtype, toward=-sign * jnp.inf), shape)
 
     return Bounds(rounded("low", low, -1.0), rounded("high", high, 1.0))
+
+
+def jit_with_bounds(from_output: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit` for `(flat, size, low, high)`. It rounds host bounds inward, as `jit` would not."""
+    jitted = jax.jit(from_output, static_argnums=1)
+
+    @functools.wraps(from_output)
+    def call(flat: Array, size: int, low: Any, high: Any) -> Any:
+        given = (("low", low), ("high", high))
+        bounds = (None if x is None else _as_bound(name, x, flat.dtype) for name, x in given)
+        return jitted(flat, size, *bounds)
+
+    return call
 
 
 def with_given_bounds(params: Any, bounds: Bounds) -> Any:

@@ -12,6 +12,7 @@ from policysample._kernels.beta_quantile import beta_logit_quantile, beta_quanti
 _LOG_LIMIT = 11.0
 
 
+@jax.jit
 def concentration_of(flat: Array) -> Array:
     """A concentration above 1 for each of a network's outputs, in their dtype."""
     return (1 + jnp.exp(_LOG_LIMIT * tanh(upcast(flat) / _LOG_LIMIT))).astype(flat.dtype)

@@ -295,9 +295,15 @@ def _mode(formulas: _Formulas, given: _Given) -> Array:
 
 
 def _from_output(formulas: _Formulas, flat: Array, size: int, *bounds: Any) -> PyTree:
+    shape = (*flat.shape[:-1], size)
+    named = representable_bounds(shape, flat.dtype, *bounds)._asdict() if bounds else {}
+    return _params(formulas, flat, size, named)
+
+
+@jax.jit(static_argnums=(0, 2))
+def _params(formulas: _Formulas, flat: Array, size: int, bounds: dict[str, Array]) -> PyTree:
     batch = flat.shape[:-1]
-    named = representable_bounds((*batch, size), flat.dtype, *bounds)._asdict() if bounds else {}
-    given = _validate(formulas.from_output(upcast(flat), size, **named), "params")
+    given = _validate(formulas.from_output(upcast(flat), size, **bounds), "params")
     if given.batch != batch[len(batch) - len(given.batch) :]:
         raise value_error(
             f"from_output must return arrays [..., n] with the batch axes {batch} and one more "

@@ -98,6 +98,7 @@ def kl(p: Gaussian, q: Gaussian) -> Array:
     return non_negative(0.5 * (jnp.expm1(log_ratio) - log_ratio + distance * distance).sum(-1))
 
 
+@jax.jit
 def from_output(flat: Array) -> Gaussian:
     """The first half as the mean, and the second, softly limited, as log_std."""
     mean, raw = halves(flat)

@@ -5,6 +5,7 @@ checks, the name in errors, and the `Args` and `Returns` beneath the formula's o
 """
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -13,11 +14,7 @@ from policysample._core.arguments import as_count, as_float, check_ends_with, co
 from policysample._core.checks import check_no_nan
 from policysample._core.errors import public, type_error
 from policysample._core.types import Array, ArrayLike, PyTree, Shape, ShapeLike
-from policysample.heads._request import (
-    DrawRequest,
-    as_output,
-    as_request,
-)
+from policysample.heads._request import DrawRequest, as_output, as_request
 from policysample.random import Key
 
 _Given = TypeVar("_Given")
@@ -240,17 +237,14 @@ class Kit(Generic[_Given]):
 
     def _publish(self, f: _Function, formula: Callable[..., Any]) -> _Function:
         """`f`, as if it had been written in the head's module."""
-
-        def rename(name: str) -> str:
-            return self.params_name if name == "params" else name
-
         f.__module__, f.__qualname__ = self.module, f.__name__
-        f.__code__ = f.__code__.replace(co_varnames=tuple(map(rename, f.__code__.co_varnames)))
         kinds = dict.fromkeys(["params", "p", "q"], self.params_type or ArrayLike)
-        f.__annotations__ = {rename(x): kinds.get(x, kind) for x, kind in f.__annotations__.items()}
+        f.__annotations__ = {x: kinds.get(x, kind) for x, kind in f.__annotations__.items()}
         f.__doc__ = self._docstring(
             inspect.getdoc(f) or "", inspect.cleandoc(formula.__doc__ or "")
         )
+        if self.params_name != "params" and "params" in f.__annotations__:
+            return public(_with_params_named(self.params_name, f))  # type: ignore[return-value]
         return public(f)  # type: ignore[return-value]
 
     def _docstring(self, shared: str, own: str) -> str:
@@ -267,6 +261,21 @@ class Kit(Generic[_Given]):
             output_args=_OUTPUT_ARGS.format(self.size_doc),
         )
         return f"{description or summary}\n\n{sections}{heading}{examples}\n"
+
+
+def _with_params_named(name: str, f: Callable[..., Any]) -> Callable[..., Any]:
+    """`f`, whose argument `params` goes by another name, such as `logits`."""
+
+    @functools.wraps(f)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if name in kwargs:
+            return f(*args, params=kwargs.pop(name), **kwargs)
+        return f(*args, **kwargs)
+
+    own = inspect.signature(f)
+    renamed = [x.replace(name=name) if x.name == "params" else x for x in own.parameters.values()]
+    vars(call)["__signature__"] = own.replace(parameters=renamed)
+    return call
 
 
 _DRAW_ARGS = """key: a JAX key or a `ps.random.Stream`.

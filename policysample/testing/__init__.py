@@ -34,6 +34,7 @@ def check_head(
     | `kl` | it is the mean of `log p - log q`, never negative, and 0 from `p` to itself |
     | `reparameterization` | the gradient through a continuous draw is unbiased |
     | `raw_actions` | they stand for the same draws, with the same log-probabilities |
+    | `mask` | a declared mask rules out just the illegal integer actions, with finite gradients |
     | `transforms` | `vmap`, `scan`, `checkpoint` and a `Stream` for a key change no result |
     | `nan` | a NaN output makes its own row's results NaN, and changes no other row |
     | `16_bit` | 16-bit parameters are computed in float32 |

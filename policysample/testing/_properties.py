@@ -12,8 +12,9 @@ from jax import lax
 
 from policysample._core.types import Array, PyTree, Shape
 from policysample.random import Key, as_stream
+from policysample.testing._masks import is_legal, random_legal
 from policysample.testing._statistics import Proposal, as_table, bias, from_table
-from policysample.testing._trial import BATCH, SAMPLES, Trial, is_float, quick_jit
+from policysample.testing._trial import BATCH, SAMPLES, Trial, declares, is_float, quick_jit
 
 _ACTIONS = ("sample", "sampled action", "mode")
 _PER_SAMPLE = ("sample", "sampled action", "sampled log_prob", "log_prob")
@@ -77,8 +78,7 @@ def _require_within(name: str, action: PyTree, bound: PyTree) -> None:
 
 def _bounds(trial: Trial) -> None:
     # A plain object cannot say whether it keeps to its bounds, so it is expected to.
-    is_declared = getattr(trial.head, "traits", None) == trial.traits
-    if not trial.bounds or (is_declared and not trial.traits.keeps_to_bounds):
+    if not trial.bounds or (declares(trial.head) and not trial.traits.keeps_to_bounds):
         return
     results = trial.results, trial.results_at(trial.large_outputs)
     for action in [trial.draws.action, *(x[name] for x in results for name in _ACTIONS)]:
@@ -222,24 +222,50 @@ def _raw_actions(trial: Trial) -> None:
     _require_close(log_prob, trial.results["sampled log_prob"], 5e-3, "their log_prob differs")
 
 
+def _mask(trial: Trial) -> None:
+    head, mask, unmasked = trial.head, trial.traits.mask, trial.results["sample"]
+    legal = random_legal(head, trial.size, trial.results["mode"], trial.rng)
+    if mask is None or not jax.tree.leaves(legal):
+        return
+
+    def total(flat: Array) -> tuple[Array, Any]:
+        params = mask(trial.from_output(flat), legal)
+        log_prob = head.log_prob(params, unmasked)
+        entropy = head.entropy(params).sum() if trial.traits.has_entropy else 0
+        return jnp.where(was_legal, log_prob, 0).sum() + entropy, (params, log_prob)
+
+    was_legal = is_legal(unmasked, legal, SAMPLES + BATCH)
+    (value, (params, logs)), slope = quick_jit(jax.value_and_grad(total, has_aux=True))(trial.flat)
+    found = trial.results_of(trial.key, params, params)
+    for name in _ACTIONS:
+        leading = SAMPLES + BATCH if name in _PER_SAMPLE else BATCH
+        _require(is_legal(found[name], legal, leading), f"the {name} may be an illegal action")
+    is_possible = np.asarray(logs) != -np.inf
+    _require(is_possible == was_legal, "log_prob must be -inf for just the illegal actions")
+    _require(
+        np.isfinite(value) & np.isfinite(slope),
+        "log_prob of a legal action, the entropy or a gradient is not finite",
+    )
+
+
 def _transforms(trial: Trial) -> None:
     def as_grid(*leaves: Array) -> np.ndarray:
         return np.stack(leaves).reshape(2, 2, *leaves[0].shape)
 
     def run(call: PyTree) -> dict[str, Any]:
-        key, *flats = call
-        return trial.everything(key, *map(trial.from_output, flats))
+        key, action, *flats = call
+        p, q = map(trial.from_output, flats)
+        # The loop's own action, since near a bound its last bit moves its log-probability.
+        return trial.everything(key, p, q) | {"log_prob": trial.head.log_prob(p, action)}
 
     keys, calls, looped = (trial.key, trial.other_key), [], []
     for key, flat in zip(keys * 2, [trial.flat] * 2 + [-trial.flat] * 2, strict=True):
-        calls.append((as_stream(key), flat, trial.other))
         looped.append(trial.results_of(key, trial.params(flat), trial.params(trial.other)))
+        calls.append((as_stream(key), looped[-1]["sampled action"], flat, trial.other))
     nested = quick_jit(lambda grid: lax.map(jax.checkpoint(jax.vmap(run)), grid))
     found, expected = nested(jax.tree.map(as_grid, *calls)), jax.tree.map(as_grid, *looped)
     for name in expected:
-        # Near a bound, the last bit of an action moves its log-probability.
-        tolerance = 5e-3 if name == "log_prob" else 1e-4
-        _require_close(found[name], expected[name], tolerance, f"{name} differs from a loop's")
+        _require_close(found[name], expected[name], 1e-4, f"{name} differs from a loop's")
 
 
 def _nan(trial: Trial) -> None:
@@ -309,6 +335,7 @@ PROPERTIES: dict[str, Callable[[Trial], None]] = {
         _kl,
         _reparameterization,
         _raw_actions,
+        _mask,
         _transforms,
         _nan,
         _16_bit,

@@ -25,6 +25,11 @@ def is_float(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 
+def declares(head: Head) -> bool:
+    """Whether the head's traits are its own, and not what is assumed of a plain object."""
+    return getattr(head, "traits", None) == traits_of(head)
+
+
 class Draws(NamedTuple):
     """Actions `[2, 4, repeats, *event]`, their `log_prob`, and each repeat's summed gradient."""
 

@@ -283,6 +283,23 @@ def test_a_users_subclasses_are_pytrees_with_every_method():
         gumbel[0]
 
 
+def test_under_x64_python_numbers_are_float64_unless_they_follow_an_array():
+    def alone():
+        shifted = d.Transformed(d.Normal(0, 0.3), d.ScalarAffine(0.1))
+        found = [shifted.log_prob(0.7), d.Bernoulli(0.1).log_prob(1), d.Uniform(0, 3).entropy()]
+        return [*found, d.Tanh().forward(0.1), d.ScalarAffine(0.1, 3).forward(0.1)]
+
+    def following(x):
+        p = d.Transformed(d.Normal(x, 1.0), d.ScalarAffine(0.1, 3.0))
+        return *p.sample_and_log_prob(seed=0), p.log_prob(0.1), p.entropy(), p.mean()
+
+    with jax.enable_x64():
+        found, shapes = jax.device_get(quick_jit(alone)()), jax.eval_shape(following, X)
+    expected = [stats.norm(0.1, 0.3).logpdf(0.7), -np.log1p(np.exp(-0.1)), np.log(3)]
+    np.testing.assert_allclose(found, [*expected, np.tanh(0.1), 0.4], rtol=1e-13)
+    assert {x.dtype.name for x in shapes} == {"float32"}
+
+
 def test_same_as():
     assert d.Block(d.Tanh(), 1).same_as(d.Block(d.Tanh(), 1))
     assert not d.Block(d.Tanh(), 1).same_as(d.Block(d.Tanh(), 2))

@@ -44,15 +44,20 @@ LEAST_EAGER_BATCH = 2048
 _prefers_library = jax.make_user_context(False)  # It is part of jit's cache key.
 
 
-def quick_when_eager(f: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
-    """Have `f` unroll nothing when it is given a few matrices, none of them traced."""
+def quick_when_eager(f: Callable[_Args, _Result], axes: int = 2) -> Callable[_Args, _Result]:
+    """Have `f` unroll nothing when it is given a few matrices, none of them traced.
+
+    That also holds for what `f` calls. Each matrix is the last `axes` axes of an argument.
+    """
 
     @functools.wraps(f)
     def call(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
         leaves = jax.tree.leaves((args, kwargs))
         is_traced = any(isinstance(x, jax.core.Tracer) for x in leaves)
-        batch = max((math.prod(np.shape(x)[:-2]) for x in leaves), default=0)
-        with _prefers_library(not is_traced and batch < LEAST_EAGER_BATCH):
+        batch = max((math.prod(np.shape(x)[:-axes]) for x in leaves), default=0)
+        with _prefers_library(
+            _prefers_library.value or (not is_traced and batch < LEAST_EAGER_BATCH)
+        ):
             return f(*args, **kwargs)
 
     return call

@@ -22,14 +22,13 @@ from policysample.heads._bounds import (
     as_bounded,
     both_intervals,
     coarser,
+    jit_with_bounds,
     kl_if_equal,
     with_given_bounds,
 )
 from policysample.heads._concentrations import concentration_of, logit_quantile
 from policysample.heads._kit import Kit
-from policysample.heads._request import (
-    DrawRequest,
-)
+from policysample.heads._request import DrawRequest
 from policysample.heads._traits import Traits
 from policysample.heads.beta import _distribution
 
@@ -179,6 +178,7 @@ def output_size(size: int) -> int:
 
 
 @_kit.from_output_and_bounds
+@jit_with_bounds
 def from_output(flat: Array, size: int, low: Any, high: Any) -> Params:
     """Turn the two halves of a network's output into `alpha` and `beta`.
 

@@ -1,29 +1,25 @@
 """A Gaussian over `D` real numbers, with the full covariance `scale_tril @ scale_tril.mT`."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._core.arguments import (
-    as_float,
-    as_square,
-    common_shape,
-)
+from policysample._core.arguments import as_float, as_square, common_shape
 from policysample._core.arithmetic import HALF_LOG_TWO_PI, non_negative
 from policysample._core.broadcasting import broadcast_like
 from policysample._core.checks import check_no_nan
 from policysample._core.dtypes import is_half, promote, round_to, upcast
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike, Shape
+from policysample._kernels.linalg.crossovers import quick_when_eager
 from policysample._kernels.linalg.diagonal import diagonal
 from policysample._kernels.linalg.matmul import lower_matvec
 from policysample.heads import _gaussian
 from policysample.heads._kit import Kit
-from policysample.heads._request import (
-    DrawRequest,
-)
+from policysample.heads._request import DrawRequest
 from policysample.heads._traits import Traits
 from policysample.heads.multivariate_normal._correlation import correlation_factor
 from policysample.linalg import cholesky, solve_triangular
@@ -128,6 +124,7 @@ def sample_and_log_prob(request: DrawRequest, given: _Validated) -> tuple[Array,
 
 
 @_kit.log_prob
+@quick_when_eager
 @jax.jit
 def log_prob(given: _Validated, action: Array) -> Array:
     return _log_density(given, _whiten(given, action))
@@ -142,6 +139,7 @@ def entropy(given: _Validated) -> Array:
 
 
 @_kit.kl
+@quick_when_eager
 @jax.jit
 def kl(p: _Validated, q: _Validated) -> Array:
     # A sum of non-negative terms, so that nothing cancels when `p` and `q` are close.
@@ -165,6 +163,8 @@ def output_size(size: int) -> int:
 
 
 @_kit.from_output
+@functools.partial(quick_when_eager, axes=1)
+@jax.jit(static_argnums=1)
 def from_output(flat: Array, size: int) -> Params:
     """Turn a network's output into a mean and a Cholesky factor.
 

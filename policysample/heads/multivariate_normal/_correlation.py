@@ -4,9 +4,6 @@ Used directly as a triangular factor, they would give a condition number that gr
 with the matrix's size.
 """
 
-import functools
-
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -20,7 +17,6 @@ from policysample._kernels.linalg.matmul import matmul
 _SMALLEST_EIGENVALUE = 0.01
 
 
-@functools.partial(jax.jit, static_argnums=1)
 def correlation_factor(pairs: Array, size: int) -> Array:
     """The Cholesky factor `[..., size, size]`, from one number per pair in `tril_indices` order."""
     source = np.full((size, size), pairs.shape[-1] + 1, np.int32)

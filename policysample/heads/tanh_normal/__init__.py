@@ -24,6 +24,7 @@ from policysample.heads._bounds import (
     as_bounded,
     both_intervals,
     coarser,
+    jit_with_bounds,
     kl_if_equal,
     with_given_bounds,
 )
@@ -187,9 +188,11 @@ def output_size(size: int) -> int:
 
 
 @_kit.from_output_and_bounds
+@jit_with_bounds
 def from_output(flat: Array, size: int, low: Any, high: Any) -> Params:
     """Split a network's output as `ps.normal.from_output` does, and attach the bounds."""
-    params = Params(*_gaussian.from_output(flat), low, high)
+    mean, log_std = _gaussian.from_output(flat)
+    params = Params(mean, log_std, low, high)
     return with_given_bounds(params, _validate(params).bounds)
 
 

@@ -22,6 +22,7 @@ from policysample.heads._bounds import (
     Bounds,
     as_bounded,
     both_intervals,
+    jit_with_bounds,
     with_given_bounds,
 )
 from policysample.heads._gaussian import Gaussian, as_gaussian
@@ -142,6 +143,7 @@ def output_size(size: int) -> int:
 
 
 @_kit.from_output_and_bounds
+@jit_with_bounds
 def from_output(flat: Array, size: int, low: Any, high: Any) -> Params:
     """Split a network's output as `ps.normal.from_output` does, and fit it to the bounds.
 
@@ -153,12 +155,12 @@ def from_output(flat: Array, size: int, low: Any, high: Any) -> Params:
         >>> print(params.mean, jnp.exp(params.log_std).round())
         [5.] [5.]
     """
-    given = _validate(Params(*_gaussian.from_output(flat), low, high))
+    mean, log_std = _gaussian.from_output(flat)
+    given = _validate(Params(mean, log_std, low, high))
     mean, log_std = _fit_to_bounds(given)
     return with_given_bounds(Params(mean, log_std, low, high), given.bounds)
 
 
-@jax.jit
 def _fit_to_bounds(unit: Bounded) -> Gaussian:
     mean, log_std, low, high = promote_and_broadcast(*unit.base, *unit.bounds)
     finite = jnp.isfinite(low) & jnp.isfinite(high)
