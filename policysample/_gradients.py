@@ -4,9 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from policysample._core.errors import named, names_errors, user_code, value_error
+from policysample._core.errors import named, names_errors, type_error, user_code, value_error
 from policysample._core.types import PyTree
 from policysample._kernels.batches import mean_in_chunks
 
@@ -36,7 +37,11 @@ def mean_grad(loss: Callable[..., Any], *, has_aux: bool = False) -> Callable[..
 
     def of_rows(params: PyTree, batch: PyTree) -> Any:
         with user_code():
-            return jax.grad(loss, has_aux=has_aux)(params, batch)
+            found = jax.grad(loss, has_aux=has_aux)(params, batch)
+        for dtype in map(jnp.result_type, jax.tree.leaves(found[1] if has_aux else None)):
+            if not jnp.issubdtype(dtype, jnp.inexact):  # A count would be that of one chunk.
+                raise type_error(f"aux must hold floating-point means over the rows, got {dtype}")
+        return found
 
     def gradient(params: PyTree, batch: PyTree) -> Any:
         with named("mean_grad"):

@@ -34,6 +34,19 @@ def test_16_bit_chunks_are_summed_in_float32():
     assert (found.dtype, found) == (jnp.bfloat16, 1)
 
 
+def test_rows_on_an_explicit_axis_of_one_device_are_left_whole():
+    rows = jax.NamedSharding(jax.make_mesh((1,), ("rows",)), jax.P("rows"))
+    x = jax.ShapeDtypeStruct((8192, 3), np.float32, sharding=rows)
+    assert jax.eval_shape(networks.apply, [LAYER], x).shape == (8192, 2)
+    assert jax.eval_shape(ps.mean_grad(lambda w, x: (w * x).mean()), 1.0, x).shape == ()
+
+
+def test_a_count_is_not_a_mean():
+    grad = ps.mean_grad(lambda w, x: ((w * x).mean(), (x > 0).sum()), has_aux=True)
+    with pytest.raises(TypeError, match="mean_grad: aux must hold floating-point means"):
+        jax.eval_shape(grad, 1.0, np.ones(8))
+
+
 @pytest.mark.parametrize("batch", [(np.ones(3), np.ones(4)), 1.0, None])
 def test_a_batch_needs_one_leading_axis(batch):
     with pytest.raises(ValueError, match=r"mean_grad: batch must hold arrays \[B, ...\]"):

@@ -41,9 +41,11 @@ def computed_once(arrays: _Result) -> _Result:
     return by_backend(arrays, cpu=stored, gpu=lambda x: x)
 
 
-def may_be_sharded() -> bool:
+def may_be_sharded(*arrays: PyTree) -> bool:
     """A loop over a sharded batch would gather it, and a trace cannot tell whether it is."""
-    return jax.device_count() > 1 or not jax.sharding.get_abstract_mesh().empty
+    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays)]
+    meshes.append(jax.sharding.get_abstract_mesh())
+    return jax.device_count() > 1 or not all(mesh.empty for mesh in meshes)
 
 
 def rows_may_be_split(x: Array) -> bool:

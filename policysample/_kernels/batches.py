@@ -28,7 +28,7 @@ def by_rows(f: Callable[[PyTree, Array], Array], params: PyTree, x: Array) -> Ar
     a copy of the weights for each half of the batch, they share every product by those halves.
     """
     size = _chunk_size(len(x))
-    if size < _LEAST_HALVED or size % 2 or may_be_sharded():
+    if size < _LEAST_HALVED or size % 2 or may_be_sharded(x):
         return f(params, x)
 
     def in_halves(params: PyTree, x: Array) -> Array:
@@ -48,7 +48,7 @@ def mean_in_chunks_reference(f: Callable[..., PyTree], params: PyTree, batch: Py
 def mean_in_chunks(f: Callable[..., PyTree], params: PyTree, batch: PyTree) -> PyTree:
     """`f(params, batch)`, for an `f` whose results are means over the rows of `batch`."""
     rows = len(jax.tree.leaves(batch)[0])
-    if (size := _chunk_size(rows)) == rows or may_be_sharded():
+    if (size := _chunk_size(rows)) == rows or may_be_sharded(batch):
         return f(params, batch)
     return by_backend(params, batch, cpu=functools.partial(_mean, jax.jit(f), size), gpu=f)
 

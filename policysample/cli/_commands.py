@@ -29,8 +29,10 @@ def train(options: argparse.Namespace) -> None:
 def evaluate(options: argparse.Namespace) -> None:
     """`policysample eval`."""
     shared = _given(options, "seed", "env", "head", "network")
+    member = _given(options, "seed_index", "sweep_index")
+    if member and not options.watch:
+        raise agents.RunError(f"`{min(member)}` needs --watch; without it, all are evaluated")
     if options.watch:
-        member = _given(options, "seed_index", "sweep_index")
         total = agents.watch(options.folder, options.watch, **member, **shared)
         print(f"return {total:.2f} in one greedy episode; see {options.watch}")
         return

@@ -111,8 +111,8 @@ def _add_eval(commands: Any) -> list[argparse.Action]:
             metavar="FILE",
             help="save an episode as a .gif, or as .html for brax and .svg for pgx",
         ),
-        _add_count(command, "--seed-index", 0, 1023, "which of the seeds to watch", default=0),
-        _add_count(command, "--sweep-index", 0, 1023, "which swept value to watch", default=0),
+        _add_count(command, "--seed-index", 0, 1023, "which of the seeds to watch (default: 0)"),
+        _add_count(command, "--sweep-index", 0, 1023, "which swept value to watch (default: 0)"),
     ]
 
 

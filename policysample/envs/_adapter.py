@@ -27,7 +27,15 @@ class Adapter(AutoReset[tuple[PyTree, Array]]):
     env: Any
 
     def __init__(self, time_limit: float, name: str | None) -> None:
-        self.time_limit, self._name = time_limit, name
+        self.time_limit = time_limit
+        self.name = name  # As `make` takes it, or None if an object was wrapped.
+
+    def __repr__(self) -> str:
+        wrapped = self.name or type(self.env).__name__
+        return f"{type(self).__name__}({wrapped}, {self._settings()})"
+
+    def _settings(self) -> str:
+        return f"time_limit={self.time_limit}"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Adapter) and self._identity() == other._identity()
@@ -38,9 +46,9 @@ class Adapter(AutoReset[tuple[PyTree, Array]]):
     def _identity(self) -> object:
         """Adapters that were made from one name are equal, so that `jit` compiles once for all."""
         # A user's own environment or subclass may differ in ways that cannot be seen from here.
-        if self._name is None or type(self).__base__ is not Adapter:
+        if self.name is None or type(self).__base__ is not Adapter:
             return id(self)
-        return type(self), type(self.env), self._name, self.time_limit
+        return type(self), type(self.env), self.name, self.time_limit
 
     @abc.abstractmethod
     def _start(self, key: Array) -> Snapshot:

@@ -33,7 +33,7 @@ class Brax(Adapter):
             if backend is not None:
                 require_name("brax", backend, ("generalized", "positional", "spring", "mjx"))
             env = envs.get_environment(name, **({} if backend is None else {"backend": backend}))
-            name = f"{name}:{backend}"
+            name = f"brax:{name}:{backend}" if backend else f"brax:{name}"
         elif backend is not None:
             raise value_error("backend is for an environment's name, since an object has its own")
         if env.unwrapped is not env:

@@ -36,7 +36,7 @@ class Gymnax(Adapter):
             gymnax = import_suite("gymnax")
             require_name("gymnax", name, gymnax.registered_envs)
             env, _ = gymnax.make(name)
-        super().__init__(math.inf, name)  # The parameters hold the limit.
+        super().__init__(math.inf, name and f"gymnax:{name}")  # The parameters hold the limit.
         self._flattens = _check_wrappers(env)
         self.env, self._defaults = env, env.default_params if params is None else None
         self.params: Any = self._defaults if params is None else params
@@ -53,6 +53,9 @@ class Gymnax(Adapter):
             )
         else:
             raise type_error(f"actions must be Discrete or Box, got {type(space).__name__}")
+
+    def _settings(self) -> str:
+        return repr(self.params)
 
     def _identity(self) -> object:
         return super()._identity() if self.params is self._defaults else id(self)

@@ -45,7 +45,7 @@ class Pgx(Adapter):
                 pgx = import_suite("pgx")
                 require_name("pgx", name, pgx.available_envs())
                 env = pgx.make(name)
-        super().__init__(as_count("time_limit", time_limit, least=1), name)
+        super().__init__(as_count("time_limit", time_limit, least=1), name and f"pgx:{name}")
         self.env = env
         with user_code():
             mask_type = jax.eval_shape(lambda: env.init(jax.random.key(0)).legal_action_mask)

@@ -1,7 +1,7 @@
 """Play one episode, and save it to look at."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,8 @@ from policysample.envs._brax import Brax
 from policysample.envs._pgx import Pgx
 from policysample.envs._protocol import Env, Timestep
 
-_LEAST_PIXELS = 240
+# The longer side of a GIF. Every frame is in memory until the file is written.
+_LEAST_PIXELS, _MOST_PIXELS = 240, 600
 
 
 @names_errors
@@ -34,7 +35,8 @@ def save_episode(
 
     A `.gif` shows `env.render(state)` if the environment has that method, and otherwise the largest
     image among its observations: `[H, W]`, or `[H, W, C]` with RGB colors or any other planes.
-    A brax environment is saved as brax's `.html` viewer, and a pgx board game as pgx's `.svg`.
+    A side over 600 pixels is scaled down. A brax environment is saved as brax's `.html` viewer, and
+    a pgx board game as pgx's `.svg`.
 
     Args:
         key: a JAX key or a `Stream`, for the environment.
@@ -57,34 +59,42 @@ def save_episode(
     path, max_steps = Path(path), as_count("max_steps", max_steps, least=1)
     with user_code():
         obs = jax.eval_shape(env.reset, key)[1].obs
-    suffix, write = _format(env, obs)
+    suffix, frame_of, write = _format(env, obs)
     if path.suffix.lower() != suffix:
         raise value_error(f"this environment is saved as a {suffix} file, got {str(path)!r}")
     path.parent.mkdir(parents=True, exist_ok=True)
+    frames, total = [], 0.0
     with user_code():
-        states, timesteps = _play(key, env, act, max_steps)
+        for state, obs, reward in _play(key, env, act, max_steps):
+            frames.append(frame_of(state, obs))
+            total += float(reward)
     with replacing(path) as partial:
-        write(partial, env, states, timesteps)
-    return float(sum(timestep.reward for timestep in timesteps[1:]))
+        write(partial, env, [frame for frame in frames if frame is not None])
+    return total
 
 
-def _format(env: Any, obs: PyTree) -> tuple[str, Callable[..., None]]:
+def _format(env: Any, obs: PyTree) -> tuple[str, Callable[..., Any], Callable[..., None]]:
+    """The file's suffix, what to keep of a state and its observation, and how to write those."""
+
+    def drawn(state: PyTree, _: PyTree) -> Any:
+        return None if state is None else _shrunk(env.render(state))
+
     if hasattr(env, "render"):
-        return ".gif", _write_gif
+        return ".gif", drawn, _write_gif
     if isinstance(env, Brax) and hasattr(env.env, "sys"):
-        return ".html", _write_html
+        return ".html", lambda state, _: state and state[0].pipeline_state, _write_html
     if isinstance(env, Pgx) and not env.env.id.startswith("minatar"):
-        return ".svg", _write_svg
+        return ".svg", lambda state, _: state[0], _write_svg
     if _image(obs) is None:
         raise value_error(
             "the environment has nothing to draw: no observation is an image, "
             "and it has no method render(state) that returns one"
         )
-    return ".gif", _write_gif
+    return ".gif", lambda _, obs: _shrunk(_image(obs)), _write_gif
 
 
-def _play(key: Any, env: Any, act: Callable[..., Any], max_steps: int) -> tuple[list, list]:
-    """The episode's states, and its timesteps from the reset to the end."""
+def _play(key: Any, env: Any, act: Callable[..., Any], max_steps: int) -> Iterator[tuple[Any, ...]]:
+    """Each state, observation and reward of an episode. A state that a reset replaced is None."""
 
     @jax.jit
     def step(time: int, state: PyTree, action: PyTree) -> tuple[PyTree, Timestep, PyTree]:
@@ -95,43 +105,34 @@ def _play(key: Any, env: Any, act: Callable[..., Any], max_steps: int) -> tuple[
         return state, timestep, last
 
     state, timestep = jax.jit(env.reset)(key)
-    states, timesteps = [state], [timestep]
+    yield state, timestep.obs, 0.0
     for time in range(max_steps):
         state, timestep, last = step(time, state, act(timestep))
-        timesteps.append(timestep)
-        if timestep.terminated or timestep.truncated:
-            states += [] if last is None else [last]
-            break
-        states.append(state)
-    return states, timesteps
+        ended = timestep.terminated or timestep.truncated
+        yield last if ended else state, timestep.final_obs, timestep.reward
+        if ended:
+            return
 
 
-def _write_html(path: Path, env: Any, states: Sequence[Any], _: object) -> None:
+def _write_html(path: Path, env: Any, states: Sequence[Any]) -> None:
     html = import_suite("brax.io.html")
     system = env.env.sys.tree_replace({"opt.timestep": env.env.dt})  # For playback in real time.
-    page = html.render(system, [state[0].pipeline_state for state in states], "100vh", colab=False)
-    path.write_text(page, encoding="utf-8")
+    path.write_text(html.render(system, states, "100vh", colab=False), encoding="utf-8")
 
 
-def _write_svg(path: Path, _env: object, states: Sequence[Any], _: object) -> None:
-    pgx = import_suite("pgx")
-    pgx.save_svg_animation([state[0] for state in states], path, frame_duration_seconds=0.8)
+def _write_svg(path: Path, _: object, states: Sequence[Any]) -> None:
+    import_suite("pgx").save_svg_animation(states, path, frame_duration_seconds=0.8)
 
 
-def _write_gif(path: Path, env: Any, states: Sequence[Any], timesteps: Sequence[Timestep]) -> None:
+def _write_gif(path: Path, env: Any, frames: Sequence[np.ndarray]) -> None:
     from PIL import Image
 
-    if hasattr(env, "render"):
-        images, milliseconds = [env.render(state) for state in states], 30
-    else:
-        observations = [timesteps[0].obs, *(timestep.final_obs for timestep in timesteps[1:])]
-        images, milliseconds = [_image(obs) for obs in observations], 80
-    rgb = _as_rgb(np.stack(images))
-    height, width = rgb.shape[1:3]
+    height, width = frames[0].shape[:2]
     zoom = -(-_LEAST_PIXELS // max(height, width))
-    size = zoom * width, zoom * height
-    first, *rest = (Image.fromarray(x).resize(size, Image.Resampling.NEAREST) for x in rgb)
-    first.save(path, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
+    size, milliseconds = (zoom * width, zoom * height), 30 if hasattr(env, "render") else 80
+    images = (Image.fromarray(x).resize(size, Image.Resampling.NEAREST) for x in _as_rgb(frames))
+    first = next(images)
+    first.save(path, "GIF", save_all=True, append_images=images, duration=milliseconds, loop=0)
 
 
 def _image(obs: PyTree) -> Any:
@@ -139,20 +140,29 @@ def _image(obs: PyTree) -> Any:
     return max(images, key=lambda x: x.size, default=None)
 
 
-def _as_rgb(frames: np.ndarray) -> np.ndarray:
-    """`[T, H, W]` or `[T, H, W, C]` of any dtype, as uint8 `[T, H, W, 3]`."""
+def _shrunk(image: Any) -> np.ndarray:
+    """A copy as `[H, W, C]`, since `render` may draw every frame into one array."""
+    if (image := np.asarray(image)).ndim not in (2, 3):
+        raise value_error(f"an image must be [H, W] or [H, W, C], got shape {image.shape}")
+    stride = -(-max(image.shape[:2]) // _MOST_PIXELS)
+    return np.atleast_3d(image)[::stride, ::stride].copy()
+
+
+def _as_rgb(frames: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+    """Frames `[H, W, C]` of any dtype, as uint8 `[H, W, 3]`, one at a time."""
     import matplotlib
 
-    if frames.ndim not in (3, 4):
-        raise value_error(f"an image must be [H, W] or [H, W, C], got shape {frames.shape[1:]}")
-    frames = frames[..., None] if frames.ndim == 3 else frames
-    planes = frames.shape[-1]
-    if frames.dtype == np.uint8 and planes == 3 and frames.max() > 1:
-        return frames
+    def finite(frame: np.ndarray) -> np.ndarray:
+        return np.nan_to_num(frame.astype(np.float32), posinf=0, neginf=0)
+
+    planes = frames[0].shape[-1]
+    if frames[0].dtype == np.uint8 and planes == 3 and any(x.max() > 1 for x in frames):
+        return iter(frames)
     # One scale for the whole episode, so that it does not flicker.
-    x = np.nan_to_num(frames.astype(np.float32), posinf=0, neginf=0)
-    x = (x - x.min()) / (np.ptp(x) or 1)
+    limits = np.array([(x.min(), x.max()) for x in map(finite, frames)])
+    low, span = limits.min(), np.ptp(limits) or 1
     colors = {1: np.ones((1, 3)), 3: np.eye(3)}.get(planes)
     if colors is None:
         colors = matplotlib.colormaps["hsv"](np.arange(planes) / planes)[:, :3]
-    return (255 * (x @ colors.astype(np.float32)).clip(0, 1)).round().astype(np.uint8)
+    mixed = ((finite(x) - low) / span @ colors for x in frames)
+    return ((255 * x.clip(0, 1)).round().astype(np.uint8) for x in mixed)

@@ -17,6 +17,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import policysample as ps
 from policysample.agents import RunError, checkpoint, ppo
+from policysample.agents._runs import _plan
 from policysample.cli import main
 from tests.cli import own
 from tests.cli.runs import SHORT, VERSION_1, VERSION_2, contents, rows
@@ -82,6 +83,8 @@ def test_a_callback_can_stop_a_run_and_tensorboard_gets_each_update_once():
         ({"head": "gaussian"}, "or module:name, got 'gaussian'"),
         ({"sweep": {"gamma": 0.9}}, "needs a list"),
         ({"sweep": {"clip_high": [None, 0.1]}}, "needs a list"),
+        ({"sweep": ["gamma"]}, "must be a dict"),
+        ({"sweep": {"gamma": range(10**6)}}, "at most 64"),
         ({"resume": True, "overwrite": True}, "not both"),
         ({"callback": []}, "must be a function"),
     ],
@@ -146,6 +149,8 @@ def test_a_policy_takes_one_observation_or_many_with_masks_and_keys():
     for wrong in (obs[:, :3], obs[None], 0.0, {"x": obs}):
         with raises(ValueError, "obs must have the shape [4]"):
             policy.act(wrong)
+    with raises(ValueError, "one mask [size] for each observation"):
+        policy.act(obs[0], legal=np.ones((50, 2)))
     with raises(RunError, "`seed_index` must be from 0 to 0"):
         ps.agents.load(VERSION_1 / "ppo", seed_index=1)
 
@@ -168,6 +173,8 @@ def test_a_recurrent_policy_takes_and_returns_its_carry():
     assert_close(actions, as_in_training(obs))
     fresh, carries = policy.act(obs)
     assert carries.shape == (3, *carry.shape)
+    with raises(ValueError, "carry must come from a call with as many observations"):
+        policy.act(obs, carry=carry)
     assert_equal(abs(fresh - actions)[:, 0] > 1e-5, [False, True, True])
 
 
@@ -191,6 +198,56 @@ def test_a_file_never_decides_what_is_imported(field, capsys):
     assert ps.agents.load(".", **{field: name}).act(np.zeros(4)) in (0, 1)
 
 
+@pytest.mark.parametrize(
+    ("field", "stored"),
+    [
+        ("critic_network", "planted:make"),
+        ("optimizer", "planted:make"),
+        ("learning_rate", "planted:make"),
+        ("network", {"kind": "planted:make"}),
+        ("network", {"kind": "mlp", "activation": "planted:make"}),
+        ("network", {"kind": "mlp", "activation": "softmax"}),
+        ("head", "define"),
+    ],
+)
+def test_no_other_stored_name_is_looked_up(field, stored):
+    Path("planted.py").write_text("raise SystemExit")
+    saved = checkpoint.metadata(VERSION_1 / "ppo/checkpoint.safetensors")["experiment"]
+    saved["config"][field] = stored
+    with raises(RunError, field if isinstance(stored, str) else "must be"):
+        _plan.plan("ppo", {}, saved)
+
+
+def test_a_suites_environment_is_stored_by_name_or_by_what_sets_it_apart():
+    def stored(env):
+        return _plan.plan("ppo", {"env": env}, None).stored["env"]
+
+    env = ps.envs.Gymnax("Acrobot-v1")
+    assert stored(env) == "gymnax:Acrobot-v1"
+    shorter = ps.envs.Gymnax("Acrobot-v1", env.params.replace(max_steps_in_episode=7))
+    assert "max_steps_in_episode=7" in stored(shorter)
+
+
+class Noise:
+    """An environment as most are written, with `jax.random`."""
+
+    action_spec = ps.envs.Discrete(2)
+
+    def reset(self, key):
+        return self.step(key, None, 0)
+
+    def step(self, key, state, action):
+        obs = jax.random.uniform(key, (2, 2))
+        return key, ps.envs.Timestep(obs, 1.0, True, False, obs)
+
+
+@pytest.mark.slow
+def test_an_environment_may_draw_with_jax_random():
+    run = ps.agents.train("ppo", Noise(), seeds=2, **TINY)
+    assert not np.array_equal(*run.state.envs.timestep.obs)
+    assert ps.agents.watch(run.folder, "noise.gif", env=Noise(), seed_index=1) == 1
+
+
 def test_an_error_in_the_users_code_is_located(capsys):
     Path("faulty.py").write_text("def make():\n    return int('x')")
     assert main(["train", "ppo", "faulty.py:make"]) == 1
@@ -201,6 +258,8 @@ def test_watching_saves_an_episode_and_leaves_the_run_alone(capsys):
     before = contents(shutil.copytree(VERSION_1 / "ppo", "run"))
     assert main(["eval", "run", "--watch", "run/summary.json"]) == 1
     assert "saved as a .gif file" in capsys.readouterr().err
+    assert main(["eval", "run", "--seed-index", "0"]) == 1
+    assert "--seed-index needs --watch" in capsys.readouterr().err
     assert main(["eval", "run", "--watch", "new/episode.gif"]) == 0
     with Image.open("new/episode.gif") as gif:
         assert 1 < gif.n_frames <= float(capsys.readouterr().out.split()[1])

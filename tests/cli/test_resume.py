@@ -123,6 +123,12 @@ def test_a_run_goes_on_only_as_it_began(flags, fragment, capsys):
     assert contents("runs/ppo-CartPole-v1-seed0-2") == before
 
 
+def test_a_run_goes_on_only_in_its_own_environment(capsys):
+    shutil.copytree(VERSION_1 / "ppo", "run")
+    assert main(["train", "ppo", "Pendulum-v1", "--out", "run", "--resume"]) == 1
+    assert "the checkpoint is of ppo on CartPole-v1" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("command", [["eval", "run"], [*RUNS["ppo"], "--resume", "--out", "run"]])
 @pytest.mark.parametrize("is_deleted", [False, True])
 def test_a_broken_run_is_left_as_it_is(command, is_deleted, capsys):

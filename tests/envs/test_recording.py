@@ -47,6 +47,24 @@ def test_image_observations_are_shown_to_the_final_one(env, tmp_path):
     assert not frames[:, 60:].any()
 
 
+def test_large_drawings_are_scaled_down_and_may_share_one_array(tmp_path):
+    canvas = np.zeros((4, 70_000, 3), np.uint8)  # Wider than a GIF can be.
+
+    class Painted(Dot):
+        def render(self, time):
+            canvas[:] = 100 * int(time)
+            return canvas
+
+    ps.envs.save_episode(KEY, Painted((), np.True_), lambda _: 0, tmp_path / "wide.gif")
+    with Image.open(tmp_path / "wide.gif") as gif:
+        assert 300 < gif.width <= 600
+        assert [x.convert("L").getpixel((0, 0)) for x in ImageSequence.Iterator(gif)] == [
+            0,
+            100,
+            200,
+        ]
+
+
 def test_an_environment_with_nothing_to_draw_says_so(tmp_path):
     with raises(ValueError, "nothing to draw", "render(state)"):
         ps.envs.save_episode(KEY, Dot((1, 1), np.True_), lambda _: 0, tmp_path / "dot.gif")

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from policysample import envs, random
+from policysample import envs
 from policysample._core.arguments import as_count
 from policysample.agents._runs import _load
 from policysample.agents._runs._errors import RunError, bad_input, suite_errors
@@ -87,7 +87,7 @@ def watch(
         return action
 
     with bad_input(), suite_errors(experiment.stored["env"]):
-        key = random.stream(experiment.seed if seed is None else seed, 1)
+        key = experiment.key(experiment.seed if seed is None else seed, 1)
         return envs.save_episode(key, experiment.env, act, path)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from policysample import random
 from policysample.agents import ppo, sac
-from policysample.envs import Env
+from policysample.envs import Brax, CartPole, Env, Gymnax, Pendulum, Pgx
 
 AGENTS = {"ppo": ppo, "sac": sac}
 
@@ -53,9 +53,15 @@ class Experiment:
         seeds = f"seed {first}" if first == last else f"seeds {first} to {last}"
         return f"{self.agent.upper()} on {self.stored['env'][:60]}, {seeds}"
 
-    def inputs(self, subsequence: int) -> tuple[random.Stream, dict[str, Any]]:
-        """Each member's key, as a run of it alone has it, and swept values. 0 trains, 1 tests."""
-        keys = [random.stream(member["seed"], subsequence) for member in self.members]
+    def key(self, seed: int, subsequence: int) -> random.Key:
+        """0 trains, and 1 tests. A user's environment may call `jax.random`, so gets JAX keys."""
+        stream = random.stream(seed, subsequence)
+        is_ours = isinstance(self.env, CartPole | Pendulum | Gymnax | Pgx | Brax)
+        return stream if is_ours else random.jax_key(stream)
+
+    def inputs(self, subsequence: int) -> tuple[random.Key, dict[str, Any]]:
+        """Each member's key, as a run of it alone has it, and its swept values."""
+        keys = [self.key(member["seed"], subsequence) for member in self.members]
         if len(keys) == 1:
             return keys[0], {}
         values = {name: np.array([x[name] for x in self.members], "f4") for name in self.sweep}

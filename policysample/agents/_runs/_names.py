@@ -87,7 +87,9 @@ def is_own(field: str, stored: Any) -> bool:
 
 def describe(field: str, value: Any) -> Any:
     """A JSON value: enough to make a built-in thing again, and to recognize anything else."""
-    known = {name: envs.make(name) for name in envs.names()} if field == "env" else HEADS
+    is_adapter = isinstance(value, envs.Gymnax | envs.Pgx | envs.Brax)
+    names = [value.name] if is_adapter and value.name else envs.names()
+    known = {name: envs.make(name) for name in names} if field == "env" else HEADS
     for name, built_in in known.items():
         if type(built_in) is type(value) and built_in == value:
             return name

@@ -59,12 +59,14 @@ def plan(agent: str, given: Mapping[str, Any], saved: Mapping[str, Any] | None) 
 
 def require_same(saved: Mapping[str, Any], wanted: Experiment) -> None:
     """Only the length of a run may change when it is resumed."""
+    if saved["env"] != wanted.stored["env"]:
+        raise RunError(f"the checkpoint is of {saved['agent']} on {saved['env']}")
     defaults = {k: _names.describe(k, x) for k, x in vars(wanted.module.Config()).items()}
     default_head = _names.describe("head", _policy(wanted, None).head)
 
     def settings(stored: Mapping[str, Any]) -> dict[str, Any]:
         config = defaults | stored["config"]
-        run = {name: stored[name] for name in ("env", "seed", "seeds")}
+        run = {name: stored[name] for name in ("seed", "seeds")}
         run["sweep"] = list(stored.get("sweep", {}).items())
         return run | config | {"head": config["head"] or default_head, "total_steps": None}
 
@@ -85,6 +87,8 @@ def _swept(config: Any, name: str, values: Iterable[float]) -> list[float]:
             f"of a sweep share (choose from {', '.join(floats)})"
         )
     values = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else []
+    if len(values) > MAX_POINTS:
+        raise RunError(f"a sweep may have at most {MAX_POINTS} combinations, got {len(values)}")
     if not values or any(x is None or callable(x) for x in values):
         raise RunError(f"the sweep over {name} needs a list of one or more numbers")
     for value in values:

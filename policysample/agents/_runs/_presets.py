@@ -1,7 +1,4 @@
-"""Settings for the tasks that an agent's defaults do not suit, by agent and environment name.
-
-A network is given as an object, such as `networks.Conv(hidden_sizes=(128,))`.
-"""
+"""Settings for the tasks that an agent's defaults do not suit, by agent and environment name."""
 
 from typing import Any
 
@@ -11,6 +8,16 @@ PRESETS: dict[tuple[str, str], dict[str, Any]] = {
         "epochs": 8,
         "learning_rate": 2e-3,
         "entropy_weight": 0.0,
+    },
+    # With less entropy, the policy learns one path through the bricks and stalls near 24.
+    ("ppo", "gymnax:Breakout-MinAtar"): {
+        "total_steps": 5_000_000,
+        "num_envs": 64,
+        "rollout_length": 64,
+        "epochs": 2,
+        "learning_rate": 2e-3,
+        "entropy_weight": 0.25,
+        "reward_scale": 1.0,
     },
     ("ppo", "brax:hopper:positional"): {
         "total_steps": 3_000_000,

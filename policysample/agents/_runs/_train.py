@@ -108,7 +108,7 @@ def train(
     require_extra("train", "filelock", "matplotlib", "safetensors", "tqdm")
     if tensorboard:
         require_extra("tensorboard", "tensorboardX")
-    _check(agent, config, devices, checkpoint_seconds, callback)
+    _check(agent, config, sweep, devices, checkpoint_seconds, callback)
     if resume and overwrite:
         raise RunError("pass `resume` or `overwrite`, but not both")
     if both := sorted(settings.keys() & (sweep or {})):
@@ -174,11 +174,15 @@ def train(
 
 
 @bad_input()
-def _check(agent: str, config: Any, devices: int, seconds: float, callback: Any) -> None:
+def _check(
+    agent: str, config: Any, sweep: Any, devices: int, seconds: float, callback: Any
+) -> None:
     if agent not in AGENTS:
         raise RunError(f"agent must be {' or '.join(map(repr, AGENTS))}, got {agent!r}")
     if not isinstance(config, AGENTS[agent].Config | None):
         raise RunError(f"config must be a {agent}.Config, got {config!r}")
+    if not isinstance(sweep, Mapping | None):
+        raise RunError(f"sweep must be a dict from a field's name to its values, got {sweep!r}")
     as_count("devices", devices, least=1)
     if not seconds >= 0:
         raise RunError(f"checkpoint_seconds must be at least 0, got {seconds}")

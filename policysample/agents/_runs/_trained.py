@@ -22,7 +22,7 @@ class TrainedPolicy:
 
     def __init__(self, env: Env, policy: Policy, actor: Any) -> None:
         self.env, self.policy, self.actor = env, policy, actor
-        self._obs = jax.eval_shape(env.reset, random.stream(0))[1].obs
+        self._obs = jax.eval_shape(env.reset, jax.random.key(0))[1].obs
         self._choose = jax.jit(self._on_batch, static_argnums=0)
 
     @property
@@ -47,7 +47,8 @@ class TrainedPolicy:
             NumPy arrays, which gymnasium's environments take.
 
         Raises:
-            ValueError: if `obs` has another structure or shape than the environment's.
+            ValueError: if `obs` has another structure or shape than the environment's, or `legal`
+                or `carry` does not go with it.
             TypeError: if it holds floats where the environment's holds integers.
         """
         if carry is not None and not self.recurrent:
@@ -85,8 +86,13 @@ class TrainedPolicy:
         legal = jax.tree.map(lambda x: x != 0, legal)  # gymnasium's masks are int8.
         if not is_batch:
             obs, legal, carry = jax.tree.map(lambda x: x[None], (obs, legal, carry))
-        if carry is None:
-            carry = self.policy.initial_carry(len(jax.tree.leaves(obs)[0]))
+        first = self.policy.initial_carry(len(jax.tree.leaves(obs)[0]))
+        carry = first if carry is None else carry
+        # Either would broadcast, and turn one action into many.
+        if any(x.ndim > 2 for x in jax.tree.leaves(legal)):
+            raise ValueError("act: legal must hold one mask [size] for each observation")
+        if jax.tree.map(np.shape, carry) != jax.tree.map(np.shape, first):
+            raise ValueError("act: carry must come from a call with as many observations")
         params, carry = self.policy.step(actor, obs, legal, carry)
         head = self.policy.head
         chosen = head.mode(params) if key is None else head.sample(key, params), carry
