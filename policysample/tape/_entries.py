@@ -19,8 +19,8 @@ class Entry:
 
 
 def first_nonfinite_index(array: Any) -> tuple[int, ...] | None:
-    """The first entry that is NaN, or else infinite."""
-    x = np.asarray(array)
+    """The first entry that is NaN, or else infinite. A missing sensitivity has none."""
+    x = np.asarray(0 if array is None else array)
     for found in (np.isnan(x), np.isinf(x)):
         if found.any():
             return unravel(found.argmax(), x.shape)

@@ -99,10 +99,7 @@ def find_fault(graph: Graph, loss: Value) -> Fault | None:
     if first_nonfinite_index(loss.data) is not None:
         return _explain(*_blame.forward(Entry(loss, ())))
     for leaf in graph.parameters():
-        if (
-            leaf.sensitivity is not None
-            and (index := first_nonfinite_index(leaf.sensitivity)) is not None
-        ):
+        if (index := first_nonfinite_index(leaf.sensitivity)) is not None:
             hops, cause = _blame.backward(Entry(leaf, index))
             earlier, given = _blame.forward(cause) if cause else ([], None)
             fault = _explain(hops + earlier, given)
@@ -133,13 +130,10 @@ def _explain(hops: list[Hop], given: Entry | None) -> Fault:
     if not hops:
         return Fault(None, "forward", origin, given.index, _first(given.index), argument)
     if argument:
-        changes = {
-            "number": origin,
-            "index": given.index,
-            "row": _first(given.index),
-            "argument": argument,
-        }
-        return dataclasses.replace(_fault(hops, remedy), **changes)  # type: ignore[arg-type]
+        fault, row = _fault(hops, remedy), _first(given.index)
+        return dataclasses.replace(
+            fault, number=origin, index=given.index, row=row, argument=argument
+        )
     # A library function writes NaN into an invalid row on purpose.
     is_invalid_row = np.isnan(origin) and hops[0].node._place.is_ours
     return _fault(hops, _remedies.for_node(hops[0].node) if is_invalid_row else remedy)
@@ -184,9 +178,8 @@ def _mapped_row(first: Hop) -> int | None:
 def _dropped_branch(graph: Graph, loss: Value, first: Hop) -> str | None:
     """A remedy, if a `where` leaves out the result of the elementwise operation at fault."""
     output, *others = first.node._outputs
-    if others or {np.shape(x.data) for x in first.node._inputs} - {()} != {output.data.shape} - {
-        ()
-    }:
+    shapes = {np.shape(x.data) for x in first.node._inputs}
+    if others or shapes | {()} != {output.data.shape, ()}:
         return None
     entries = np.zeros(output.data.shape, bool)
     entries[first.index] = True

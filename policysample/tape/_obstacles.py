@@ -12,6 +12,7 @@ from policysample.tape._spread import Masks
 
 _Obstacle = tuple[str, Node]
 _MOST_TELLING_FIRST = ("stop_gradient", "clip", "where", "flat", "discrete")
+_DECISIVE = (False, _MOST_TELLING_FIRST.index("clip"))  # A rank that ends the search of a loop.
 _CAUSES = {
     "stop_gradient": "stop_gradient",
     **dict.fromkeys(("max", "min", "clamp"), "clip"),
@@ -95,8 +96,8 @@ class Search:
                 inner = dict(touched) if begun else {x: m for x, m in pairs if m.any()}
                 found = self._walk(inner, step) + found
                 reached, begun, has_opened = _masks(step.outputs, inner), None, True
-                if any(self._rank(obstacle) <= (False, 1) for obstacle in found):
-                    return found, {}  # No later step has a more telling cause than a clip.
+                if any(self._rank(obstacle) <= _DECISIVE for obstacle in found):
+                    return found, {}
             carry = [np.asarray(mask) for mask in reached[: len(carry)]]
             for output, mask in list(zip(outputs, reached, strict=True))[len(carry) :]:
                 output[loop.rows(position)] = mask

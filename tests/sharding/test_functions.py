@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 import socket
 import subprocess
 import sys
@@ -18,10 +17,9 @@ from jax.sharding import PartitionSpec as P
 import policysample as ps
 from tests.heads.subjects import SUBJECTS
 from tests.heads.test_conformance import scores
+from tests.sharding.collectives import exchanges
 from tests.sharding.draws import BATCH, draws, head_draws
 from tests.support import assert_equal, assert_trees_close, quick_jit
-
-COLLECTIVE = re.compile("all-gather|all-reduce|all-to-all|collective-|reduce-scatter")
 
 
 def mesh_of(count, kind=AxisType.Auto):
@@ -33,7 +31,7 @@ def run_sharded(f, mesh):
     batch = jax.device_put(BATCH, rows)
     with jax.set_mesh(mesh) if mesh.explicit_axes else contextlib.nullcontext():
         compiled = quick_jit(f, out_shardings=rows).lower(batch).compile()
-        assert not COLLECTIVE.search(compiled.as_text())
+        assert not exchanges(compiled)
         return jax.device_get(compiled(batch))
 
 

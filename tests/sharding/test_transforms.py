@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import json
 import re
 import sys
 
@@ -15,6 +14,7 @@ from jax.sharding import AxisType
 
 import policysample as ps
 from tests.sharding.calls import CALLS, of_classes
+from tests.sharding.collectives import exchanges
 from tests.support import assert_close, assert_trees_close, normals, quick_jit
 from tests.test_package import public_objects
 
@@ -94,11 +94,8 @@ def test_sharded_classes_are_scored_where_they_are(kind):
     x = normals(4, 1028)
     sharded = jax.device_put(x, jax.NamedSharding(mesh(kind), P("mapped", "other")))
     with jax.set_mesh(mesh(kind)):
-        text = quick_jit(with_gradient(of_classes)).lower(sharded).compile().as_text()
-    exchanges = re.findall(r"= (.*?) (?:all-\w+|all-to-all|collective-\w+)\(", text)
-    sizes = [
-        np.prod(json.loads(shape)) for x in exchanges for shape in re.findall(r"\[[\d,]*\]", x)
-    ]
+        compiled = quick_jit(with_gradient(of_classes)).lower(sharded).compile()
+    sizes = [size for _, size in exchanges(compiled)]
     assert 0 < max(sizes) <= 40  # A few numbers for each row, and never a part of the row.
 
 

@@ -1,8 +1,5 @@
 """A sharded vocabulary gives one device's results, and neither weights nor logits are gathered."""
 
-import json
-import re
-
 import jax
 import numpy as np
 import pytest
@@ -11,6 +8,7 @@ from jax.sharding import AxisType
 
 from policysample import lm
 from tests.lm.reference import Head, model
+from tests.sharding.collectives import exchanges
 from tests.support import assert_trees_close, normals, quick_jit
 
 HIDDEN, WEIGHTS, TOKENS = model((4, 6), 4, 2404)
@@ -34,15 +32,6 @@ def expected(support):
     return values, head.gradients(TOKENS, *(x * WHERE for x in COTANGENTS))
 
 
-def exchanged_shapes(text):
-    exchanges = re.findall(r"= (.*?) (all-\w+|all-to-all|collective-\w+|reduce-scatter)\(", text)
-    return [
-        (kind, np.prod(json.loads(shape)))
-        for shapes, kind in exchanges
-        for shape in re.findall(r"\[[\d,]*\]", shapes)
-    ]
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("support", [None, SUPPORT], ids=["all", "support"])
 @pytest.mark.parametrize("shape", [(1, 4), (2, 2)], ids=["vocabulary", "both"])
@@ -57,11 +46,11 @@ def test_only_small_arrays_cross(kind, shape, support):
         found = compiled(*arguments)
     assert_trees_close(found, expected(support), 1e-5)
     assert found[1][1].sharding.is_equivalent_to(arguments[1].sharding, 2)
-    exchanges = exchanged_shapes(compiled.as_text())
-    assert exchanges
+    exchanged = exchanges(compiled)
+    assert exchanged
     # Shards of the batch must also sum the weights' gradient, which they do a block at a time.
     most = {"all-reduce": 2 * 256 * 4 if shape[0] > 1 else HIDDEN.size}
-    assert all(size <= most.get(kind, HIDDEN.size) for kind, size in exchanges), exchanges
+    assert all(size <= most.get(kind, HIDDEN.size) for kind, size in exchanged), exchanged
 
 
 @pytest.mark.slow
@@ -90,7 +79,7 @@ def test_decoding_and_kl(kind):
         found = compiled(*arguments)
     assert_trees_close(found, f(HIDDEN, WEIGHTS), 1e-5)
     # Decoding exchanges the blocks' maxima and the shortlisted blocks.
-    assert max(size for _, size in exchanged_shapes(compiled.as_text())) < 24 * 2404 / 16
+    assert max(size for _, size in exchanges(compiled)) < 24 * 2404 / 16
 
 
 @pytest.mark.slow
