@@ -49,6 +49,7 @@ def main(argv: list[str] | None = None) -> None:
             rows.append(row)
             if options.json:  # After every row, so that a run cut short keeps what it measured.
                 options.json.write_text(json.dumps({**machine, "rows": rows}, indent=2) + "\n")
+    print(f"\n{report.ranges(rows)}")
 
 
 if __name__ == "__main__":

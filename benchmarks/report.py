@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,7 +70,7 @@ def line(row: dict[str, Any], libraries: Sequence[str]) -> str:
         row["call"],
         _time(ours),
         f"{_time(figures[row['fastest_peer']])} {row['fastest_peer']}",
-        f"{row['ratio']:.1f}x" if row["ratio"] >= 2 else f"{row['ratio']:.2f}x",
+        _ratio(row["ratio"]),
         f"{row['must']:g}x" + ("" if row["met"] else " MISSED"),
         f"{figures['floor']['microseconds']:.1f}" if "floor" in figures else "",
         f"{ours['compile_seconds']:.2f}, {figures[row['fastest_peer']]['compile_seconds']:.2f}",
@@ -77,6 +78,20 @@ def line(row: dict[str, Any], libraries: Sequence[str]) -> str:
         "" if ours["error"] is None else f"{ours['error']:.0e}",
     ]
     return _line(cells + [_time(figures[name]) if name in figures else "" for name in libraries])
+
+
+def ranges(rows: Sequence[dict[str, Any]]) -> str:
+    """For each work, the least and the greatest ratio over its rows, and their geometric mean."""
+    lines = []
+    for work in dict.fromkeys(row["work"] for row in rows):
+        ratios = [row["ratio"] for row in rows if row["work"] == work]
+        low, high, mean = (_ratio(f(ratios)) for f in (min, max, statistics.geometric_mean))
+        lines.append(f"{work}: {low} to {high}, geometric mean {mean}")
+    return "\n".join(lines)
+
+
+def _ratio(ratio: float) -> str:
+    return f"{ratio:.1f}x" if ratio >= 2 else f"{ratio:.2f}x"
 
 
 def _time(figures: dict[str, float]) -> str:

@@ -75,6 +75,10 @@ SUITES: dict[str, list[Case]] = {
             (1, 50257),
         ]
     ],
+    "counts": [
+        dataclasses.replace(sampling.categorical(8192, classes), maps=False)
+        for classes in (2, 3, 4, 6, 8, 9, 12, 16, 18, 24, 32, 33, 48, 64, 65, 100, 128, 191, 256)
+    ],
     "softmax": [
         normalising.case(name, *shape, gradient=gradient)
         for name in normalising.WORKS

@@ -15,6 +15,7 @@ from benchmarks import (
     language_models,
     matrices,
     normalising,
+    report,
     sampling,
     scoring,
     wrong_answers,
@@ -56,6 +57,14 @@ def test_the_command_prints_and_saves_its_rows(monkeypatch, tmp_path, capsys):
     times = {name: figures["microseconds"] for name, figures in rows[0]["contenders"].items()}
     assert rows[0]["ratio"] == min(times["jnp"], times["lax"]) / times["ours"]
     assert capsys.readouterr().out.count("| cholesky") == 2
+
+
+def test_each_work_is_summed_up_by_its_range_and_geometric_mean():
+    rows = [{"work": work, "ratio": x} for work, x in [("a", 8), ("b", 1), ("a", 0.5)]]
+    assert report.ranges(rows).splitlines() == [
+        "a: 0.50x to 8.0x, geometric mean 2.0x",
+        "b: 1.00x to 1.00x, geometric mean 1.00x",
+    ]
 
 
 def test_lazy_and_hand_indexing_do_the_same_work():

@@ -128,7 +128,7 @@ def with_tiling(
 
     def tiled(sizes: _Sizes) -> Callable[..., _Result]:
         chunk = _equal_parts(tokens, sizes.masked_chunk if is_masked else sizes.chunk, 8)
-        widest = max(chunk, sizes.masked_chunk) * sizes.classes_per_token
+        widest = max(min(tokens, sizes.chunk), sizes.masked_chunk) * sizes.classes_per_token
         wanted = max(int(min(sizes.tile // chunk, widest) / crowding), _ALIGNMENT)
         block = min(block_size or _equal_parts(classes, wanted, _ALIGNMENT), classes)
         return functools.partial(f, Tiling(tokens, classes, chunk, block))

@@ -93,6 +93,10 @@ class Bernoulli(Distribution):
     def _sample_n(self, key: Key, n: int) -> Array:
         return bernoulli.sample(key, self._logits[..., None], shape=n)[..., 0].astype(self._dtype)
 
+    def _sample_n_and_log_prob(self, key: Key, n: int) -> tuple[Array, Array]:
+        samples, log_prob = bernoulli.sample_and_log_prob(key, self._logits[..., None], shape=n)
+        return samples[..., 0].astype(self._dtype), log_prob
+
     def _kl_to(self, other: Distribution) -> Array:
         q = self._of_family(other, Bernoulli)
         return bernoulli.kl(self._logits[..., None], q._logits[..., None])

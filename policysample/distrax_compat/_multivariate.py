@@ -5,17 +5,24 @@ import math
 import jax.numpy as jnp
 
 from policysample._core.arguments import as_float, as_square, common_shape
+from policysample._core.arithmetic import HALF_LOG_TWO_PI
 from policysample._core.broadcasting import broadcast_like
 from policysample._core.dtypes import promote, upcast
 from policysample._core.errors import names_errors, public, value_error
+from policysample._core.matrices import identity_like
 from policysample._core.types import Array, ArrayLike, Shape
+from policysample._kernels.linalg.diagonal import diagonal
+from policysample._kernels.linalg.triangular import library_solve
 from policysample.distrax_compat._distribution import Distribution, as_value
 from policysample.distrax_compat._independent import Product
 from policysample.distrax_compat._node import with_rank
 from policysample.distrax_compat._normal import Normal
 from policysample.heads import multivariate_normal
-from policysample.linalg import cholesky, solve_triangular
+from policysample.linalg import cholesky
 from policysample.random import Key
+
+# A factor of this many entries is inverted even for one event, which `vmap` may make many.
+_CHEAP_TO_INVERT = 32 * 32
 
 
 class MultivariateNormalDiag(Product):
@@ -51,6 +58,15 @@ class MultivariateNormalDiag(Product):
     def scale_diag(self) -> Array:
         """The standard deviations, `batch_shape + (D,)`."""
         return broadcast_like(self._scale_diag, self._loc)
+
+    @public
+    def log_prob(self, value: ArrayLike) -> Array:
+        noise = self._factors()._noise_of(value)
+        return _log_density((noise * noise).sum(-1), self._scale_diag)
+
+    def entropy(self) -> Array:
+        loc, scale = promote(self._loc, self._scale_diag)
+        return broadcast_like(_log_normalizer(scale) + 0.5 * scale.shape[-1], loc[..., 0])
 
     def covariance(self) -> Array:
         """The covariance matrix.
@@ -132,8 +148,11 @@ class MultivariateNormalTri(Distribution):
     def log_prob(self, value: ArrayLike) -> Array:
         x = self._in_order(as_value(value, self.batch_shape + self.event_shape))
         mean, lower = map(jnp.asarray, self._params())
-        if math.prod(lower.shape[:-2]) == 1 and x.size > lower.size:
-            return _log_prob_by_inverse(*promote(x, mean, lower.reshape(lower.shape[-2:])))
+        if math.prod(lower.shape[:-2]) == 1 and lower.size <= max(x.size, _CHEAP_TO_INVERT):
+            x, mean, lower = promote(x, mean, lower.reshape(lower.shape[-2:]))
+            return _log_density(
+                _squared_distance(x - with_rank(mean, x.ndim), lower), diagonal(lower)
+            )
         mean = jnp.broadcast_to(upcast(mean), x.shape[x.ndim - self._loc.ndim :])
         return multivariate_normal.log_prob(multivariate_normal.Params(mean, lower), x)
 
@@ -190,13 +209,21 @@ class MultivariateNormalTri(Distribution):
         return multivariate_normal.kl(self._params(), other._triangular(self._is_lower)._params())
 
 
-def _log_prob_by_inverse(x: Array, mean: Array, lower: Array) -> Array:
-    """Where many events share one factor, a product with its inverse costs less than a solve."""
-    inverse = solve_triangular(lower, jnp.eye(len(lower), dtype=lower.dtype))
-    noise = jnp.matmul(x - with_rank(mean, x.ndim), inverse.T, precision="highest")
-    origin = jnp.zeros(len(lower), lower.dtype)
-    entropy = multivariate_normal.entropy(multivariate_normal.Params(origin, lower))
-    return 0.5 * (len(lower) - (noise * noise).sum(-1)) - entropy
+def _squared_distance(x: Array, lower: Array) -> Array:
+    """For events that share a factor. One solve for all of them would gather a sharded batch."""
+    inverse = library_solve(False, lower, identity_like(lower))
+    noise = jnp.tensordot(inverse, x, (1, -1), precision="highest")
+    return (noise * noise).sum(0)
+
+
+def _log_density(squared_distance: Array, scales: Array) -> Array:
+    normalizer = _log_normalizer(upcast(scales).astype(squared_distance.dtype))
+    return -0.5 * squared_distance - with_rank(normalizer, squared_distance.ndim)
+
+
+def _log_normalizer(scales: Array) -> Array:
+    """It is summed before it is broadcast, since the batch often shares its scales."""
+    return (jnp.log(jnp.abs(scales)) + HALF_LOG_TWO_PI).sum(-1)
 
 
 def _as_vectors(name: str, value: ArrayLike) -> Array:

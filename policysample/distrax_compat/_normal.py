@@ -93,7 +93,7 @@ class Normal(Distribution):
 
     def _noise_of(self, value: ArrayLike) -> Array:
         x, loc, scale = promote(as_value(value, self.batch_shape), self._loc, self._scale)
-        return (x - with_rank(loc, x.ndim)) / with_rank(scale, x.ndim)
+        return (x - with_rank(loc, x.ndim)) * with_rank(1 / scale, x.ndim)
 
     def _log_density(self, noise: Array) -> Array:
         log_scale = jnp.log(upcast(self._scale).astype(noise.dtype))
