@@ -19,10 +19,13 @@ PRESETS: dict[tuple[str, str], dict[str, Any]] = {
         "entropy_weight": 0.25,
         "reward_scale": 1.0,
     },
+    # Other settings often learn a gait that relies on its noise, and falls when it is greedy.
     ("ppo", "brax:hopper:positional"): {
         "total_steps": 3_000_000,
-        "num_envs": 128,
+        "num_envs": 256,
         "rollout_length": 32,
+        "gamma": 0.97,
+        "shared_log_std": True,
         "normalize_obs": True,
         "normalize_rewards": True,
         "reward_scale": 1.0,
