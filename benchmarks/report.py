@@ -91,7 +91,7 @@ def ranges(rows: Sequence[dict[str, Any]]) -> str:
 
 
 def _ratio(ratio: float) -> str:
-    return f"{ratio:.1f}x" if ratio >= 2 else f"{ratio:.2f}x"
+    return f"{ratio:.1f}x" if round(ratio, 2) >= 2 else f"{ratio:.2f}x"
 
 
 def _time(figures: dict[str, float]) -> str:

@@ -80,6 +80,7 @@ def test_second_derivatives_survive_a_zero_cotangent():
     assert_close(jax.jit(jax.hessian(loss))(jnp.zeros(2)), [[1, -1], [-1, 1]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [4, 23])
 def test_derivatives(classes):
     legal = np.arange(3 * classes).reshape(classes, 3) % 5 > 0

@@ -61,6 +61,7 @@ def sample_after_each_step(data, n_step, frames):
     return lax.scan(step, empty(), data)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n_step", "frames"), [(1, 1), (3, 4), (5, 2)])
 @pytest.mark.parametrize(("ends", "cuts"), [(0, 0), (0.2, 0), (0.1, 0.1), (0.1, 0.5), (0, 1)])
 def test_agrees_with_a_list(ends, cuts, n_step, frames):
@@ -107,6 +108,7 @@ def test_half_the_capacity_survives_when_every_step_is_truncated():
     assert_equal(batch.next_obs, -batch.action)
 
 
+@pytest.mark.slow
 def test_draws_are_uniform_and_ignore_the_batch_size():
     buffer = filled(experience(0, 50, 0.1, 0.05))
     many, few = (replay.sample(KEY, buffer, size, gamma=GAMMA) for size in (20_000, 5))

@@ -63,6 +63,7 @@ class Sum:
         return total[:, None] * params[None], {"sum": total}
 
 
+@pytest.mark.slow
 def test_a_carry_outlasts_a_rollout_and_never_an_episode():
     options = {"num_envs": 16, "rollout_length": 5, "gamma": 0.5, "lam": 0, "reward_scale": 1}
     task = Clock(), ppo.Config(network=Sum(), **options)

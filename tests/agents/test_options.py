@@ -141,6 +141,7 @@ def test_ppos_loss_asks_for_a_key_when_it_needs_one():
         jax.eval_shape(loss)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("agent", "network"), [(ppo, networks.Gru()), (sac, networks.Mlp())])
 def test_x64_widens_nothing_with_the_options_on(agent, network):
     def train(rate):

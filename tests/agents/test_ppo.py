@@ -119,6 +119,7 @@ def test_equal_advantages_teach_nothing():
     assert quick_jit(lambda *args: ppo.loss(*args, policy, SMALL))(params, batch)[1][0] == 0
 
 
+@pytest.mark.slow
 def test_evaluation_counts_each_first_episode_whole():
     def balance_or_fall(timestep):
         balance = (timestep.obs * jnp.array([[0.1, 0.5, 10, 2]])).sum(-1) > 0

@@ -93,6 +93,7 @@ def rollout_at(means, env, steps):
     return quick_jit(jax.vmap(run))(np.float32(means))
 
 
+@pytest.mark.slow
 def test_ppo_scores_the_value_before_tanh():
     means = np.array([0.0, 7, 12, 20])
     batch, slopes, rebuilt_kl = rollout_at(means, InUnits(Box(1, 10.0, 20.0)), 4096)

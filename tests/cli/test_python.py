@@ -38,6 +38,7 @@ def scalars(folder, tag):
     return found
 
 
+@pytest.mark.slow
 def test_the_call_gives_what_the_command_does_in_any_thread(capsys):
     seen, config = [], ppo.Config(**TINY)
     options = {"callback": seen.append, "progress": False}
@@ -53,6 +54,7 @@ def test_the_call_gives_what_the_command_does_in_any_thread(capsys):
     assert rows("command") == rows(run.folder)
 
 
+@pytest.mark.slow
 def test_a_callback_can_stop_a_run_and_tensorboard_gets_each_update_once():
     def stop(metrics):
         if metrics.steps == 96:
@@ -155,6 +157,7 @@ def test_a_policy_takes_one_observation_or_many_with_masks_and_keys():
         ps.agents.load(VERSION_1 / "ppo", seed_index=1)
 
 
+@pytest.mark.slow
 def test_a_recurrent_policy_takes_and_returns_its_carry():
     policy = ps.agents.load(VERSION_2 / "every_option", sweep_index=1, env=own.Camera())
     obs = jax.jit(jax.vmap(policy.env.observe))(normals(3, 3).clip(-1, 1))

@@ -45,6 +45,7 @@ def test_the_quantile_and_its_gradient_agree_with_scipy():
     assert_close(to_b * b, by_b, 1e-3)
 
 
+@pytest.mark.slow
 def test_scores_stay_right_at_large_and_small_concentrations():
     a, b = as_float64(A), as_float64(B)
     x = stats.beta.ppf(0.3, a, b).clip(1e-30, 1 - 1e-7).astype(np.float32)

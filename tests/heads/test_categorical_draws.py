@@ -62,6 +62,7 @@ def test_too_few_to_draw():
         without_replacement(KEY, logits, 5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 def test_the_order_is_that_of_the_gumbel_noise(dtype):
     logits = normals(5, 300).astype(dtype)
@@ -85,6 +86,7 @@ def test_straight_through_is_the_sample_with_the_gradient_of_the_probabilities()
     assert_close(found, expected)
 
 
+@pytest.mark.slow
 def test_a_hard_draw_has_the_gradient_of_the_soft_one():
     logits, weights = normals(2, 6, 4)
 

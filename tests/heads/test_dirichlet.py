@@ -25,6 +25,7 @@ def scores(a, action):
     return jax.grad(total, has_aux=True)(a)
 
 
+@pytest.mark.slow
 def test_scores_stay_right_at_large_and_small_concentrations():
     a, rng = as_float64(GRID), np.random.default_rng(0)
     action = np.float32([rng.dirichlet(row).clip(1e-30) for row in a])

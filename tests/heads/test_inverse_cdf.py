@@ -71,6 +71,7 @@ def test_rows_that_are_not_finite(classes):
     assert stats.binomtest((actions[:, 3] == 0).sum(), 1000).pvalue > SIGNIFICANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "logits",
     [

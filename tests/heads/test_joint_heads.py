@@ -19,6 +19,7 @@ NESTED = ps.Composite(
 SIZE = {"a": 2, "b": (1, (2, 3))}
 
 
+@pytest.mark.slow
 def test_each_choice_is_the_inverse_cdf_at_its_own_element():
     logits = normals(7, 3), normals(40, seed=1)
     uniforms = as_float64(ps.random.uniform(KEY, (7, 5, 2))).swapaxes(0, 1)

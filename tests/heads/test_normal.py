@@ -19,6 +19,7 @@ from tests.support import (
 KEY = ps.random.stream(0)
 
 
+@pytest.mark.slow
 def test_noise_is_numbered_batch_first():
     actions = normal.sample(KEY, normal.Params(np.zeros((4, 3)), 0.0), shape=5)
     assert_close(actions, ps.random.normal(KEY, (4, 5, 3)).swapaxes(0, 1))

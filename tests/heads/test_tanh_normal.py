@@ -68,6 +68,7 @@ def test_squashed_entropy():
     assert_close(found, [0.6698041182, -3.693955256, -3.226126302], 1e-4)
 
 
+@pytest.mark.slow
 def test_entropy_is_within_1e_3_at_any_width():
     mean, log_std = np.array(list(itertools.product([0, 0.7, -3, 9], np.arange(-8, 5.1, 0.25)))).T
     noise = np.linspace(-8, 8, 100_001)[:, None]

@@ -108,6 +108,7 @@ def test_std_underflows():
     assert_close(gradient(log_prob, [0.5], [-110.0], argnums=(0, 1)), [[0], [-1]])
 
 
+@pytest.mark.slow
 def test_std_underflows_outside_the_interval():
     def entropy(mean, log_std):
         return head.entropy(Params(mean, log_std))

@@ -88,6 +88,7 @@ def test_random_programs_with_traced_ids(seed):
     assert_equal(*quick_jit(program)(DATA, 0))
 
 
+@pytest.mark.slow
 def test_nothing_is_read_early_or_twice():
     for seed in range(25):
         source = Counting(DATA)

@@ -43,12 +43,14 @@ def test_the_order_is_frozen_and_the_same_however_it_is_read():
     )
 
 
+@pytest.mark.slow
 def test_all_orders_of_five_rows_are_equally_likely():
     _, counts = np.unique(orders(60_000, 5), axis=0, return_counts=True)
     assert len(counts) == 120
     assert stats.chisquare(counts).pvalue > SIGNIFICANCE
 
 
+@pytest.mark.slow
 def test_neighbours_are_unrelated():
     found = orders(2000, 256)
     for gaps in (found[:, 0], np.diff(found).ravel() % 256 - 1, (found[:, 1:] ^ found[:, :-1]) - 1):

@@ -23,27 +23,32 @@ SPECTRA = [[1, 1 + gap, 3] for gap in GAPS] + [[-1, 1, 1], [-2, 0, 0], [0, 0, 0]
 A, W = with_spectrum(SPECTRA).astype("f4"), symmetric(len(SPECTRA), 3, 3).astype("f4")
 
 
+@pytest.mark.slow
 def test_the_square_at_any_gap():
     assert_close(gradient(lambda a: W * linalg.funm(a, jnp.square), A), W @ A + A @ W, 1e-5)
 
 
+@pytest.mark.slow
 def test_the_exponential_at_any_gap():
     found = jax.jit(lambda a, w: jax.jvp(lambda a: linalg.funm(a, jnp.exp), [a], [w]))(A, W)
     expected = [scipy.linalg.expm_frechet(*pair) for pair in zip(as_float64(A), W, strict=True)]
     assert_close(np.stack(found, 1), expected, 2e-5)
 
 
+@pytest.mark.slow
 def test_a_function_that_cancels_inside():
     a = np.float32([np.diag(w) for w in ([1e-3, 1.00001e-3, 1], [0, 1e-8, 1])])
     slopes = gradient(lambda a: 2 * linalg.funm(a, lambda w: jnp.log(1 + w))[:, 0, 1], a)
     assert_close(slopes[:, 0, 1], [1 / 1.001, 1])
 
 
+@pytest.mark.slow
 def test_no_nan_reaches_what_f_closes_over():
     a = np.float32([np.diag([0, 1, 4]), np.diag([-1, 1, 4])])
     assert_close(gradient(lambda p: linalg.funm(a, lambda w: p * jnp.sqrt(w))[0], 0.5), 3)
 
 
+@pytest.mark.slow
 def test_a_kink_between_two_eigenvalues():
     slopes = gradient(lambda a: linalg.funm(a, lambda w: w.clip(0, 1)), np.diag([-5.0, 3, 3]))
     assert_close(slopes, np.array([[0, 1, 1], [1, 0, 0], [1, 0, 0]]) / 8)

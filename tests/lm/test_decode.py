@@ -73,6 +73,7 @@ def test_the_token_is_that_of_the_chain(top_k):
     assert (draw.support is None) == (top_k is None)
 
 
+@pytest.mark.slow
 def test_sampler_and_trainer_agree():
     @jax.jit
     def ratios(hidden, weights):

@@ -138,6 +138,7 @@ def test_a_support_reads_only_its_own_rows(vocab_axis):
     assert_equal(run(tokens, support=support)[0][0][0, :4], [0, -inf, nan, nan])
 
 
+@pytest.mark.slow
 def test_kl_and_its_gradients():
     other, other_weights, _ = model(width=5, seed=3)
     where, weight = np.arange(21).reshape(3, 7) % 4 > 0, COTANGENTS[0]

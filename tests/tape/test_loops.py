@@ -116,6 +116,7 @@ def test_the_line_and_the_step(loop, f, direction):
     assert "in step 6 of the" in str(fault)
 
 
+@pytest.mark.slow
 def test_a_gru_cell():
     def loss(p, xs):
         def cell(h, x):
