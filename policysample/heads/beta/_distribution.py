@@ -23,7 +23,7 @@ def _log_density_jvp(
     x, y = log_x - about.log_mean, log_y - about.log_rest
     by_parameters = (x - of_x) * a_dot + (y - of_y) * b_dot
     by_action = (a * jnp.expm1(x) + 1) * x_dot + (b * jnp.expm1(y) + 1) * y_dot
-    return about.log_density_of_logit(log_x, log_y) - log_x - log_y, by_parameters - by_action
+    return log_density(*primals), by_parameters - by_action
 
 
 @jax.custom_jvp
