@@ -7,41 +7,48 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from policysample._core.errors import named, names_errors, type_error, user_code, value_error
-from policysample._core.types import PyTree
+from policysample._core.dtypes import upcast
+from policysample._core.errors import named, names_errors, user_code, value_error
+from policysample._core.sharding import mappable
+from policysample._core.types import Array, PyTree
 from policysample._kernels.batches import mean_in_chunks
 
 
 @names_errors
-def mean_grad(loss: Callable[..., Any], *, has_aux: bool = False) -> Callable[..., Any]:
-    """Like `jax.grad`, for a loss that is a mean over a batch's rows, and faster if there are many.
+def mean_grad(
+    loss: Callable[..., Any], *, has_aux: bool = False, per_row: bool = False
+) -> Callable[..., Any]:
+    """`jax.grad` of a loss over a batch, which is faster if the loss is written for one row.
 
-    On a CPU with one device, more than 4096 rows are differentiated in equal chunks whose
-    activations stay in the cache. So no row may depend on another: normalize advantages before the
-    call. On a GPU, or with fewer rows, this is `jax.grad`.
+    Under `per_row=True`, a CPU with one device differentiates many rows in chunks whose
+    activations stay in the cache. Otherwise this is `jax.grad(loss, has_aux=has_aux)`.
 
     Args:
-        loss: a function `(params, batch) -> scalar`, where `batch` is a pytree of arrays
-            `[B, ...]`.
-        has_aux: whether `loss` returns `(scalar, aux)`. Each array of `aux` must be a
-            floating-point mean over the rows too.
+        loss: a function `(params, batch) -> scalar`.
+        has_aux: whether `loss` returns `(scalar, aux)`.
+        per_row: whether `loss` takes one row of `batch`, which is then a pytree of arrays
+            `[B, ...]`. It is mapped over the rows, and the loss and `aux` are averaged.
 
     Returns:
         A function `(params, batch)` that gives the gradient of `params`, or `(gradient, aux)`.
 
     Examples:
-        >>> squared_error = lambda w, x: ((w - x) ** 2).mean()
-        >>> print(ps.mean_grad(squared_error)(1.0, jnp.full(8192, 0.25)))
+        >>> squared_error = lambda w, x: (w - x) ** 2
+        >>> print(ps.mean_grad(squared_error, per_row=True)(1.0, jnp.full(8192, 0.25)))
         1.5
     """
+    if not per_row:
+        return jax.grad(loss, has_aux=has_aux)
 
-    def of_rows(params: PyTree, batch: PyTree) -> Any:
+    def of_row(params: PyTree, row: PyTree) -> Any:
         with user_code():
-            found = jax.grad(loss, has_aux=has_aux)(params, batch)
-        for dtype in map(jnp.result_type, jax.tree.leaves(found[1] if has_aux else None)):
-            if not jnp.issubdtype(dtype, jnp.inexact):  # A count would be that of one chunk.
-                raise type_error(f"aux must hold floating-point means over the rows, got {dtype}")
+            found = loss(params, row)
+        if shape := np.shape(found[0] if has_aux else found):
+            raise value_error(f"loss must return a scalar for one row, got shape {shape}")
         return found
+
+    def mean_loss(params: PyTree, rows: PyTree) -> Any:
+        return jax.tree.map(_mean_of_rows, jax.vmap(mappable(of_row), (None, 0))(params, rows))
 
     def gradient(params: PyTree, batch: PyTree) -> Any:
         with named("mean_grad"):
@@ -50,6 +57,10 @@ def mean_grad(loss: Callable[..., Any], *, has_aux: bool = False) -> Callable[..
                 raise value_error(
                     f"batch must hold arrays [B, ...] with one B, got shapes {shapes}"
                 )
-            return mean_in_chunks(of_rows, params, batch)
+            return mean_in_chunks(jax.grad(mean_loss, has_aux=has_aux), params, batch)
 
     return gradient
+
+
+def _mean_of_rows(x: Array) -> Array:
+    return jnp.mean(upcast(x), axis=0)

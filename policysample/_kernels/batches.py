@@ -46,9 +46,12 @@ def mean_in_chunks_reference(f: Callable[..., PyTree], params: PyTree, batch: Py
 
 
 def mean_in_chunks(f: Callable[..., PyTree], params: PyTree, batch: PyTree) -> PyTree:
-    """`f(params, batch)`, for an `f` whose results are means over the rows of `batch`."""
-    rows = len(jax.tree.leaves(batch)[0])
-    if (size := _chunk_size(rows)) == rows or may_be_sharded(batch):
+    """`f(params, batch)`, for an `f` whose results are means over the rows of `batch`.
+
+    Each chunk is halved, as in `by_rows`, which cannot do so for rows that are mapped.
+    """
+    size = _chunk_size(len(jax.tree.leaves(batch)[0]))
+    if size < _LEAST_HALVED or may_be_sharded(batch):
         return f(params, batch)
     return by_backend(params, batch, cpu=functools.partial(_mean, jax.jit(f), size), gpu=f)
 
@@ -59,14 +62,19 @@ def _chunk_size(rows: int) -> int:
 
 
 def _mean(f: Callable[..., PyTree], size: int, params: PyTree, batch: PyTree) -> PyTree:
+    count, parts = len(jax.tree.leaves(batch)[0]) // size, 2 - size % 2
+    copies = jax.tree.map(lambda w: jnp.broadcast_to(w, (parts, *jnp.shape(w))), params)
+    chunks = jax.tree.map(lambda x: x.reshape(count, parts, size // parts, *x.shape[1:]), batch)
+    of_chunk = functools.partial(jax.vmap(f), copies)
+    first = jax.tree.map(lambda x: x[0], chunks)
+
     def add(totals: PyTree, chunk: PyTree) -> tuple[PyTree, None]:
-        return jax.tree.map(jnp.add, totals, f(params, chunk)), None
+        return jax.tree.map(jnp.add, totals, of_chunk(chunk)), None
 
     def wide_zeros(like: Any) -> Array:
         return jnp.zeros(like.shape, jnp.promote_types(like.dtype, jnp.float32))
 
-    count = len(jax.tree.leaves(batch)[0]) // size
-    chunks = jax.tree.map(lambda x: x.reshape(count, size, *x.shape[1:]), batch)
-    like = jax.eval_shape(f, params, jax.tree.map(lambda x: x[0], chunks))
-    totals, _ = lax.scan(add, jax.tree.map(wide_zeros, like), chunks)
-    return jax.tree.map(lambda total, x: (total / count).astype(x.dtype), totals, like)
+    like = jax.eval_shape(of_chunk, first)
+    zeros = jax.tree.map(wide_zeros, like)
+    totals, _ = lax.scan(add, zeros, chunks) if count > 1 else add(zeros, first)
+    return jax.tree.map(lambda total, x: (total.mean(0) / count).astype(x.dtype), totals, like)
