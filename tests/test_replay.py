@@ -170,3 +170,21 @@ def test_sizes_must_fit():
         replay.init(obs=np.zeros(4), action=0, capacity=100)
     with raises(ValueError, "n_step + frames must be at most the 20 steps"):
         replay.sample(KEY, empty(), 4, gamma=GAMMA, n_step=17, frames=4)
+
+
+def test_a_buffer_is_right_up_to_its_last_step_and_marked_after_it():
+    @quick_jit
+    def sample(added, data):
+        def step(buffer, fields):
+            return replay.add(buffer, **fields), None
+
+        buffer = lax.scan(step, empty()._replace(added=added), data)[0]
+        return replay.size(buffer), replay.sample(KEY, buffer, 99, gamma=GAMMA)
+
+    data = experience(0, 50, 0.1, 0.05)
+    early, last, beyond = (sample(np.int32(x), data) for x in (0, 2**30 - 50, 2**30 - 49))
+    jax.tree.map(assert_equal, last, early)
+    assert beyond[0] == 0 < last[0]
+    assert np.isnan(beyond[1].reward).all()
+    with raises(ps.CheckError, "replay.sample: add was called more than 2**30 times"):
+        ps.checked(sample)(np.int32(2**30), data)

@@ -19,6 +19,8 @@ from policysample._core.types import Array, ArrayLike, PyTree
 CONTINUES, TERMINATED, TRUNCATED = range(3)
 # A truncation's final observation takes a row of its own. This many steps share one spare row.
 _STEPS_PER_SPARE_ROW = 16
+# Steps and spare rows are counted in int32, and added together.
+MOST_ADDS = 2**30
 
 
 class _Steps(NamedTuple):
@@ -115,7 +117,8 @@ def add(
     """Store one step of every environment, overwriting the oldest once the buffer is full.
 
     Inside `scan`, or a `jit` that donates the buffer, this writes in place, at a cost that does not
-    depend on the capacity. Elsewhere JAX copies the buffer. A buffer takes up to 2**30 calls.
+    depend on the capacity. Elsewhere JAX copies the buffer. After more than 2**30 calls, its `size`
+    is 0 and its samples are NaN.
 
     Args:
         buffer: the buffer to add to.
@@ -201,5 +204,5 @@ def _write(buffer: Buffer, *step: Any) -> Buffer:
         obs=jax.tree.map(store, buffer.obs, obs, final_obs),
         steps=jax.tree.map(write, buffer.steps, _Steps(action, reward, ending, buffer.spares)),
         spares=buffer.spares + is_truncation,
-        added=buffer.added + 1,
+        added=jnp.minimum(buffer.added, MOST_ADDS) + 1,
     )

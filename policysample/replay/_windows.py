@@ -11,7 +11,7 @@ from policysample._core.arguments import as_count, as_float
 from policysample._core.checks import check
 from policysample._core.errors import public, value_error
 from policysample._core.types import Array, ArrayLike, PyTree
-from policysample.replay._buffer import CONTINUES, TERMINATED, Buffer
+from policysample.replay._buffer import CONTINUES, MOST_ADDS, TERMINATED, Buffer
 
 
 class Batch(NamedTuple):
@@ -127,13 +127,15 @@ def _starts(buffer: Buffer, n_step: int, frames: int) -> tuple[Array, Array]:
     # A step holds one row or two. Either bound leaves none that was overwritten.
     oldest = jnp.maximum(oldest, buffer.added - jnp.maximum(rows - spares, rows // 2))
     first = jnp.where(oldest > 0, oldest + frames - 1, 0)
-    return first, jnp.maximum(buffer.added - n_step - first, 0)
+    count = jnp.maximum(buffer.added - n_step - first, 0)
+    return first, jnp.where(buffer.added > MOST_ADDS, 0, count)
 
 
 @jax.jit(static_argnums=(3, 4))
 def _sample(words: Array, buffer: Buffer, gamma: Array, n_step: int, frames: int) -> Batch:
     envs = len(buffer.spares)
     first, count = _starts(buffer, n_step, frames)
+    check("add was called more than 2**30 times", lambda: buffer.added > MOST_ADDS)
     problem = "the buffer holds no whole window yet; wait until replay.size is above 0"
     check(problem, lambda: count == 0)
     start = first + (words[:, 0] % jnp.maximum(count, 1).astype(jnp.uint32)).astype(jnp.int32)
