@@ -69,10 +69,10 @@ def test_gae_steps_over_what_is_left_out(has_next_values):
     kept, expected = normals(30, 4, seed=2) > -0.3, np.zeros(REWARDS.shape)
     kept[:, 0], kept[-3:, 1], kept[-1, 2] = False, False, True
     for env in range(4):
-        advantage = value = 0.0
+        advantage, value = 0.0, nan
         for t in np.flatnonzero(kept[:, env])[::-1]:
             if TERMINATED[t, env] or TRUNCATED[t, env]:
-                advantage = value = 0.0
+                advantage, value = 0.0, 0.0 if TERMINATED[t, env] else nan
             if has_next_values and not TERMINATED[t, env]:
                 value = float(NEXT_VALUES[t, env])
             error = float(REWARDS[t, env]) + GAMMA * value - float(VALUES[t, env])
@@ -85,10 +85,36 @@ def test_gae_steps_over_what_is_left_out(has_next_values):
 
 
 def test_gae_takes_next_values_from_values_and_checks_where():
-    steps = TIME_LIMIT | {"values": [1, 2, 10], "next_values": None, "lam": 0.5}
-    assert_equal(ps.returns.gae(**steps), [0.75, -1, -9])
-    with raises(ValueError, "returns.gae: where must have the shape of rewards, (3,), got (3, 1)"):
+    ends = {"terminated": [0, 1, 1], "truncated": False}
+    steps = TIME_LIMIT | ends | {"values": [1, 2, 10], "next_values": None, "lam": 0.5}
+    assert_equal(ps.checked(ps.returns.gae)(**steps), [0.75, -1, -9])
+    with raises(ValueError, "returns.gae: where must broadcast to shape (3,), got (3, 1)"):
         ps.returns.gae(**steps, where=np.ones((3, 1)))
+
+
+@pytest.mark.parametrize(
+    ("ends", "expected", "step"),
+    [
+        ({"terminated": [0, 0, 1], "truncated": [0, 1, 0]}, [nan, nan, -5], 1),
+        ({"terminated": [1, 0, 0], "truncated": False}, [-5, nan, nan], 2),
+        ({"terminated": [1, 0, 1], "truncated": False, "where": [1, 1, 0]}, [-5, nan, 0], 1),
+    ],
+)
+def test_gae_marks_an_episode_that_it_cannot_bootstrap(ends, expected, step):
+    steps = {"rewards": [0, 0, 0], "values": [5, 5, 5], "gamma": 1, "lam": 1, **ends}
+    assert_equal(ps.returns.gae(**steps, next_values=None), expected)
+    with raises(ps.CheckError, "returns.gae: next_values=None has no value", f"at step {step}"):
+        ps.checked(ps.returns.gae)(**steps, next_values=None)
+
+
+@every_function
+def test_flags_may_be_scalars_or_shared_by_several_agents(f):
+    agents = {name: STEPS[name][..., None] * np.float32([[[1, -2]]]) for name in list(STEPS)[:2]}
+    found = f(**agents, terminated=TERMINATED[..., None], truncated=False, gamma=[[[0.9, 0.5]]])
+    for i, gamma in enumerate([0.9, 0.5]):
+        alone = {name: x[..., i] for name, x in agents.items()}
+        flags = {"terminated": TERMINATED, "truncated": np.zeros_like(TRUNCATED)}
+        assert_close(found[..., i], f(**alone, **flags, gamma=gamma))
 
 
 def test_discounted():
@@ -162,10 +188,12 @@ def test_no_steps(f):
 
 
 def test_shapes_must_be_equal():
-    with raises(ValueError, "returns.gae: values must have the shape of rewards, (3,), got (3, 1)"):
+    with raises(ValueError, "returns.gae: values must broadcast to shape (3,), got (3, 1)"):
         ps.returns.gae(**TIME_LIMIT, values=np.zeros((3, 1)), lam=1)
-    with raises(ValueError, "gamma must be a scalar or have shape (3,)"):
-        ps.returns.discounted(**TIME_LIMIT | {"gamma": [0.5]})
+    square = {name: x[:4] for name, x in STEPS.items()} | {"gamma": GAMMA}
+    for name in ("gamma", "next_values", "terminated", "truncated"):
+        with raises(ValueError, f"{name} must have no batch axes, or one for each of (4, 4)"):
+            ps.returns.discounted(**square | {name: np.ones(4)})
     with raises(ValueError, "returns.n_step: n must be at least 1"):
         ps.returns.n_step(**TIME_LIMIT, n=0)
     with raises(ValueError, "group_advantages: rewards must have a group axis 1"):

@@ -197,7 +197,7 @@ def test_bad_arguments():
         two_hot.mean(LOGITS[:, 1:], BINS)
     with raises(ValueError, "two_hot.loss: targets must have the batch shape", "(8, 1)"):
         two_hot.loss(LOGITS, VALUES[:, None], BINS)
-    with raises(ValueError, "two_hot.loss: sigma must be a scalar or have shape (8,)"):
+    with raises(ValueError, "two_hot.loss: sigma must broadcast to shape (8,)"):
         two_hot.loss(LOGITS, VALUES, BINS, sigma=BINS)
     with raises(ValueError, "two_hot.project: probs and atoms must have the same last axis"):
         two_hot.project(LOGITS, VALUES, BINS)

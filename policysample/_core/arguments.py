@@ -145,13 +145,45 @@ def check_same_shape(**arrays: Array) -> None:
 
 def broadcast_to(name: str, x: Array, shape: Shape) -> Array:
     """Broadcast `x` to `shape`, never the other way round."""
-    trailing = zip(reversed(x.shape), reversed(shape), strict=False)
-    if x.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in trailing):
-        raise value_error(f"{name} must broadcast to shape {shape}, got {x.shape}")
+    _check_broadcasts(name, x.shape, shape)
     return jnp.broadcast_to(x, shape)
 
 
+def _check_broadcasts(name: str, own: Shape, shape: Shape) -> None:
+    trailing = zip(reversed(own), reversed(shape), strict=False)
+    if len(own) > len(shape) or any(size not in (1, wanted) for size, wanted in trailing):
+        raise value_error(f"{name} must broadcast to shape {shape}, got {own}")
+
+
+def check_per_row(name: str, shape: Shape, batch: Shape, event: Shape = ()) -> None:
+    """Require no batch axes, or as many as `batch` has, each of its size or of size 1.
+
+    NumPy would line `[B]` up with the `T` of `[B, T]` whenever the two are equally long.
+    """
+    own = shape[: max(len(shape) - len(event), 0)]
+    if len(own) < len(batch) and any(size != 1 for size in own):
+        raise value_error(
+            f"{name} must have no batch axes, or one for each of {batch}, got shape {shape}; "
+            "add axes of size 1 where it is shared, as in x[:, None] or x[None]"
+        )
+    _check_broadcasts(name, shape, batch + event)
+
+
+def per_row(name: str, x: Array, batch: Shape, event: Shape = ()) -> Array:
+    """`x` at shape `batch + event`, given that it passes `check_per_row`."""
+    check_per_row(name, x.shape, batch, event)
+    return jnp.broadcast_to(x, batch + event)
+
+
 def common_shape(**named_shapes: Shape) -> Shape:
+    """The joint shape of arrays `[..., n]`, each with no batch axes or with all of them."""
+    shape = broadcast_shape(**named_shapes)
+    for name, own in named_shapes.items():
+        check_per_row(name, own, shape[:-1], shape[-1:])
+    return shape
+
+
+def broadcast_shape(**named_shapes: Shape) -> Shape:
     """The joint shape of arrays whose last axes are equal and whose batch axes broadcast."""
     shapes = named_shapes.values()
     try:

@@ -4,7 +4,7 @@ import math
 
 import jax.numpy as jnp
 
-from policysample._core.arguments import as_float, as_square, common_shape
+from policysample._core.arguments import as_float, as_square, broadcast_shape
 from policysample._core.arithmetic import HALF_LOG_TWO_PI
 from policysample._core.broadcasting import broadcast_like
 from policysample._core.dtypes import promote, upcast
@@ -46,7 +46,7 @@ class MultivariateNormalDiag(Product):
         else:
             raise value_error("give loc or scale_diag, got neither")
         mean = jnp.zeros(scale.shape[-1], scale.dtype) if mean is None else mean
-        ndim = len(common_shape(loc=mean.shape, scale_diag=scale.shape))
+        ndim = len(broadcast_shape(loc=mean.shape, scale_diag=scale.shape))
         self._loc, self._scale_diag = with_rank(mean, ndim), with_rank(scale, ndim)
 
     @property
@@ -116,7 +116,9 @@ class MultivariateNormalTri(Distribution):
         else:
             raise value_error("give loc or scale_tri, got neither")
         mean = jnp.zeros(scale.shape[-1], scale.dtype) if mean is None else mean
-        ndim = len(common_shape(**{"loc": mean.shape, "the rows of scale_tri": scale.shape[:-1]}))
+        ndim = len(
+            broadcast_shape(**{"loc": mean.shape, "the rows of scale_tri": scale.shape[:-1]})
+        )
         self._loc, self._scale_tri = with_rank(mean, ndim), with_rank(scale, ndim + 1)
         self._is_lower = bool(is_lower)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from policysample._core.arguments import as_float, broadcast_to
+from policysample._core.arguments import as_float, per_row
 from policysample._core.arithmetic import is_positive
 from policysample._core.broadcasting import broadcast_like, promote_and_broadcast
 from policysample._core.checks import check
@@ -105,7 +105,7 @@ def as_bounded(params: Any, base: Any, *, default_low: float = -1.0) -> Bounded:
     low = default_low if params.low is None else params.low
     high = 1.0 if params.high is None else params.high
     bounds = (
-        broadcast_to(name, _as_bound(name, bound, base.action_dtype), base.shape)
+        per_row(name, _as_bound(name, bound, base.action_dtype), base.shape[:-1], base.shape[-1:])
         for name, bound in (("low", low), ("high", high))
     )
     return Bounded(base, Bounds(*bounds))
@@ -116,7 +116,8 @@ def representable_bounds(shape: Shape, dtype: Any, low: Any, high: Any) -> Bound
 
     def rounded(name: str, bound: Any, sign: float) -> Array:
         array = _as_bound(name, sign if bound is None else bound, dtype)
-        return broadcast_to(name, _round_inward(array, dtype, toward=-sign * jnp.inf), shape)
+        array = _round_inward(array, dtype, toward=-sign * jnp.inf)
+        return per_row(name, array, shape[:-1], shape[-1:])
 
     return Bounds(rounded("low", low, -1.0), rounded("high", high, 1.0))
 

@@ -15,6 +15,7 @@ from policysample._core.arguments import (
     as_float,
     check_draw_size,
     check_ends_with,
+    check_per_row,
 )
 from policysample._core.arithmetic import non_negative
 from policysample._core.broadcasting import broadcast_like, where_rows
@@ -204,13 +205,16 @@ def _validate(params: PyTree, name: str) -> _Given:
     given = _Given(jax.tree.map_with_path(leaf, params, is_leaf=lambda x: isinstance(x, list)))
     shapes = [x.shape for x in jax.tree.leaves(given)]
     try:
-        if any(shapes) and given.shape:
-            return given
+        batch = given.batch if any(shapes) else None
     except ValueError:
-        pass
-    raise value_error(
-        f"{name} must hold arrays [..., n] whose batch axes broadcast, got shapes {shapes}"
-    )
+        batch = None
+    if batch is None:
+        raise value_error(
+            f"{name} must hold arrays [..., n] whose batch axes broadcast, got shapes {shapes}"
+        )
+    for path, x in jax.tree.leaves_with_path(given.params):
+        check_per_row(name + jax.tree_util.keystr(path), x.shape, batch, x.shape[-1:])
+    return given
 
 
 def _as_draws(name: str, action: Any, given: _Given, leading: Shape) -> Array:

@@ -65,7 +65,7 @@ def estimate_kl(
         head: any head.
         key: a JAX key or a `ps.random.Stream`. The draws are `head.sample`'s with `shape=samples`.
         p: the first distributions' parameters, with batch axes `[...]`.
-        q: the second distributions' parameters, with the same batch axes or the last of them.
+        q: the second distributions' parameters, with the same batch axes or none.
         samples: the number of draws for each row.
         offset: the global index of the first row, if this batch is a shard of a larger one.
 
@@ -81,9 +81,9 @@ def estimate_kl(
     raw = raw_actions(head)
     draws = raw.sample(key, p, **options)
     first, second = batch_shape(head, p), batch_shape(head, q)
-    if first[len(first) - len(second) :] != second:
+    if second not in (first, ()):
         raise value_error(
-            f"q must have the batch axes of p, {first}, or the last of them, got {second}"
+            f"q must have the batch axes of p, {first}, or none, got {second}; broadcast it first"
         )
     if _has_path_gradient(head, draws):
         log_p = head.sample_and_log_prob(key, p, **options)[1]

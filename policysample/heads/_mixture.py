@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from policysample._core.arguments import as_count, as_logits, broadcast_to, check_same_shape
+from policysample._core.arguments import as_count, as_logits, check_same_shape, per_row
 from policysample._core.broadcasting import broadcast_like, where_rows
 from policysample._core.dtypes import upcast
 from policysample._core.errors import public, type_error, user_code, value_error
@@ -240,7 +240,7 @@ class Mixture:
         batches = _each(params, functools.partial(batch_shape, self.head))
         if len(set(batches)) > 1:
             raise value_error(f"components must all have the same batch shape, got {batches}")
-        return broadcast_to("logits", upcast(logits), (*batches[0], count))
+        return per_row("logits", upcast(logits), batches[0], (count,))
 
     def _draw(
         self, sample: Callable[..., PyTree], key: Key, params: MixtureParams, **options: Any

@@ -20,6 +20,7 @@ from policysample._core.arguments import (
     as_index,
     as_logits,
     as_shape,
+    per_row,
 )
 from policysample._core.checks import check_logits
 from policysample._core.errors import type_error, value_error
@@ -89,7 +90,7 @@ def _validate(params: Params, name: str) -> _Choices:
         raise value_error(
             f"logits must have batch axes that broadcast, got shapes {shapes}"
         ) from None
-    return _Choices([jnp.broadcast_to(part, (*batch, part.shape[-1])) for part in parts])
+    return _Choices([per_row(f"logits[{d}]", x, batch, x.shape[-1:]) for d, x in enumerate(parts)])
 
 
 _kit = Kit(

@@ -3,7 +3,8 @@
 Time is the first axis of every array, `[T, ...]`. Results are float32 or wider, and pass no
 gradient. A termination drops `next_values[t]`, even if it is NaN. A truncation (such as a time
 limit) and the last step of the arrays bootstrap from it. Nothing passes from one episode into
-another.
+another. Each array beside `rewards` is a scalar or has as many axes, and an axis of size 1 is
+shared: flags `[T, B, 1]` serve rewards `[T, B, agents]`.
 """
 
 from policysample.returns._groups import group_advantages, normalize

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._core.arguments import as_flags, as_float, as_scalar_or_like, check_same_shape
+from policysample._core.arguments import as_flags, as_float, check_per_row, per_row
 from policysample._core.broadcasting import promote_and_broadcast
 from policysample._core.errors import value_error
 from policysample._core.types import Array, ArrayLike
@@ -47,23 +47,20 @@ def as_steps(
     rewards = as_float("rewards", rewards)
     if rewards.ndim == 0:
         raise value_error("rewards must have shape [T, ...], got a scalar")
-    terminated = as_flags("terminated", terminated)
-    truncated = as_flags("truncated", truncated)
-    check_same_shape(rewards=rewards, terminated=terminated, truncated=truncated)
-    next_values = as_scalar_or_like("next_values", next_values, rewards)
-    gamma = as_scalar_or_like("gamma", gamma, rewards)
-    return lax.stop_gradient(Steps(rewards, next_values, terminated, truncated, gamma))
+    ends = [
+        per_row(name, as_flags(name, x), rewards.shape)
+        for name, x in (("terminated", terminated), ("truncated", truncated))
+    ]
+    next_values, gamma = as_per_step(rewards, next_values=next_values, gamma=gamma)
+    return Steps(lax.stop_gradient(rewards), next_values, ends[0], ends[1], gamma)
 
 
-def as_per_step(steps: Steps, **given: ArrayLike) -> list[Array]:
+def as_per_step(rewards: Array, **given: ArrayLike) -> list[Array]:
+    """Numbers for each step, which stay as small as they were given."""
     arrays = {name: as_float(name, value) for name, value in given.items()}
-    check_same_shape(rewards=steps.rewards, **arrays)
+    for name, x in arrays.items():
+        check_per_row(name, x.shape, rewards.shape)
     return lax.stop_gradient(list(arrays.values()))
-
-
-def as_rates(steps: Steps, **given: ArrayLike) -> list[Array]:
-    rates = [as_scalar_or_like(name, x, steps.rewards) for name, x in given.items()]
-    return lax.stop_gradient(rates)
 
 
 def scaled(weight: Array, x: Array) -> Array:

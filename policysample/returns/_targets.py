@@ -6,14 +6,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from policysample._core.arguments import as_count, as_flags, check_same_shape
+from policysample._core.arguments import as_count, as_flags, per_row
 from policysample._core.broadcasting import promote_and_broadcast
+from policysample._core.checks import check
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike
 from policysample.returns._steps import (
     Steps,
     as_per_step,
-    as_rates,
     as_steps,
     scaled,
     shifted_back,
@@ -54,8 +54,8 @@ def gae(
         rewards: the reward for the action taken at each step, `[T, ...]`.
         values: the value of the observation at which that action was taken, `[T, ...]`.
         next_values: the value of the observation that the action led to, before any reset;
-            `[T, ...]` or a scalar. None takes `values` at the next step that counts, and 0 where
-            the episode has none, so that nothing is bootstrapped.
+            `[T, ...]` or a scalar. None takes `values` at the next step that counts, for arrays of
+            whole episodes: one that does not end `terminated` has no value to end on, and is NaN.
         terminated: whether that observation is terminal, `[T, ...]`.
         truncated: whether the episode was cut off there, as by a time limit, `[T, ...]`.
         gamma: the discount; a scalar or `[T, ...]`.
@@ -76,10 +76,10 @@ def gae(
     steps = as_steps(
         rewards, 0 if next_values is None else next_values, terminated, truncated, gamma
     )
-    (values,), (lam,) = as_per_step(steps, values=values), as_rates(steps, lam=lam)
-    kept = as_flags("where", True if where is None else where)
-    if kept.ndim:
-        check_same_shape(rewards=steps.rewards, where=kept)
+    values, lam = as_per_step(steps.rewards, values=values, lam=lam)
+    kept = per_row(
+        "where", as_flags("where", True if where is None else where), steps.rewards.shape
+    )
     if next_values is None:
         steps = steps._replace(next_values=_next_kept(values, kept, steps))
     return _gae(steps, values, lam, None if where is None else kept)
@@ -191,7 +191,7 @@ def lambda_return(
         [2.25 3.  ]
     """
     steps = as_steps(rewards, next_values, terminated, truncated, gamma)
-    return _lambda_return(steps, *as_rates(steps, lam=lam))
+    return _lambda_return(steps, *as_per_step(steps.rewards, lam=lam))
 
 
 @public
@@ -242,11 +242,8 @@ def vtrace(
         [2. 2.]
     """
     steps = as_steps(rewards, next_values, terminated, truncated, gamma)
-    return _vtrace(
-        steps,
-        *as_per_step(steps, values=values, log_ratios=log_ratios),
-        *as_rates(steps, lam=lam, clip_rho=clip_rho, clip_c=clip_c),
-    )
+    rates = as_per_step(steps.rewards, lam=lam, clip_rho=clip_rho, clip_c=clip_c)
+    return _vtrace(steps, *as_per_step(steps.rewards, values=values, log_ratios=log_ratios), *rates)
 
 
 @jax.jit
@@ -261,10 +258,17 @@ def _gae(steps: Steps, values: Array, lam: Array, kept: Array | None) -> Array:
 
 @jax.jit
 def _next_kept(values: Array, kept: Array, steps: Steps) -> Array:
-    """The value of the episode's next step that counts, or 0."""
+    """The value of the episode's next step that counts, or NaN if the arrays hold none."""
     values, kept, stops = promote_and_broadcast(values, kept, steps.stops)
     first_kept = sum_backwards(jnp.where(kept, values, 0), 1 - kept)
-    return jnp.where(stops, 0, shifted_back(first_kept, 1))
+    missing = (stops > 0) | (shifted_back(sum_backwards(kept, 1 - kept), 1) == 0)
+    check(
+        "next_values=None has no value to bootstrap from, where an episode is truncated or goes on "
+        "past the arrays; pass next_values, or mark a final step as terminated",
+        lambda: missing & (kept > 0) & ~steps.terminated,
+        place="at step",
+    )
+    return jnp.where(missing, jnp.nan, shifted_back(first_kept, 1))
 
 
 @jax.jit

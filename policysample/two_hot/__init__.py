@@ -12,11 +12,12 @@ from jax import lax
 
 from policysample._core.arguments import (
     as_count,
+    as_flags,
     as_float,
     as_logits,
-    as_scalar_or_like,
-    as_where,
+    check_per_row,
     common_shape,
+    per_row,
 )
 from policysample._core.broadcasting import broadcast_like, promote_and_broadcast, where_rows
 from policysample._core.checks import check, check_logits
@@ -116,7 +117,7 @@ def loss(
         raise value_error(
             f"targets must have the batch shape of logits, {logits.shape[:-1]}, got {targets.shape}"
         )
-    where = None if where is None else as_where(where, targets.shape)
+    where = None if where is None else per_row("where", as_flags("where", where), targets.shape)
     return _loss(logits, targets, bins, _as_sigma(sigma, targets), where)
 
 
@@ -129,7 +130,7 @@ def project(probs: ArrayLike, atoms: ArrayLike, bins: ArrayLike) -> Array:
 
     Args:
         probs: the probability of each atom, `[..., A]`.
-        atoms: their values, in any order, `[..., A]`. The batch axes of the two broadcast.
+        atoms: their values, in any order, `[..., A]`, or `[A]` shared by all rows.
         bins: the value of each bin, `[K]`.
 
     Returns:
@@ -192,7 +193,11 @@ def _as_logits_and_bins(logits: ArrayLike, bins: ArrayLike) -> tuple[Array, Arra
 
 
 def _as_sigma(sigma: ArrayLike | None, like: Array) -> Array | None:
-    return None if sigma is None else as_scalar_or_like("sigma", sigma, like)
+    if sigma is None:
+        return None
+    sigma = as_float("sigma", sigma)
+    check_per_row("sigma", sigma.shape, like.shape)
+    return sigma
 
 
 @jax.jit

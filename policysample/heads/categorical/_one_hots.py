@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample import logits as logit_maps
-from policysample._core.arguments import as_float, as_logits, broadcast_to
+from policysample._core.arguments import as_float, as_logits, per_row
 from policysample._core.autodiff import with_gradient_of
 from policysample._core.broadcasting import indices_along
 from policysample._core.checks import check, check_logits
@@ -74,7 +74,7 @@ def relaxed(
     """
     logits = as_logits("logits", logits)
     temperature = as_float("temperature", temperature)
-    temperature = broadcast_to("temperature", temperature, logits.shape[:-1])
+    temperature = per_row("temperature", temperature, logits.shape[:-1])
     request = as_request(key, shape, offset, logits.shape)
     check_logits(logits)
     check("temperature is negative or NaN", lambda: ~(temperature >= 0))
