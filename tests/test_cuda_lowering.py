@@ -58,7 +58,7 @@ def of_logits(x):
         ps.categorical.cross_entropy(x, x),
         ps.returns.gae(**steps, values=x, lam=0.9) + ps.returns.lambda_return(**steps, lam=0.9),
         ps.returns.vtrace(**steps, values=x, log_ratios=x, lam=0.9),
-        ps.returns.n_step(**steps, n=3) + ps.returns.group_advantages(x),
+        ps.returns.n_step(**steps, n=3) + ps.returns.group_advantages(x, axis=0),
         ps.losses.kl_k3(x, x) + ps.losses.sac_critic(x, x) + ps.losses.sac_actor(x, x, alpha=0.1),
         ps.losses.ppo_policy(x, x, x) + ps.losses.ppo_value(x, x),
         ps.tf_compat.stateless_categorical(x, 3, action[:2]),

@@ -223,7 +223,7 @@ def test_leave_one_out_subtracts_the_mean_of_the_others(normalise):
 
 def test_group_advantages_ignore_the_scale():
     rewards = np.outer([1, 3], [1e-25, 1, 1e20]).astype(np.float32)
-    assert_close(ps.returns.group_advantages(rewards, epsilon=0), [[-1] * 3, [1] * 3])
+    assert_close(ps.returns.group_advantages(rewards, axis=0, epsilon=0), [[-1] * 3, [1] * 3])
 
 
 def test_a_group_with_nothing_to_tell_apart_has_no_advantage():

@@ -162,12 +162,72 @@ def test_importance_weights():
         assert_close(weights, expected)
 
 
+def test_packed_sequences_give_what_they_do_in_rows_of_their_own():
+    @jax.jit
+    def everything(new, old, advantages, where, **packed):
+        def loss(new):
+            terms = losses.gspo(new, old, advantages, **CLIPS, where=where, **packed)
+            modes = ("sequence_mean", "sequence_sum", "token_mean")
+            means = [losses.aggregate(terms, where, mode=mode, **packed) for mode in modes]
+            return means[0], (terms, means)
+
+        slopes, (terms, means) = jax.grad(loss, has_aux=True)(new)
+        weights = losses.importance_weights(new, old, level="sequence", where=where, **packed)
+        return jnp.stack([slopes, terms, weights]), jnp.stack(means)
+
+    # Two rows of four sequences, whose tokens are shuffled. Both rows use the same ids.
+    order = np.random.default_rng(0).permutation(32)
+    arrays, ids = (padded(NEW), padded(OLD), PER_TOKEN, KEPT), np.tile([7, 0, -3, 2**30], 2)
+
+    def packed(x):
+        return x.reshape(*x.shape[:-2], 2, 32)[..., order]
+
+    ids = packed(ids[:, None].repeat(8, 1))
+    found, (per_token, means) = (
+        everything(*map(packed, arrays), segment_ids=ids),
+        everything(*arrays),
+    )
+    assert_close(found[0], packed(per_token))
+    assert_close(found[1], means)
+    assert_close(means[0], aggregate_by_loops(per_token[1], "sequence_mean"))
+
+    spoiled = NEW.copy()
+    spoiled[0, KEPT[0].argmax()] = nan
+    terms = everything(*map(packed, (spoiled, *arrays[1:])), segment_ids=ids)[0][1]
+    assert_equal(np.isnan(terms), packed(KEPT & (np.arange(8) == 0)[:, None]))
+
+
+def test_the_default_clips_are_the_papers():
+    @jax.jit
+    def ratios(log_ratios, signs):
+        def gspo(**clips):
+            return -losses.gspo(log_ratios, 0 * log_ratios, signs, **clips) / signs
+
+        cispo = losses.cispo(0 * signs - 1, -log_ratios - 1, signs, clip_high=0.05) / signs
+        return jnp.hstack([gspo(), gspo(clip=0.01), gspo(clip_high=0.02), cispo])
+
+    expected = [[1 + 4e-4, 1.01, 1.02, 1.05], [1 - 3e-4, 0.99, 1 - 3e-4, math.exp(-2)]]
+    assert_close(ratios(np.float32([[2], [-2]]), np.float32([[1], [-1]])), expected)
+    with raises(TypeError, "losses.cispo: the paper gives no default for clip_high"):
+        losses.cispo(NEW, OLD, PER_TOKEN)
+
+
+def test_a_group_axis_is_never_guessed():
+    rewards, low = np.float32([[1, 1, 1, 1], [0, 0, 1, 0]]), -(3**-0.5)
+    with raises(ValueError, "group_advantages: rewards of shape (2, 4) need axis=", "axis=-1"):
+        ps.returns.group_advantages(rewards)
+    found = ps.returns.group_advantages(rewards, axis=-1)
+    assert_close(found, [[0, 0, 0, 0], [low, low, -3 * low, low]], 1e-5)
+    with raises(ps.CheckError, "group_advantages: an entry that counts is infinite", "row 1"):
+        ps.checked(ps.returns.group_advantages)([1, nan])
+
+
 def test_infinite_log_probabilities_and_nan_stay_in_their_sequence():
     @jax.jit
     def everything(*arrays):
         weights = losses.importance_weights(*arrays, level="sequence", mode="mask")
         ones = jnp.ones(len(weights))
-        return losses.gspo(*arrays, ones), losses.cispo(*arrays, ones, clip=1), weights
+        return losses.gspo(*arrays, ones, clip=0.2), losses.cispo(*arrays, ones, clip=1), weights
 
     new = np.float32([[-inf, -1], [-1, -1], [-inf, -1], [nan, -1]])
     old = np.float32([[-1, -1], [-inf, -1], [-inf, -1], [-1, -1]])
@@ -185,7 +245,7 @@ def test_log_ratios_that_overflow_both_ways_cancel_in_a_sequence():
 def test_16_bits_vmap_x64_and_empty_batches():
     def everything(new, old, advantages, where):
         fs = (dual_clipped, losses.gspo, losses.cispo)
-        terms = [f(new, old, advantages, where=where) for f in fs]
+        terms = [f(new, old, advantages, clip=0.2, where=where) for f in fs]
         return *terms, losses.importance_weights(new, old, level="sequence", where=where)
 
     @jax.jit
@@ -229,13 +289,15 @@ def test_checks_pass_over_what_is_left_out():
 )
 def test_advantages_broadcast_along_the_tokens_alone(f, shape, given):
     with raises(ValueError, f"advantages must have the shape of log_prob, {shape}, got {given}"):
-        f(np.zeros(shape), np.zeros(shape), np.zeros(given))
+        f(np.zeros(shape), np.zeros(shape), np.zeros(given), clip=0.2)
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: losses.gspo(0, 0, 1), "gspo: log_prob must have shape [..., T]"),
+        (lambda: losses.gspo(NEW, OLD, PER_SEQUENCE, segment_ids=1 * KEPT), "give each token its"),
+        (lambda: losses.aggregate(NEW, KEPT, segment_ids=[0] * 8), "must have shape (8, 8), got"),
         (lambda: losses.aggregate(0, True), "aggregate: terms must have shape [..., T]"),
         (lambda: losses.aggregate(NEW, KEPT[0]), "where must be a scalar or have shape (8, 8)"),
         (lambda: losses.aggregate(NEW, KEPT, mode="mean"), "mode must be one of 'token_mean', "),

@@ -6,15 +6,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._core.arguments import as_float
+from policysample._core.arguments import as_float, as_where
 from policysample._core.arithmetic import is_positive
-from policysample._core.broadcasting import promote_and_broadcast
+from policysample._core.broadcasting import indices_along, promote_and_broadcast
 from policysample._core.checks import check
 from policysample._core.errors import public, value_error
 from policysample._core.types import Array, ArrayLike
-from policysample.losses._sequences import check_choice, check_has_tokens
-from policysample.losses._terms import (
-    as_where,
+from policysample.losses._sequences import (
+    as_segments,
+    check_choice,
+    check_has_tokens,
+    sequence_sums,
 )
 
 
@@ -25,6 +27,7 @@ def aggregate(
     *,
     mode: str = "token_mean",
     normalizer: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
 ) -> Array:
     """Average the terms of the tokens that count into one loss (a masked mean).
 
@@ -44,6 +47,8 @@ def aggregate(
         normalizer: a positive scalar to divide by, in place of that number. Dr. GRPO divides by
             the batch size times the longest allowed completion. With the whole batch's number, the
             losses of its microbatches sum to its loss. It may be traced, and gets no gradient.
+        segment_ids: for packed rows, integers `[..., T]`. The tokens of a row that share an id,
+            which may be 0, are a sequence.
 
     Returns:
         The loss, a scalar. It is 0 if no token counts, and otherwise NaN if `normalizer` is not
@@ -64,15 +69,22 @@ def aggregate(
         if normalizer.ndim:
             raise value_error(f"normalizer must be a scalar, got shape {normalizer.shape}")
     where = as_where(True if where is None else where, terms.shape)
-    return _aggregate(terms, where, normalizer, mode)
+    return _aggregate(mode, terms, where, normalizer, *as_segments(segment_ids, terms))
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _aggregate(terms: Array, where: Array, normalizer: Array | None, mode: str) -> Array:
+@functools.partial(jax.jit, static_argnums=0)
+def _aggregate(
+    mode: str, terms: Array, where: Array, normalizer: Array | None, segments: Array | None = None
+) -> Array:
     terms, counted = promote_and_broadcast(terms, where)
-    sums, lengths = jnp.where(counted != 0, terms, 0).sum(-1), counted.sum(-1)
-    total = (sums / jnp.maximum(lengths, 1) if mode == "sequence_mean" else sums).sum()
-    count = (lengths if mode == "token_mean" else jnp.minimum(lengths, 1)).sum()
+    terms = jnp.where(counted != 0, terms, 0)
+    if mode == "token_mean":
+        total, count = terms.sum(-1).sum(), counted.sum(-1).sum()
+    else:
+        lengths = sequence_sums(counted, segments)
+        total = (terms / jnp.maximum(lengths, 1) if mode == "sequence_mean" else terms).sum()
+        is_first = True if segments is None else segments == indices_along(segments, -1)
+        count = jnp.where(is_first, jnp.minimum(lengths, 1), 0).sum()
     if normalizer is None:
         return total / jnp.maximum(count, 1)
     total, divisor = promote_and_broadcast(total, normalizer)

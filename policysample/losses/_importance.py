@@ -7,7 +7,13 @@ from policysample._core.arguments import as_scalar_or_like
 from policysample._core.checks import check
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike
-from policysample.losses._sequences import check_choice, check_has_tokens, mean_log_ratio
+from policysample.losses._sequences import (
+    as_segments,
+    check_choice,
+    check_has_tokens,
+    mean_log_ratio,
+    sequence_sums,
+)
 from policysample.losses._terms import difference, of_one_shape, terms_of
 
 
@@ -21,6 +27,7 @@ def importance_weights(
     low: ArrayLike = 0.0,
     high: ArrayLike = 2.0,
     where: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
 ) -> Array:
     """Truncated or masked importance sampling weights (TIS and MIS), to multiply loss terms by.
 
@@ -39,6 +46,8 @@ def importance_weights(
         low: the smallest ratio; a scalar or `[..., T]`.
         high: the largest ratio; a scalar or `[..., T]`.
         where: which tokens count, `[..., T]`. The others give 0 and are left out of the product.
+        segment_ids: for packed rows, integers `[..., T]`. The tokens of a row that share an id,
+            which may be 0, are a sequence.
 
     Returns:
         The weight of each token, `[..., T]`, which passes no gradient. It is NaN unless
@@ -57,18 +66,28 @@ def importance_weights(
         check_has_tokens("log_prob", log_prob)
     low, high = as_scalar_or_like("low", low, log_prob), as_scalar_or_like("high", high, log_prob)
     arrays = lax.stop_gradient((log_prob, rollout_log_prob, low, high, jnp.asarray(1.0)))
-    return terms_of(_weights, where, *arrays, level=level, mode=mode)
+    segments = as_segments(segment_ids, log_prob)
+    return terms_of(_weights, where, *arrays, *segments, level=level, mode=mode)
 
 
 def _weights(
-    log_prob: Array, other: Array, low: Array, high: Array, counted: Array, *, level: str, mode: str
+    log_prob: Array,
+    other: Array,
+    low: Array,
+    high: Array,
+    counted: Array,
+    segments: Array | None = None,
+    *,
+    level: str,
+    mode: str,
 ) -> Array:
     valid = (low >= 0) & (low <= high)
     check("the limits must satisfy 0 <= low <= high", lambda: ~valid)
     if level == "token":
         ratio = jnp.exp(difference(log_prob, other))
     else:
-        ratio = jnp.exp(mean_log_ratio(log_prob, other, counted) * counted.sum(-1, keepdims=True))
+        mean = mean_log_ratio(log_prob, other, counted, segments)
+        ratio = jnp.exp(mean * sequence_sums(counted, segments))
     below, above = (low, high) if mode == "truncate" else (0, 0)
     weights = jnp.where(ratio < low, below, jnp.where(ratio > high, above, ratio))
     return jnp.where(valid, weights, jnp.nan)

@@ -6,9 +6,9 @@ from jax import lax
 from policysample._core.arguments import as_float, as_scalar_or_like
 from policysample._core.checks import check
 from policysample._core.dtypes import upcast_half
-from policysample._core.errors import public, value_error
+from policysample._core.errors import public, type_error, value_error
 from policysample._core.types import Array, ArrayLike, Shape
-from policysample.losses._sequences import check_has_tokens, mean_log_ratio
+from policysample.losses._sequences import as_segments, check_has_tokens, mean_log_ratio
 from policysample.losses._terms import (
     difference,
     no_gradient_at_inf,
@@ -70,9 +70,10 @@ def gspo(
     old_log_prob: ArrayLike,
     advantages: ArrayLike,
     *,
-    clip: ArrayLike = 0.2,
+    clip: ArrayLike | None = None,
     clip_high: ArrayLike | None = None,
     where: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
 ) -> Array:
     """Group sequence policy optimization (GSPO; Zheng et al., 2025): one ratio for each sequence.
 
@@ -82,27 +83,37 @@ def gspo(
     Each term passes its gradient to its own token's `log_prob` alone, as in the paper's GSPO-token.
     With one advantage for each sequence, `aggregate(terms, where, mode="sequence_mean")` has the
     value and the gradient of GSPO. This ratio stays much nearer to 1 than a token's does, so the
-    paper sets `clip=3e-4, clip_high=4e-4`.
+    paper's clips, which are the defaults, are far narrower than PPO's.
 
     Args:
         log_prob: the tokens' log-probabilities under the policy being trained, `[..., T]`.
         old_log_prob: their log-probabilities under the policy that drew them, `[..., T]`.
         advantages: one for each token, `[..., T]`, or for each sequence: `[..., 1]`, or `[...]`
-            unless `T` is 1.
-        clip: how far the ratio may fall below 1; a scalar or `[..., T]`.
-        clip_high: how far it may rise above 1; a scalar or `[..., T]`. It defaults to `clip`.
+            unless `T` is 1. With `segment_ids` there must be one for each token.
+        clip: how far the ratio may fall below 1; a scalar or `[..., T]`. It defaults to 3e-4.
+        clip_high: how far it may rise above 1; a scalar or `[..., T]`. It defaults to `clip` if
+            that is given, and else to 4e-4.
         where: which tokens count, `[..., T]`. The others give 0 and pass no gradient.
+        segment_ids: for packed rows, integers `[..., T]`. The tokens of a row that share an id,
+            which may be 0, are a sequence.
 
     Returns:
         The loss of each token, `[..., T]`. It is NaN where a clip is negative.
 
     Examples:
-        >>> print(ps.losses.gspo([[-1.0, -3.0]], [[-2.0, -2.0]], [2.0], clip=3e-4, clip_high=4e-4))
+        >>> print(ps.losses.gspo([[-1.0, -3.0]], [[-2.0, -2.0]], [2.0]))
         [[-2. -2.]]
     """
+    if clip is None:
+        clip, clip_high = 3e-4, 4e-4 if clip_high is None else clip_high
     arrays = _arguments(log_prob, old_log_prob, advantages, clip, clip_high)
     check_has_tokens("log_prob", arrays[0])
-    return terms_of(_gspo, where, *arrays, jnp.asarray(1.0))
+    if segment_ids is not None and arrays[2].shape != arrays[0].shape:
+        raise value_error(
+            f"with segment_ids a row holds several sequences, so advantages must have the shape of "
+            f"log_prob, {arrays[0].shape}: give each token its sequence's advantage"
+        )
+    return terms_of(_gspo, where, *arrays, jnp.asarray(1.0), *as_segments(segment_ids, arrays[0]))
 
 
 @public
@@ -111,7 +122,7 @@ def cispo(
     old_log_prob: ArrayLike,
     advantages: ArrayLike,
     *,
-    clip: ArrayLike = 0.2,
+    clip: ArrayLike | None = None,
     clip_high: ArrayLike | None = None,
     where: ArrayLike | None = None,
 ) -> Array:
@@ -121,24 +132,31 @@ def cispo(
         loss = -weight * advantages * log_prob
 
     A clipped token keeps its gradient, where PPO drops it. Only `log_prob` gets a gradient. The
-    paper sets no lower limit, which is `clip=1`; so `clip=1, clip_high=4` caps the weight at 5.
+    paper sets no lower limit and gives no value for the upper one, so that has no default here.
 
     Args:
         log_prob: the tokens' log-probabilities under the policy being trained, `[..., T]`.
         old_log_prob: their log-probabilities under the policy that drew them, `[..., T]`.
         advantages: one for each token, `[..., T]`, or for each sequence: `[..., 1]`, or `[...]`
             unless `T` is 1.
-        clip: how far the ratio may fall below 1; a scalar or `[..., T]`.
-        clip_high: how far it may rise above 1; a scalar or `[..., T]`. It defaults to `clip`.
+        clip: how far the ratio may fall below 1; a scalar or `[..., T]`. None is no limit.
+        clip_high: how far it may rise above 1, so that 4 caps the weight at 5; a scalar or
+            `[..., T]`. It is required, unless `clip` is given to set both sides.
         where: which tokens count, `[..., T]`. The others give 0 and pass no gradient.
 
     Returns:
         The loss of each token, `[..., T]`. It is NaN where a clip is negative.
 
     Examples:
-        >>> print(ps.losses.cispo([[-1.0, -1.0]], [[-1.0, -9.0]], [2.0], clip=1, clip_high=4))
+        >>> print(ps.losses.cispo([[-1.0, -1.0]], [[-1.0, -9.0]], [2.0], clip_high=4))
         [[ 2. 10.]]
     """
+    if clip is None and clip_high is None:
+        raise type_error(
+            "the paper gives no default for clip_high; pass one, such as clip_high=4 to cap the "
+            "weight at 5, or clip=0.2 to keep it within [0.8, 1.2]"
+        )
+    clip = 1.0 if clip is None else clip
     return terms_of(_cispo, where, *_arguments(log_prob, old_log_prob, advantages, clip, clip_high))
 
 
@@ -199,11 +217,17 @@ def _dual_clipped(
 
 
 def _gspo(
-    log_prob: Array, old_log_prob: Array, advantages: Array, low: Array, high: Array, counted: Array
+    log_prob: Array,
+    old_log_prob: Array,
+    advantages: Array,
+    low: Array,
+    high: Array,
+    counted: Array,
+    segments: Array | None = None,
 ) -> Array:
     fixed = lax.stop_gradient(log_prob)
     own_slope = jnp.where(jnp.isfinite(fixed), log_prob - fixed, 0)
-    log_ratio = mean_log_ratio(fixed, old_log_prob, counted) + own_slope
+    log_ratio = mean_log_ratio(fixed, old_log_prob, counted, segments) + own_slope
     return _surrogate(log_ratio, advantages, low, high)
 
 

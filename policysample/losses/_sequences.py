@@ -2,8 +2,10 @@
 
 import jax.numpy as jnp
 
+from policysample._core.arguments import as_index
 from policysample._core.errors import value_error
-from policysample._core.types import Array
+from policysample._core.types import Array, ArrayLike
+from policysample._kernels.lm.segments import first_places, segment_sums
 from policysample.losses._terms import difference
 
 
@@ -17,8 +19,25 @@ def check_choice(name: str, value: str, *choices: str) -> None:
         raise value_error(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
-def mean_log_ratio(log_prob: Array, other: Array, counted: Array) -> Array:
-    """The mean of each sequence, `[..., 1]`. All three arrays are 0 at a left-out token."""
-    length = jnp.maximum(counted.sum(-1, keepdims=True), 1)
+def as_segments(segment_ids: ArrayLike | None, like: Array) -> list[Array]:
+    """For packed rows, one array: the place in its row at which each token's sequence starts."""
+    if segment_ids is None:
+        return []
+    check_has_tokens("segment_ids", ids := as_index("segment_ids", segment_ids))
+    if ids.shape != like.shape:
+        raise value_error(f"segment_ids must have shape {like.shape}, got {ids.shape}")
+    return [first_places(ids)] if ids.size else []
+
+
+def sequence_sums(x: Array, segments: Array | None) -> Array:
+    """The sum over each token's sequence: `[..., T]` in packed rows, and else `[..., 1]`."""
+    if segments is None:
+        return x.sum(-1, keepdims=True)
+    return segment_sums(x, segments.astype(jnp.int32))
+
+
+def mean_log_ratio(log_prob: Array, other: Array, counted: Array, segments: Array | None) -> Array:
+    """The mean over each token's sequence. Every array is 0 at a left-out token."""
+    length = jnp.maximum(sequence_sums(counted, segments), 1)
     # Halved and divided first, finite inputs cannot sum to `inf - inf`.
-    return 2 * (difference(0.5 * log_prob, 0.5 * other) / length).sum(-1, keepdims=True)
+    return 2 * sequence_sums(difference(0.5 * log_prob, 0.5 * other) / length, segments)

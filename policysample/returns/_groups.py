@@ -8,6 +8,7 @@ from jax import lax
 
 from policysample._core.arguments import as_flags, as_float, check_same_shape
 from policysample._core.broadcasting import promote_and_broadcast
+from policysample._core.checks import check
 from policysample._core.errors import public, value_error
 from policysample._core.types import Array, ArrayLike
 
@@ -17,7 +18,7 @@ def group_advantages(
     rewards: ArrayLike,
     *,
     truncated: ArrayLike | None = None,
-    axis: int = 0,
+    axis: int | None = None,
     normalise: bool = True,
     epsilon: float = 1e-6,
     leave_one_out: bool = False,
@@ -28,10 +29,10 @@ def group_advantages(
     is the population standard deviation. A group of equal rewards gives exactly zero.
 
     Args:
-        rewards: each episode's total reward, such as `[group_size, prompts]`.
+        rewards: each episode's total reward, such as `[prompts, completions]`.
         truncated: which episodes were cut off, in the shape of `rewards`. They have no final
             reward, so they get zero and are left out of the mean and the standard deviation.
-        axis: the axis along which a group lies. Heads put their sample axis first.
+        axis: the axis along which a group lies. It is required if `rewards` has several.
         normalise: whether to divide by `std + epsilon`.
         epsilon: a small number that keeps the divisor above zero.
         leave_one_out: whether to subtract the mean of the group's other episodes, which makes the
@@ -46,6 +47,12 @@ def group_advantages(
         [-1.  1.  0.]
     """
     rewards = as_float("rewards", rewards)
+    if axis is None and rewards.ndim > 1:
+        raise value_error(
+            f"rewards of shape {rewards.shape} need axis=, the axis along which a group lies: "
+            "axis=-1 for [prompts, completions], or axis=0 for [completions, prompts]"
+        )
+    axis = axis or 0
     if not -rewards.ndim <= axis < rewards.ndim:
         raise value_error(f"rewards must have a group axis {axis}, got {rewards.shape}")
     if truncated is None:
@@ -90,6 +97,7 @@ def _centered(
 ) -> Array:
     x, weights = promote_and_broadcast(x, kept)
     kept = weights != 0
+    check("an entry that counts is infinite or NaN", lambda: kept & ~jnp.isfinite(x))
 
     def mean(x: Array) -> Array:
         return jnp.where(kept, x, 0).sum(axis, keepdims=True) / weights.sum(axis, keepdims=True)

@@ -166,7 +166,7 @@ def test_losses_of_sequences():
             losses, arrays = ps.losses, (x, old, advantages[:, 0])
             terms = (
                 losses.gspo(*arrays, clip=0.05, where=kept),
-                losses.cispo(*arrays, where=kept),
+                losses.cispo(*arrays, clip=0.2, where=kept),
                 losses.ppo_policy(*arrays, dual_clip=1.3, where=kept),
                 losses.importance_weights(x, old, level="sequence", where=kept),
             )
@@ -264,7 +264,7 @@ def test_losses():
         return (
             policy(x),
             *others,
-            ps.returns.group_advantages(x),
+            ps.returns.group_advantages(x, axis=0),
             jax.grad(lambda x: policy(x).sum())(x),
         )
 

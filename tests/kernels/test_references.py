@@ -132,6 +132,8 @@ CASES = {
     "philox": [case(words(4, 7), words(2), tolerance=0)],
     "row_max": [case(logits(k)) for k in (5, 40)],
     "row_nanmax": [case(with_nan(logits(k))) for k in (5, 70)],
+    "first_places": [case(np.int32(4 * uniforms(3, 11)) - 1)],
+    "segment_sums": [case(normals(3, 11), np.int32(4 * uniforms(3, 11)))],
     "shortlist": [case(with_nan(logits(k)).round(), 3) for k in (9, 333)],
     "shuffled": [case(np.array(words(32, 2)), np.arange(50, dtype=np.int32), 50, tolerance=0)],
     "softmax_stats": [case(logits(k), entropy) for k in (5, 40) for entropy in (False, True)],

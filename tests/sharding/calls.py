@@ -153,15 +153,18 @@ def of_critics(x):
 
 
 def of_sequences(x):
-    whole, flags = jnp.ones(x.shape), x > -1
+    whole, flags, ids = jnp.ones(x.shape), x > -1, (x > 0).astype(int)
     terms = [
         losses.ppo_policy(x, whole, -whole[:, 0], dual_clip=1.5, where=flags),
         losses.gspo(x, whole, x.sum(-1), where=flags) + losses.gspo(whole, x, whole),
-        losses.cispo(x, whole, whole[:, :1], where=flags),
+        losses.cispo(x, whole, whole[:, :1], clip=0.2, where=flags),
         losses.importance_weights(x, whole, mode="mask"),
         losses.importance_weights(whole, x, level="sequence", where=flags),
+        losses.gspo(x, whole, whole, clip=0.2, segment_ids=ids),
+        losses.importance_weights(x, whole, level="sequence", segment_ids=jnp.ones(x.shape, int)),
     ]
     total = losses.aggregate(x, flags) + losses.aggregate(whole, flags, normalizer=x.max() ** 2)
+    total += losses.aggregate(x, flags, mode="sequence_mean", segment_ids=ids)
     return terms, total, losses.aggregate(sum(terms), None, mode="sequence_mean")
 
 
@@ -176,7 +179,7 @@ def of_steps(x):
         returns.gae(
             **steps | {"next_values": None}, values=whole, gamma=0.9, lam=0.8, where=x > -1
         ),
-        returns.group_advantages(x, truncated=x > 1),
+        returns.group_advantages(x, truncated=x > 1, axis=0),
         returns.group_advantages(x, axis=1, leave_one_out=True),
         returns.normalize(x) + returns.normalize(x, where=x < 1),
     ]

@@ -1,0 +1,1 @@
+"""Kernels for language models: tiles of the logits, ranking and packed sequences."""
