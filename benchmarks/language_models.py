@@ -1,6 +1,7 @@
-"""Rows for a language model's head: scores from hidden states, and a decoding step."""
+"""Rows for a language model's head: a loss and scores from hidden states, and a decoding step."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from scipy import special
 
 import policysample as ps
-from benchmarks import scoring
+from benchmarks import filtering, scoring
 from benchmarks.case import (
     KEY_IMPLS,
     Case,
@@ -29,7 +31,7 @@ from benchmarks.case import (
 _Scores = tuple[jax.Array, jax.Array]
 TEMPERATURE, TOP_K, TOP_P = 0.7, 50, 0.9
 _ENTROPY_WEIGHT = 0.01
-_CHUNK = 256
+_CHUNK, _RANK = 256, 8
 
 
 def scores(
@@ -72,11 +74,15 @@ def with_both_gradients(f: Callable[..., _Scores]) -> Callable[..., Any]:
     return run
 
 
-def _scores_race(tokens: int, width: int, classes: int, dtype: str, kept: float, _: bool) -> Race:
-    hidden = standard_normal((tokens, width), dtype)
+def _model(tokens: int, width: int, classes: int, dtype: str) -> tuple[jax.Array, ...]:
     weights = (2 / width**0.5 * standard_normal((classes, width), seed=1)).astype(dtype)
-    where = np.arange(tokens) % 64 >= 64 * (1 - kept)
     ids = jax.random.randint(jax.random.key(2), (tokens,), 0, classes)
+    return standard_normal((tokens, width), dtype), weights, ids
+
+
+def _scores_race(tokens: int, width: int, classes: int, dtype: str, kept: float, _: bool) -> Race:
+    hidden, weights, ids = _model(tokens, width, classes, dtype)
+    where = np.arange(tokens) % 64 >= 64 * (1 - kept)
     arguments = [hidden, weights, ids, where * standard_normal((tokens,), seed=3)]
     table, first = np.asarray(weights, np.float64), first_rows(where)
     *values, of_logits = scoring.reference(
@@ -100,35 +106,132 @@ def _scores_race(tokens: int, width: int, classes: int, dtype: str, kept: float,
     return Race(Contender(ours, arguments, error), peers)
 
 
-def decoding(rows: int, classes: int, dtype: str = "float32", *, must: float = 0.9) -> Case:
-    """Temperature, top-k, top-p and a draw. Ours also gives the log-probability and the support."""
-    build = functools.partial(_decoding_race, rows, classes, dtype)
-    return Case("a decoding step", describe((rows, classes), dtype), build, must)
+def loss(
+    tokens: int,
+    width: int,
+    classes: int,
+    dtype: str = "float32",
+    *,
+    trained: str = "weights",
+    must: float = 0.9,
+) -> Case:
+    """A GRPO loss, with the gradients of the hidden states and of the weights or an adapter."""
+    what = {"weights": "", "nothing": ", frozen", "adapter": f", rank-{_RANK} adapter"}[trained]
+    build = functools.partial(_loss_race, tokens, width, classes, dtype, trained)
+    return Case(
+        "a GRPO loss", describe((tokens, width, classes), dtype) + what, build, must, maps=False
+    )
 
 
-def decode(key: jax.Array, x: jax.Array) -> ps.lm.Draw:
-    return ps.lm.sample(key, x, temperature=TEMPERATURE, top_k=TOP_K, top_p=TOP_P)
+def _term(log_prob: jax.Array, entropy: jax.Array, old: jax.Array, advantage: jax.Array) -> Any:
+    return ps.losses.ppo_policy(log_prob, old, advantage) - _ENTROPY_WEIGHT * entropy
 
 
-def decode_by_top_k(key: jax.Array, x: jax.Array) -> tuple[jax.Array]:
-    largest, classes = lax.top_k(x.astype(jnp.float32), TOP_K)
+def fused(hidden: Any, weights: Any, adapter: Any, *per_token: Any, **options: Any) -> jax.Array:
+    return ps.lm.fused_loss(_term, hidden, weights, *per_token, adapter=adapter, **options)[0]
+
+
+def loss_by_whole_logits(
+    hidden: Any,
+    weights: Any,
+    adapter: Any,
+    tokens: Any,
+    *data: Any,
+    score: Any = scoring.by_logsumexp,
+) -> jax.Array:
+    x = jnp.matmul(hidden, weights.T, preferred_element_type=jnp.float32)
+    x = x if adapter is None else x + hidden @ adapter[0] @ adapter[1]
+    return _term(*score(x, tokens), *data).sum()
+
+
+def _loss_race(tokens: int, width: int, classes: int, dtype: str, trained: str, _: bool) -> Race:
+    hidden, weights, ids = _model(tokens, width, classes, dtype)
+    table, adapter = np.asarray(weights, np.float64), None
+    if trained == "adapter":
+        adapter = (
+            standard_normal((width, _RANK), seed=4) / width,
+            standard_normal((_RANK, classes), seed=5),
+        )
+        table = table + (np.asarray(adapter[0], np.float64) @ np.asarray(adapter[1])).T
+    # No ratio is clipped, so that each token's gradient is that of its weighted scores.
+    old, advantages = (
+        ps.lm.log_prob(hidden, weights, ids, adapter=adapter),
+        standard_normal((tokens,), seed=3),
+    )
+    of_logits = scoring.reference(
+        first_rows(hidden) @ table.T, first_rows(ids), first_rows(advantages)
+    )[2]
+
+    def contender(f: Callable[..., jax.Array]) -> Contender:
+        argnums = {"weights": (0, 1), "nothing": (0,), "adapter": (0, 2)}[trained]
+        return Contender(
+            jax.value_and_grad(f, argnums),
+            [hidden, weights, adapter, ids, old, advantages],
+            lambda found: relative_error([found[1][0]], [-of_logits @ table]),
+        )
+
+    ways = {"logsumexp": scoring.by_logsumexp, "log_softmax": scoring.by_log_softmax}
+    peers = {name: functools.partial(loss_by_whole_logits, score=f) for name, f in ways.items()}
+    return Race(contender(fused), {name: contender(f) for name, f in peers.items()})
+
+
+def decoding(
+    rows: int, classes: int, dtype: str = "float32", *, filters: str = "top-k", must: float = 0.9
+) -> Case:
+    """A step that ends with top-p and a draw. Ours adds the log-probability and the support."""
+    build = functools.partial(_decoding_race, rows, classes, dtype, filters)
+    return Case(f"decoding, {filters}", describe((rows, classes), dtype), build, must)
+
+
+def decode(
+    key: jax.Array, x: jax.Array, words: Any = None, top_k: int | None = TOP_K
+) -> ps.lm.Draw:
+    legal = None if words is None else ps.logits.Bitmask(words)
+    return ps.lm.sample(key, x, legal=legal, temperature=TEMPERATURE, top_k=top_k, top_p=TOP_P)
+
+
+def decode_by_top_k(
+    key: jax.Array, x: jax.Array, words: Any = None, **options: Any
+) -> tuple[jax.Array]:
+    if words is not None:
+        legal = jnp.unpackbits(words.view(jnp.uint8), -1, count=x.shape[-1], bitorder="little")
+        x = jnp.where(legal, x, -jnp.inf)
+    largest, classes = lax.top_k(x.astype(jnp.float32), TOP_K, **options)
     probs = jax.nn.softmax(largest / TEMPERATURE)
     kept = jnp.where(probs.cumsum(-1) - probs < TOP_P, largest / TEMPERATURE, -jnp.inf)
     place = jax.random.categorical(key, kept)
     return (jnp.take_along_axis(classes, place[..., None], -1)[..., 0],)
 
 
-def _decoding_race(rows: int, classes: int, dtype: str, mapped: bool) -> Race:
-    logits = (3 * standard_normal((rows, classes))).astype(dtype)
-    x = first_rows(logits)
+def decode_by_sorting(key: jax.Array, x: jax.Array) -> tuple[jax.Array]:
+    return (jax.random.categorical(key, filtering.by_sorting(x.astype(jnp.float32) / TEMPERATURE)),)
+
+
+def _decoding_race(rows: int, classes: int, dtype: str, filters: str, mapped: bool) -> Race:
+    arrays = [(3 * standard_normal((rows, classes))).astype(dtype)]
+    x = first_rows(arrays[0]) / TEMPERATURE
+    if filters == "bitmask and top-k":
+        arrays.append(jax.random.bits(jax.random.key(1), (rows, -(-classes // 32))))
+        flags = np.unpackbits(np.asarray(arrays[1]).view("u1"), -1, classes, "little")
+        x = np.where(first_rows(flags), x, -np.inf)
 
     def error(found: Any) -> float:
-        """The share of tokens that lie outside their row's top k."""
-        drawn = np.take_along_axis(x, first_rows(found[0]).astype(int)[:, None], -1)
-        return float(((x > drawn).sum(-1) >= TOP_K).mean())
+        """The share of tokens that the first filter should have dropped."""
+        above = x > np.take_along_axis(x, first_rows(found[0]).astype(int)[:, None], -1)
+        if filters == "top-p alone":
+            return float(((special.softmax(x, -1) * above).sum(-1) >= TOP_P).mean())
+        return float((above.sum(-1) >= TOP_K).mean())
 
     def contender(f: Callable[..., Any], impl: str) -> Contender:
-        return Contender(over_rows(f, mapped), [keys(impl, rows, mapped), logits], error)
+        return Contender(over_rows(f, mapped), [keys(impl, rows, mapped), *arrays], error)
 
-    peers = {f"top_k, {impl}": contender(decode_by_top_k, impl) for impl in KEY_IMPLS}
-    return Race(contender(decode, KEY_IMPLS[0]), peers, read_floor(logits))
+    ours: Any = decode
+    ways: dict[str, Any] = {"top_k": decode_by_top_k}
+    if filters == "top-p alone":
+        ours, ways = functools.partial(decode, top_k=None), {"sort": decode_by_sorting}
+    elif "is_stable" in inspect.signature(lax.top_k).parameters:
+        ways["unstable top_k"] = functools.partial(decode_by_top_k, is_stable=False)
+    peers = {
+        f"{name}, {impl}": contender(f, impl) for name, f in ways.items() for impl in KEY_IMPLS
+    }
+    return Race(contender(ours, KEY_IMPLS[0]), peers, read_floor(arrays[0]))

@@ -62,10 +62,53 @@ def _top_p(shape: tuple[int, int], *budget: Any) -> Row:
 
 def _decoding(rows: int, classes: int, *budget: Any) -> Row:
     name, types = (
-        f"a decoding step, {describe((rows, classes))}",
+        f"decoding, top_k, {describe((rows, classes))}",
         [_KEY, _Type((rows, classes), "f4")],
     )
     return Row(name, language_models.decode, language_models.decode_by_top_k, types, *budget)
+
+
+def _decoding_whole_rows(rows: int, classes: int, setting: str, *budget: Any) -> Row:
+    def ours(key: jax.Array, x: jax.Array) -> ps.lm.Draw:
+        options: Any = {setting: {"top_p": 0.9, "min_p": 0.1, "top_k": x.argmax(-1)}[setting]}
+        return ps.lm.sample(key, x, temperature=language_models.TEMPERATURE, **options)
+
+    name = {"top_k": "any top_k for each row"}.get(setting, f"{setting} alone")
+    plain = language_models.decode_by_sorting if setting == "top_p" else None
+    types = [_KEY, _Type((rows, classes), "f4")]
+    return Row(f"decoding, {name}, {describe((rows, classes))}", ours, plain, types, *budget)
+
+
+def _of_a_model(tokens: int, width: int, classes: int, budgets: dict[str, Any]) -> list[Row]:
+    hidden, weights = _Type((tokens, width), "bfloat16"), _Type((classes, width), "bfloat16")
+    ids, floats, words = (
+        _Type((tokens,), "i4"),
+        _Type((tokens,), "f4"),
+        _Type((tokens, classes // 32), "i4"),
+    )
+    adapter = _Type((width, 8), "bfloat16"), _Type((8, classes), "bfloat16")
+
+    def under_a_bitmask(*arguments: Any) -> jax.Array:
+        return language_models.fused(*arguments[:-1], support=ps.logits.Bitmask(arguments[-1]))
+
+    def jsd(*arguments: Any) -> jax.Array:
+        return ps.lm.jsd(*arguments).sum()
+
+    both = functools.partial(jax.value_and_grad, argnums=(0, 1))
+    trained, adapted = ([hidden, weights, x, ids, floats, floats] for x in (None, adapter))
+    calls: dict[str, Any] = {
+        "fused_loss": (
+            both(language_models.fused),
+            both(language_models.loss_by_whole_logits),
+            trained,
+        ),
+        "fused_loss, bitmask": (both(under_a_bitmask), None, [*trained, words]),
+        "fused_loss, adapter": (both(language_models.fused, argnums=(0, 2)), None, adapted),
+        "jsd and gradients": (both(jsd), None, [hidden, weights] * 2),
+        "top_log_probs": (functools.partial(ps.lm.top_log_probs, n=16), None, [hidden, weights]),
+    }
+    shape = describe((tokens, width, classes), "bfloat16")
+    return [Row(f"{name}, {shape}", *calls[name], *budget) for name, budget in budgets.items()]
 
 
 def _from_hidden_states(tokens: int, width: int, classes: int, *budget: Any) -> Row:
@@ -137,7 +180,22 @@ ROWS = [
     _log_prob_and_entropy(8192, 131072, 10, 9),
     _top_p((256, 131072), 32, 10),
     _decoding(64, 151936, 20, 6),
+    _decoding_whole_rows(64, 151936, "top_p", 45, 45),
+    _decoding_whole_rows(64, 151936, "min_p", 17, 45),
+    _decoding_whole_rows(64, 151936, "top_k", 70, 65),
     _from_hidden_states(16384, 896, 151936, 800, 600),
+    *_of_a_model(
+        16384,
+        896,
+        151936,
+        {
+            "fused_loss": (250, 1600),
+            "fused_loss, bitmask": (310, 1750),
+            "fused_loss, adapter": (350, 1100),
+            "jsd and gradients": (1250, 800),
+            "top_log_probs": (850, 350),
+        },
+    ),
     small_matrices(256, 6, False)[0],
     *small_matrices(65536, 8, False),
     *small_matrices(65536, 8, True),

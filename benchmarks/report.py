@@ -22,7 +22,7 @@ _COLUMNS = {
     "must": 11,
     "floor, us": 9,
     "compile, s: ours, peer": 22,
-    "temp, MB": 8,
+    "temp, MB: ours, peer": 20,
     "error": 5,
 }
 
@@ -74,7 +74,9 @@ def line(row: dict[str, Any], libraries: Sequence[str]) -> str:
         f"{row['must']:g}x" + ("" if row["met"] else " MISSED"),
         f"{figures['floor']['microseconds']:.1f}" if "floor" in figures else "",
         f"{ours['compile_seconds']:.2f}, {figures[row['fastest_peer']]['compile_seconds']:.2f}",
-        f"{ours['temporary_bytes'] / 1e6:.2f}",
+        ", ".join(
+            f"{figures[x]['temporary_bytes'] / 1e6:.2f}" for x in ("ours", row["fastest_peer"])
+        ),
         "" if ours["error"] is None else f"{ours['error']:.0e}",
     ]
     return _line(cells + [_time(figures[name]) if name in figures else "" for name in libraries])

@@ -31,6 +31,7 @@ def _for_a_gpu(shrink: int, matrix_sizes: tuple[int, ...]) -> list[Case]:
         sampling.normal(64 * many),
         filtering.top_p(256, vocabulary),
         language_models.scores(max(4096 // shrink, 2), 896, vocabulary, "bfloat16"),
+        language_models.loss(max(4096 // shrink, 2), 896, vocabulary, "bfloat16"),
         language_models.decoding(64, max(vocabulary, 64)),
         *(matrices.case(w, 64 * many // n**2, n) for w in matrices.WORKS for n in matrix_sizes),
     ]
@@ -119,15 +120,31 @@ SUITES: dict[str, list[Case]] = {
         ),
     ],
     "lm": [
+        *(
+            language_models.loss(*shape, trained=trained, must=must)
+            for shape, must in [((1024, 576, 49152), 1.25), ((512, 2048, 32000), 0.95)]
+            for trained in ("weights", "nothing")
+        ),
+        language_models.loss(512, 512, 32000, trained="adapter"),
+        language_models.loss(1024, 576, 49152, "bfloat16"),
+        language_models.loss(4096, 64, 32000),
         language_models.scores(1024, 576, 49152, must=1.25),
         language_models.scores(1024, 576, 49152, kept=0.5, must=2),
         language_models.scores(1024, 576, 49152, "bfloat16"),
         language_models.scores(256, 768, 50257),
         language_models.scores(4096, 64, 32000),
         language_models.scores(256, 2048, 32000),
-        *(language_models.decoding(rows, 151936, must=2) for rows in (8, 64)),
+        *(
+            language_models.decoding(rows, classes, must=2)
+            for rows in (1, 8, 64)
+            for classes in (50257, 151936)
+        ),
         language_models.decoding(64, 151936, "bfloat16", must=2),
-        *(language_models.decoding(rows, 50257) for rows in (1, 64)),
+        *(
+            language_models.decoding(*shape, filters=filters)
+            for filters in ("top-p alone", "bitmask and top-k")
+            for shape in [(1, 50257), (8, 151936)]
+        ),
     ],
     "agents": [
         *(

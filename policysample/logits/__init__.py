@@ -6,8 +6,17 @@ depend on their order. A masked class stays masked, and a NaN logit stays NaN an
 ranking.
 """
 
-from policysample.logits._filters import epsilon_greedy, mask, min_p, top_k, top_p
+from policysample.logits._filters import Bitmask, epsilon_greedy, mask, min_p, top_k, top_p
 from policysample.logits._penalties import penalize
 from policysample.logits._temperature import temperature
 
-__all__ = ["epsilon_greedy", "mask", "min_p", "penalize", "temperature", "top_k", "top_p"]
+__all__ = [
+    "Bitmask",
+    "epsilon_greedy",
+    "mask",
+    "min_p",
+    "penalize",
+    "temperature",
+    "top_k",
+    "top_p",
+]

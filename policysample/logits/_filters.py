@@ -1,7 +1,7 @@
 """Masks and filters, which decide the classes that can be drawn."""
 
 import functools
-from typing import cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,8 @@ from policysample._core.arguments import (
     as_float,
     as_index,
     as_logits,
-    broadcast_to,
     common_shape,
+    per_row,
 )
 from policysample._core.arithmetic import at_least
 from policysample._core.broadcasting import indices_along
@@ -24,18 +24,34 @@ from policysample._core.dtypes import promote, upcast, upcast_half
 from policysample._core.errors import public, type_error, value_error
 from policysample._core.sharding import with_whole_rows
 from policysample._core.types import Array, ArrayLike
+from policysample._kernels.lm.bitmask import as_mask_words, unpacked
 from policysample._kernels.rows import as_columns, kth_largest, row_nanmax, unordered_top_k
 from policysample._kernels.top_p import top_p_threshold
 
 
+class Bitmask(NamedTuple):
+    """A set of classes for each row, at one bit a class, in the layout of grammar engines.
+
+    Attributes:
+        words: int32 or uint32, `[..., ceil(K / 32)]`. Class `v` is in the set if bit `v % 32` of
+            word `v // 32` is set. Bits past the last class are ignored.
+
+    Examples:
+        >>> print(ps.logits.mask([1.0, 2.0, 3.0], ps.logits.Bitmask([0b101])))
+        [  1. -inf   3.]
+    """
+
+    words: ArrayLike
+
+
 @public
-def mask(x: ArrayLike, legal: ArrayLike) -> Array:
+def mask(x: ArrayLike, legal: ArrayLike | Bitmask) -> Array:
     """Set the logits of illegal classes to `-inf`, even if they are NaN. They get a zero gradient.
 
     Args:
         x: the logits, `[..., K]`.
-        legal: booleans, or integers with non-zero for legal, `[..., K]`. The batch axes broadcast
-            with those of `x`.
+        legal: booleans, or integers with non-zero for legal, `[..., K]`, or a `Bitmask`. It has no
+            batch axes, or as many as `x`.
 
     Returns:
         The masked logits, `[..., K]`, in the dtype of `x`.
@@ -47,7 +63,12 @@ def mask(x: ArrayLike, legal: ArrayLike) -> Array:
         >>> print(ps.logits.mask([0.0, 1.0, jnp.nan], [True, True, False]))
         [  0.   1. -inf]
     """
-    x, legal = as_logits("x", x), as_array("legal", legal)
+    x = _as_logits("x", x)
+    if isinstance(legal, Bitmask):
+        words = as_mask_words("legal", legal.words, x.shape[-1])
+        common_shape(x=x.shape, legal=(*words.shape[:-1], x.shape[-1]))
+        return _mask_by_bits(x, words)
+    legal = as_array("legal", legal)
     if not (legal.dtype == jnp.bool_ or jnp.issubdtype(legal.dtype, jnp.integer)):
         # A float mask may be 1/0 or additive 0/-inf, and the two mean the opposite.
         raise type_error(
@@ -82,11 +103,11 @@ def top_k(x: ArrayLike, k: ArrayLike, *, max_k: int | None = None) -> Array:
         [[  3. -inf -inf]
          [  3. -inf   2.]]
     """
-    x = as_logits("x", x)
+    x = _as_logits("x", x)
     classes = x.shape[-1]
     max_k = classes if max_k is None else min(as_count("max_k", max_k, least=1), classes)
     if isinstance(k, jax.core.Tracer | list | tuple) or np.ndim(k):
-        return _top_k_of_each(x, broadcast_to("k", as_index("k", k), x.shape[:-1]), max_k)
+        return _top_k_of_each(x, per_row("k", as_index("k", k), x.shape[:-1]), max_k)
     k = as_count("k", cast(int, k), least=1)
     if max_k < k < classes:
         raise value_error(f"k must be at most max_k, {max_k}, got {k}")
@@ -112,7 +133,7 @@ def top_p(x: ArrayLike, p: ArrayLike) -> Array:
         >>> print(ps.logits.top_p([2, 0, 1], 0.8))
         [  2. -inf   1.]
     """
-    return _top_p(*_with_probability(as_logits("x", x), "p", p))
+    return _top_p(*_with_probability(_as_logits("x", x), "p", p))
 
 
 @public
@@ -127,7 +148,7 @@ def min_p(x: ArrayLike, p: ArrayLike) -> Array:
     Returns:
         The logits, `[..., K]`, in the dtype of `x`, with `-inf` for each dropped class.
     """
-    return _min_p(*_with_probability(as_logits("x", x), "p", p))
+    return _min_p(*_with_probability(_as_logits("x", x), "p", p))
 
 
 @public
@@ -152,9 +173,20 @@ def epsilon_greedy(q: ArrayLike, epsilon: ArrayLike) -> Array:
     return _epsilon_greedy(*_with_probability(as_logits("q", q), "epsilon", epsilon))
 
 
+def _as_logits(name: str, value: ArrayLike) -> Array:
+    x = as_logits(name, value)
+    return upcast(x) if x.dtype.itemsize == 1 else x  # Most 8-bit floats have no `-inf`.
+
+
+@jax.jit
+def _mask_by_bits(x: Array, words: Array) -> Array:
+    legal, x = jnp.broadcast_arrays(unpacked(words, x.shape[-1]), x)
+    return jnp.where(legal, x, -jnp.inf)
+
+
 def _with_probability(x: Array, name: str, p: ArrayLike) -> tuple[Array, Array]:
     """The logits, and `p` as `[..., 1]`, with NaN where it lies outside [0, 1]."""
-    p = broadcast_to(name, upcast_half(as_float(name, p)), x.shape[:-1])
+    p = per_row(name, upcast_half(as_float(name, p)), x.shape[:-1])
     return x, _checked_probability(name, p)
 
 

@@ -8,8 +8,8 @@ from policysample._core.arguments import (
     as_float,
     as_logits,
     as_real,
-    broadcast_to,
     common_shape,
+    per_row,
 )
 from policysample._core.arithmetic import is_positive
 from policysample._core.broadcasting import promote_and_broadcast
@@ -38,8 +38,8 @@ def penalize(
 
     Args:
         x: the logits, `[..., K]`.
-        counts: how often each class has appeared, `[..., K]`, or booleans. The batch axes broadcast
-            with those of `x`.
+        counts: how often each class has appeared, `[..., K]`, or booleans. It has no batch axes, or
+            as many as `x`.
         repetition: a positive factor; a scalar or `[...]`, which may be traced. 1 is no penalty.
         presence: what a class loses for having appeared; a scalar or `[...]`, which may be traced.
         frequency: what it loses for each appearance; a scalar or `[...]`, which may be traced.
@@ -56,7 +56,7 @@ def penalize(
     counts = counts if counts.dtype == jnp.bool_ else as_real("counts", counts)
     rows = common_shape(x=x.shape, counts=counts.shape)[:-1]
     given = {"repetition": repetition, "presence": presence, "frequency": frequency}
-    penalties = (broadcast_to(name, as_float(name, value), rows) for name, value in given.items())
+    penalties = (per_row(name, as_float(name, value), rows) for name, value in given.items())
     return _penalize(x, counts, *penalties)
 
 

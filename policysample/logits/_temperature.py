@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._core.arguments import as_float, as_logits, broadcast_to
+from policysample._core.arguments import as_float, as_logits, per_row
 from policysample._core.arithmetic import is_positive
 from policysample._core.broadcasting import indices_along
 from policysample._core.checks import check
@@ -38,7 +38,7 @@ def temperature(x: ArrayLike, t: ArrayLike) -> Array:
          [-inf  0.  -inf]]
     """
     x, t = as_logits("x", x), as_float("t", t)
-    return _temperature(x, broadcast_to("t", t, x.shape[:-1]))
+    return _temperature(x, per_row("t", t, x.shape[:-1]))
 
 
 @jax.jit

@@ -18,7 +18,7 @@ from tests import test_two_hot
 from tests.heads.subjects import SUBJECTS, row
 from tests.heads.test_inverse_cdf import assert_inverts, hard_rows
 from tests.linalg.matrices import easy_batch
-from tests.lm.reference import Head, model
+from tests.lm.reference import Head, as_bitmask, flags_of, model
 from tests.lm.test_decode import by_a_loop
 from tests.support import as_float64, assert_close, assert_equal, inf, nan, normals
 
@@ -341,6 +341,49 @@ def test_scores_from_hidden_states(dtype):
     p, q = (Head(x, weights, soft_cap=5.0) for x in (hidden, -hidden))
     assert_close(kl, (p.probs * (p.logs - q.logs)).sum(-1) * where, 1e-5)
     assert_close(logits[1:], p.logits[1:], 1e-5)
+
+
+def test_a_fused_loss_and_the_other_scores():
+    def everything(hidden, weights, a, b, tokens, where, support):
+        options = {"where": where, "adapter": (a, b)}
+
+        def loss(hidden, weights):
+            return ps.lm.fused_loss(jnp.add, hidden, weights, tokens, support=support, **options)
+
+        fused = jax.grad(loss, (0, 1), has_aux=True)(hidden, weights)
+        top = ps.lm.top_log_probs(hidden, weights, 3, **options)
+        return fused, top, ps.lm.jsd(hidden, weights, -hidden, weights, **options)
+
+    # Two chunks of tokens, which overlap.
+    (hidden, weights, tokens), where = model((1201,)), np.arange(1201) % 30 > 0
+    support = as_bitmask((normals(1201, 301, seed=2) > 0) | flags_of(tokens[:, None], 301))
+    hidden[0], adapter = nan, (normals(8, 2, seed=3) / 4, normals(2, 301, seed=4))
+    found, hidden, weights, a, b = on_h100(
+        everything, BFLOAT16, hidden, weights, *adapter, exact=(tokens, where, support)
+    )
+    ((gradients, values), (classes, largest), jsd), hidden = found, np.nan_to_num(hidden)
+    head, p = (Head(hidden, weights + (a @ b).T, support=x) for x in (support, None))
+    assert_close(values, [head.log_prob(tokens) * where, head.entropy * where], 1e-5)
+    for x, y in zip(gradients, head.gradients(tokens, where, where), strict=False):
+        assert_rounded(x, y, BFLOAT16, float(jnp.finfo(BFLOAT16).eps) * np.abs(y).max() / 2)
+    assert_equal(classes[where], np.argsort(-p.logs)[where, :3])
+    assert_close(largest[where], -np.sort(-p.logs)[where, :3], 1e-5)
+    q = Head(-hidden, weights)
+    right = special.entr((p.probs + q.probs) / 2).sum(-1) - (p.entropy + q.entropy) / 2
+    assert_close(jsd, right * where, 1e-5)
+
+
+def test_decoding_whole_rows():
+    def decode(x, key, k):
+        return ps.lm.sample(key, x, temperature=0.7, top_k=k, top_p=0.9)
+
+    k = np.arange(32, dtype=np.int32) % 4 * 20
+    draw, x = on_h100(decode, BFLOAT16, masked_logits(1001) / 9 + 20, exact=(KEY, k))
+    logs = np.array(
+        [by_a_loop(row, 0.7, n, 0.9, 1e-30) for row, n in zip(x[VALID], k[VALID], strict=True)]
+    )
+    assert_equal(flags_of(draw.support, 1001)[VALID], logs > -inf)
+    assert_close(draw.log_prob[VALID], logs[np.arange(len(logs)), draw.token[VALID]], 1e-5)
 
 
 def test_a_decoding_step():

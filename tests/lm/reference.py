@@ -3,6 +3,7 @@
 import numpy as np
 from scipy import special
 
+from policysample import logits
 from tests.support import as_float64, inf, normals
 
 
@@ -20,6 +21,19 @@ def masking_bias(tokens, classes=301):
     return bias
 
 
+def as_bitmask(flags):
+    padded = np.pad(flags, [(0, 0)] * (flags.ndim - 1) + [(0, -flags.shape[-1] % 32)])
+    return logits.Bitmask(np.packbits(padded, -1, bitorder="little").view("<u4"))
+
+
+def flags_of(support, classes):
+    """The classes that a bitmask or ids allow."""
+    if not isinstance(support, tuple):
+        return (np.asarray(support)[..., None] == np.arange(classes)).any(-2)
+    words = np.asarray(support.words).astype(np.int64)
+    return np.stack([words[..., v // 32] >> v % 32 & 1 for v in range(classes)], -1) == 1
+
+
 def times(probs, x):
     return probs * np.where(probs > 0, x, 0)
 
@@ -34,7 +48,7 @@ class Head:
             x = np.where(x > -inf, soft_cap * np.tanh(x / soft_cap), x)
         self.classes = np.arange(x.shape[-1])
         if support is not None:
-            x = np.where((support[..., None] == self.classes).any(-2), x, -inf)
+            x = np.where(flags_of(support, x.shape[-1]), x, -inf)
         self.logits = x / self.temperature
         self.logs = special.log_softmax(self.logits, -1)
         self.probs = np.exp(self.logs)

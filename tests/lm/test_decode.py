@@ -6,7 +6,7 @@ from scipy import special
 
 import policysample as ps
 from policysample import lm
-from tests.lm.reference import model
+from tests.lm.reference import as_bitmask, flags_of, model
 from tests.support import as_float64, assert_close, assert_equal, inf, nan, normals, raises
 
 KEY = jax.random.key(0)
@@ -15,7 +15,7 @@ decode = jax.jit(lm.sample, static_argnames="max_top_k")
 
 def by_a_loop(row, temperature, k, p, least):
     """The log-probabilities that the filters leave."""
-    order = np.argsort(-row, kind="stable")[: 1 if temperature == 0 else k]
+    order = np.argsort(-row, kind="stable")[: 1 if temperature == 0 else k if k > 0 else None]
     x = row[order] / (temperature or 1)
     probs = special.softmax(x)
     kept = [probs[x > own].sum() < p and own - x[0] >= np.log(least) for own in x]
@@ -45,6 +45,44 @@ def test_each_row_has_its_own_settings(classes, dtype):
     assert_close(draw.log_prob, logs[np.arange(64), draw.token], 1e-5)
 
 
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
+def test_an_unbounded_top_k_may_be_anything(dtype):
+    x, k = (
+        2 * normals(16, 333),
+        np.int32([5, 0, -1, 333, 999, 1, 332, 100, 7, 7, 7, 2, 3, 4, -2, 5]),
+    )
+    # Ties across the cut, signed zeros, and fewer legal classes than k.
+    x[6:9], x[9], x[10, 3:], x[15, 9] = x[6:9].round(), 0.0 * x[9], -inf, nan
+    x, legal = jnp.asarray(x, dtype), np.arange(333) != 1
+    draw = decode(KEY, x, top_k=k, legal=as_bitmask(legal))
+    rows = np.where(legal, as_float64(x), -inf)[:14]
+    logs = np.array(
+        [by_a_loop(row, 1, count, 2, 1e-30) for row, count in zip(rows, k, strict=False)]
+    )
+    assert_equal(flags_of(draw.support, 333)[:14], logs > -inf)
+    uniforms = as_float64(ps.random.uniform(KEY, (16, 1)))[:14] + 2.0**-24
+    assert_equal(draw.token[:14], (np.exp(logs).cumsum(-1) <= uniforms).sum(-1))
+    assert_close(draw.log_prob, [*logs[np.arange(14), draw.token[:14]], nan, nan], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("settings", "shape"),
+    [
+        ({"temperature": 0.5}, None),
+        ({"top_k": 5, "top_p": 0.9}, (2, 5)),
+        ({"top_k": [5, 3]}, (2, 5)),
+        ({"top_k": [5, 0]}, ((2, 4),)),
+        ({"top_k": -1}, ((2, 4),)),
+        ({"top_p": 1.0}, ((2, 4),)),
+        ({"min_p": 0.1}, ((2, 4),)),
+        ({"legal": np.ones(100, bool)}, ((2, 4),)),
+    ],
+)
+def test_only_an_unfiltered_draw_has_no_support(settings, shape):
+    draw = jax.eval_shape(lambda x: lm.sample(KEY, x, **settings), normals(2, 100))
+    assert jax.tree.map(jnp.shape, draw.support) == shape
+
+
 def test_a_wrong_value_marks_its_own_row():
     x, ones = normals(64, 5003), np.ones(64, "f4")
     x[0], x[1, 77] = -inf, nan
@@ -65,19 +103,22 @@ def test_the_token_is_that_of_the_chain(top_k):
         draw = lm.sample(KEY, x, temperature=0.7, top_k=top_k, top_p=0.9, min_p=0.01, offset=5)
         x = ps.logits.top_k(ps.logits.temperature(x, 0.7), top_k or 4000)
         x = ps.logits.min_p(ps.logits.top_p(x, 0.9), 0.01)
-        return draw, ps.categorical.sample_and_log_prob(KEY, x, offset=5)
+        return draw, x, ps.categorical.sample_and_log_prob(KEY, x, offset=5)
 
-    draw, (token, log_prob) = both(normals(4, 50, 4000))
+    draw, x, (token, log_prob) = both(normals(4, 50, 4000))
     assert_equal(draw.token, token)
     assert_close(draw.log_prob, log_prob)
-    assert (draw.support is None) == (top_k is None)
+    assert_equal(flags_of(draw.support, 4000), x > -inf)
 
 
 @pytest.mark.slow
-def test_sampler_and_trainer_agree():
+@pytest.mark.parametrize(
+    "filters", [{"top_k": 50, "top_p": 0.8}, {"top_p": 0.8}, {"min_p": 0.1}], ids=str
+)
+def test_sampler_and_trainer_agree(filters):
     @jax.jit
     def ratios(hidden, weights):
-        draw = lm.sample(KEY, lm.logits(hidden, weights), temperature=0.7, top_k=50, top_p=0.8)
+        draw = lm.sample(KEY, lm.logits(hidden, weights), temperature=0.7, **filters)
         return [
             jnp.exp(
                 lm.log_prob(hidden, weights, draw.token, temperature=0.7, support=x) - draw.log_prob
@@ -94,11 +135,21 @@ def test_sampler_and_trainer_agree():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda x: lm.sample(KEY, x, top_k=0), ValueError, "top_k must be at least 1"),
+        (lambda x: lm.sample(KEY, x, top_k=-2), ValueError, "top_k must be at least -1"),
         (lambda x: lm.sample(KEY, x, top_k=2.5), TypeError, "top_k must be a static integer"),
         (lambda x: lm.sample(KEY, x, top_k=3, max_top_k=2), ValueError, "max_top_k must be at"),
         (lambda x: lm.sample(KEY, x, max_top_k=2), ValueError, "max_top_k needs top_k"),
-        (lambda x: decode(KEY, x, top_k=2), TypeError, "a traced top_k needs a static max_top_k"),
+        (lambda x: lm.sample(KEY, x, top_k=0, max_top_k=2), ValueError, "top_k=0 keeps a whole"),
+        (
+            lambda x: lm.sample(KEY, np.zeros((3, 3, 5)), top_p=x[:, 0]),
+            ValueError,
+            "top_p must have no",
+        ),
+        (
+            lambda x: lm.sample(KEY, np.zeros((3, 3, 5)), top_k=[1, 2, 3]),
+            ValueError,
+            "top_k must have no",
+        ),
         (lambda x: lm.sample(KEY, x, top_p=[1, 1]), ValueError, "top_p must broadcast to shape"),
     ],
 )

@@ -7,7 +7,7 @@ import pytest
 
 import policysample as ps
 from policysample import lm
-from tests.lm.reference import Head, masking_bias, model, times
+from tests.lm.reference import Head, as_bitmask, flags_of, masking_bias, model, times
 from tests.support import (
     as_float64,
     assert_close,
@@ -116,13 +116,228 @@ def test_16_bit_gradients_are_summed_in_float32(dtypes):
         np.testing.assert_allclose(as_float64(x), y, float(jnp.finfo(dtype).eps) / 2 + 1e-5, 1e-5)
 
 
+def test_a_nan_row_that_the_loss_leaves_out_spares_the_gradient_of_logits():
+    hidden, where = HIDDEN.copy(), EVERY.copy()
+    hidden[1, 2, 3], hidden[2, 0], where[1, 2], where[2, 0] = nan, inf, False, False
+    a, b = normals(8, 2, seed=3), normals(2, 301, seed=4)
+
+    def loss(weights, b):
+        logits = lm.logits(hidden, weights, adapter=(a, b), temperature=2.0)
+        return jnp.where(where, (logits**2).sum(-1), 0).sum() / 2, logits
+
+    (of_weights, of_b), logits = quick_jit(jax.grad(loss, (0, 1), has_aux=True))(WEIGHTS, b)
+    head = Head(HIDDEN, WEIGHTS + (a @ b).T, temperature=2.0)
+    assert_close(logits, np.where(where[..., None], head.logits, nan), 1e-5)
+    right = head.pull_back(head.logits * where[..., None])[1]
+    assert_trees_close((of_weights, of_b), (right, (right @ a).T), 1e-4)
+
+
+def test_a_temperature_of_zero_is_greedy():
+    # Every logit is tied with one in another block.
+    weights = np.tile(WEIGHTS[:150], (2, 1))
+    head, temperature = Head(HIDDEN, weights), np.float32([[0], [1], [0]])
+    best, is_warm = head.logits[..., :150].argmax(-1), EVERY & (temperature > 0)
+    tokens = best + np.int32([[0], [0], [150]])
+
+    @quick_jit
+    def f(hidden):
+        options = {"temperature": temperature, "block_size": 100}
+        found = [
+            lm.log_prob_and_entropy(hidden, weights, tokens, support=x, **options)
+            for x in (None, np.stack([best + 150, best], -1))
+        ]
+        kl = lm.kl(hidden, weights, hidden, weights, temperature_q=1.0, **options)
+        return found, kl, lm.logits(hidden, weights, temperature=temperature)
+
+    ((log_prob, entropy), (among_two, _)), kl, logits = f(HIDDEN)
+    assert_close(log_prob, np.where(is_warm, head.log_prob(tokens), [[0], [0], [-inf]]), 1e-5)
+    assert_close(among_two, np.log([[1], [0.5], [1]]) + np.where(tokens >= 150, -inf, 0))
+    assert_close(entropy, head.entropy * is_warm, 1e-5)
+    assert_close(kl, -head.log_prob(best) * ~is_warm, 1e-5)
+    assert_equal(logits[::2] > -inf, (np.arange(300) == best[..., None])[::2])
+
+
+def test_greedy_tokens_and_tokens_outside_a_bitmask_pass_no_gradient():
+    legal, temperature = normals(3, 7, 301, seed=2) > 0, OPTIONS["temperature"].copy()
+    legal[2, 6], temperature[0] = False, 0
+    values, gradients = everything(support=as_bitmask(legal), temperature=temperature)
+    legal[2, 6, 300], counts = True, temperature > 0
+    head = Head(HIDDEN, WEIGHTS, BIAS, **OPTIONS, support=as_bitmask(legal))
+    counts[2, 6], right = False, np.stack([head.log_prob(TOKENS), head.entropy])
+    right[:, 2, 6] = -inf, 0
+    assert 4 < np.isinf(right[0, 1:]).sum() < 10
+    assert_close(np.stack(values)[:, 1:], right[:, 1:], 1e-5)
+    cotangents = COTANGENTS[0] * counts * np.isfinite(right[0]), COTANGENTS[1] * counts
+    assert_trees_close(gradients, head.gradients(TOKENS, *cotangents), 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "support", [None, (TOKENS[..., None] + np.int32([0, 40, 99])) % 301], ids=["all", "ids"]
+)
+def test_an_adapter_is_the_sum_of_the_weights(support):
+    a, b, where = normals(8, 3, seed=3) / 2, normals(3, 301, seed=4), normals(3, 7) > -1
+
+    @jax.jit
+    def run(*arrays):
+        def f(hidden, *adapter):
+            options = OPTIONS | {"where": where, "support": support, "block_size": 64}
+            return lm.log_prob_and_entropy(hidden, WEIGHTS, TOKENS, adapter=adapter, **options)
+
+        values, pull_back = jax.vjp(f, *arrays)
+        return values, pull_back(COTANGENTS)
+
+    head = Head(HIDDEN, WEIGHTS + (as_float64(a) @ b).T, **OPTIONS, support=support)
+    values, (of_hidden, of_weights, _) = expected(head, where=where)
+    right = values, (of_hidden, (b @ of_weights).T, (of_weights @ a).T)
+    assert_trees_close(run(np.where(where[..., None], HIDDEN, nan), a, b), right, 2e-5)
+
+
+@pytest.mark.parametrize(
+    "dtypes", [("float32", jnp.float8_e4m3fn), ("bfloat16", jnp.float8_e5m2)], ids=str
+)
+@pytest.mark.slow
+def test_8_bit_weights(dtypes):
+    hidden, weights = HIDDEN.astype(dtypes[0]), WEIGHTS.astype(dtypes[1])
+
+    @quick_jit
+    def f(hidden):
+        def total(hidden):
+            return lm.fused_loss(lambda x, _: x, hidden, weights, TOKENS, block_size=64)[0]
+
+        found = [lm.log_prob(hidden, weights, TOKENS, support=x) for x in (None, TOKENS[..., None])]
+        return found, lm.logits(hidden, weights), jax.grad(total)(hidden)
+
+    head, (*values, gradient) = Head(hidden, weights), f(hidden)
+    assert_trees_close(values, [head.log_prob(TOKENS), 0 * TOKENS, head.logits], 1e-5)
+    assert_close(
+        gradient,
+        head.gradients(TOKENS, EVERY, 0 * EVERY)[0],
+        float(jnp.finfo(dtypes[0]).eps) + 1e-5,
+    )
+
+
+def test_precision_reaches_every_product():
+    def text(**options):
+        def loss(hidden, weights, *adapter):
+            found = lm.fused_loss(
+                lambda x, _: x, hidden, weights, TOKENS, adapter=adapter, **options
+            )
+            return found[0] + found[1][1].sum()
+
+        arguments = HIDDEN, WEIGHTS, normals(8, 2), normals(2, 301)
+        return jax.jit(jax.grad(loss, (0, 1, 2, 3))).lower(*arguments).as_text()
+
+    for found, name in [(text(), "HIGHEST"), (text(precision="high"), "HIGH")]:
+        assert found.count(f"precision = [{name}, {name}]") == found.count("stablehlo.dot_general")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["bitmask", "ids"])
+def test_top_log_probs(kind):
+    ids = (TOKENS[..., None] + 50 * np.arange(6)) % 301
+    ids[0, 0, 2:] = -1
+    legal = flags_of(ids, 301) | (kind == "bitmask") & (normals(3, 7, 1) > 0)
+    legal[0, 0], weights = flags_of(ids[0, 0], 301), np.tile(WEIGHTS[:100], (4, 1))[:301]
+    support, slopes = as_bitmask(legal) if kind == "bitmask" else ids, normals(3, 7, 4, seed=8)
+
+    @quick_jit
+    def run(*arrays):
+        def f(hidden, weights):
+            return lm.top_log_probs(hidden, weights, 4, support=support, block_size=64, **OPTIONS)[
+                ::-1
+            ]
+
+        found, pull_back, classes = jax.vjp(f, *arrays, has_aux=True)
+        return classes, found, pull_back(slopes)
+
+    # Halves keep the products exact, and so the ties.
+    hidden, weights = (np.round(2 * x) / 2 for x in (HIDDEN / 3, weights))
+    head, (classes, found, gradients) = (
+        Head(hidden, weights, **OPTIONS, support=support),
+        run(hidden, weights),
+    )
+    order = np.argsort(-head.logs, -1, stable=True)[..., :4]
+    right = np.take_along_axis(head.logs, order, -1)
+    assert_equal(classes, np.where(right > -inf, order, -1))
+    assert_close(found, right, 1e-5)
+    hits = ((order[..., None] == head.classes) * (slopes * (right > -inf))[..., None]).sum(-2)
+    assert_trees_close(
+        gradients, head.pull_back(hits - hits.sum(-1, keepdims=True) * head.probs)[:2], 1e-5
+    )
+
+
+@pytest.mark.slow
+def test_each_model_has_its_own_options_and_padding():
+    other, other_weights, _ = model(width=5, classes=320, seed=3)
+    weights, other_weights[290:] = np.where(np.c_[:301] < 290, WEIGHTS, nan), nan
+    beta, weight = np.float32([[0.1], [0.5], [0.8]]), COTANGENTS[0]
+
+    @jax.jit
+    def run(*arrays):
+        options = {"bias": BIAS, "bias_q": None, "soft_cap_q": None, "temperature_q": 1.5}
+        options |= OPTIONS | {"vocab_axis_q": 1, "vocab_size": 290, "block_size": 64}
+        value, pull_back = jax.vjp(lambda *x: lm.jsd(*x[:4], beta=x[4], **options), *arrays)
+        return lm.kl(*arrays[:4], **options), value, pull_back(weight)
+
+    p = Head(HIDDEN, WEIGHTS[:290], BIAS[:290], **OPTIONS)
+    q = Head(other, other_weights[:290], temperature=1.5)
+    shares = beta[..., None], 1 - beta[..., None]
+    log_m = np.log(shares[0] * p.probs + shares[1] * q.probs)
+    kls = [times(x.probs, x.logs - log_m).sum(-1) for x in (p, q)]
+    gradients = []
+    for x, kl, share, padding in zip((p, q), kls, shares, (11, 30), strict=True):
+        found = x.pull_back(
+            weight[..., None] * share * times(x.probs, x.logs - log_m - kl[..., None])
+        )
+        gradients += [found[0], np.pad(found[1], [(0, padding), (0, 0)])]
+    gradients[3:] = gradients[3].T, (weight * (kls[0] - kls[1])).sum(1, keepdims=True)
+    right = times(p.probs, p.logs - q.logs).sum(-1), beta * kls[0] + (1 - beta) * kls[1], gradients
+    assert_trees_close(run(HIDDEN, weights, other, other_weights.T, beta), right, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "must have the same vocabulary, got 301 and 300 classes; if they differ by padding"),
+        ({"vocab_size": 301}, "vocab_size must be at most 300, got 301"),
+        ({"vocab_size": 9, "beta": 1}, "beta must lie strictly between 0 and 1, got 1"),
+        ({"vocab_size": 9, "temperature_q": np.ones(7)}, "temperature_q must have no batch axes"),
+    ],
+)
+def test_bad_arguments_of_two_models(options, message):
+    with raises(ValueError, "lm.jsd: ", message):
+        lm.jsd(HIDDEN, WEIGHTS, HIDDEN, WEIGHTS[:300], **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["all", "ids", "fused"])
+def test_forward_mode_with_left_out_tokens(name):
+    hidden, weights, tokens = model((600,), 2, 7)
+    where, move = np.arange(600) % 3 == 0, normals(600, 2, seed=2)
+    support = (tokens[:, None] + np.arange(7)) % 7 if name == "ids" else None
+
+    def f(hidden):
+        if name == "fused":
+            return lm.fused_loss(lambda x, _: x, hidden, weights, tokens, where=where)[0]
+        return lm.log_prob(hidden, weights, tokens, where=where, support=support).sum()
+
+    found = quick_jit(lambda x: jax.jvp(ps.forward_mode(f), (x,), (move,))[1])(hidden)
+    assert_close(
+        found, np.vdot(Head(hidden, weights).gradients(tokens, where, 0 * where)[0], move), 2e-5
+    )
+
+
 def test_logits():
     assert_close(lm.logits(HIDDEN, WEIGHTS, bias=BIAS, **OPTIONS), HEAD.logits)
 
 
 @pytest.mark.parametrize("vocab_axis", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_support_reads_only_its_own_rows(vocab_axis):
-    support = np.stack([TOKENS - 3, np.full_like(TOKENS, -1), TOKENS, TOKENS - 2, 0 * TOKENS], -1)
+    """Its ids are in no order, and name each token twice."""
+    support = np.stack(
+        [TOKENS - 3, np.full_like(TOKENS, -1), TOKENS, TOKENS - 2, 0 * TOKENS, TOKENS], -1
+    )
     where = np.arange(21).reshape(3, 7) % 4 > 0
     weights = np.where(np.isin(np.arange(301), support[where])[:, None], WEIGHTS, nan)
     hidden = np.where(where[..., None], HIDDEN, nan)
@@ -181,14 +396,14 @@ def test_kl_and_its_gradients():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["all", "support", "kl"])
+@pytest.mark.parametrize("name", ["all", "support", "kl", "jsd"])
 def test_every_argument_has_two_derivatives(name):
     hidden, weights, tokens = model((3,), 2, 7)
 
     def f(x):
         options = dict(zip(("bias", "soft_cap", "temperature"), x[2:], strict=True), block_size=4)
-        if name == "kl":
-            return lm.kl(*x[:2], jnp.sin(x[0]), jnp.cos(x[1]), **options)
+        if name in ("kl", "jsd"):
+            return getattr(lm, name)(*x[:2], jnp.sin(x[0]), jnp.cos(x[1]), **options)
         support = (tokens[:, None] + np.arange(3)) % 7 if name == "support" else None
         return lm.log_prob_and_entropy(*x[:2], tokens, support=support, **options)
 
@@ -253,8 +468,10 @@ def test_checked_names_the_token():
     f = functools.partial(lm.log_prob, HIDDEN[0, :3], WEIGHTS, where=tokens != -100)
     with raises(ps.CheckError, "lm.log_prob: token 301 is out of range for 301 classes", "row 2"):
         ps.checked(quick_jit(f))(tokens)
-    with raises(ps.CheckError, "lm.log_prob: support names a class twice, in row 2"):
-        ps.checked(quick_jit(f))(tokens % 9, support=np.int32([[1, 1, 1], [3, -1, -1], [4, 0, 4]]))
+    with raises(ps.CheckError, "lm.log_prob: support must lie in [-1, 301), in row 2"):
+        ps.checked(quick_jit(f))(
+            tokens % 9, support=np.int32([[-2, 1, 1], [3, -1, -1], [4, 0, 301]])
+        )
 
 
 @pytest.mark.parametrize(
@@ -263,10 +480,32 @@ def test_checked_names_the_token():
         ({"weights": WEIGHTS.T}, ValueError, "with vocab_axis=0, hidden must be [..., D] and"),
         ({"tokens": TOKENS[..., None]}, ValueError, "tokens must have the batch shape"),
         ({"tokens": 1.0 * TOKENS}, TypeError, "tokens must hold integers"),
-        ({"where": EVERY[0]}, ValueError, "where must have the batch shape"),
+        (
+            {"where": EVERY[0]},
+            ValueError,
+            "where must have no batch axes, or one for each of (3, 7)",
+        ),
         ({"support": TOKENS}, ValueError, "support must have the batch shape"),
         ({"bias": BIAS[1:]}, ValueError, "bias must have shape (301,)"),
-        ({"temperature": 0}, ValueError, "temperature must be positive"),
+        ({"temperature": -1}, ValueError, "temperature must be finite and not negative"),
+        ({"temperature": np.ones(7)}, ValueError, "temperature must have no batch axes, or one"),
+        (
+            {"support": as_bitmask(np.ones(321, bool))},
+            ValueError,
+            "support must have 10 words for 301",
+        ),
+        (
+            {"support": as_bitmask(np.ones((7, 301), bool))},
+            ValueError,
+            "support must have no batch",
+        ),
+        ({"support": ps.logits.Bitmask(np.ones(10, "i8"))}, TypeError, "the words of support must"),
+        (
+            {"adapter": (WEIGHTS.T, WEIGHTS)},
+            ValueError,
+            "adapter must be a of shape (8, r) and b of",
+        ),
+        ({"adapter": WEIGHTS}, TypeError, "adapter must be a pair (a, b)"),
         ({"soft_cap": [1, 2]}, ValueError, "soft_cap must broadcast to shape ()"),
         ({"vocab_axis": 2}, ValueError, "vocab_axis must be 0 or 1"),
         ({"block_size": 0}, ValueError, "block_size must be at least 1"),

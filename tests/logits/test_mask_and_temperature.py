@@ -4,6 +4,7 @@ import pytest
 from scipy import special
 
 import policysample as ps
+from tests.lm.reference import as_bitmask
 from tests.support import (
     as_float64,
     assert_close,
@@ -24,6 +25,39 @@ def test_junk_under_a_mask(junk):
 
     assert_close(log_prob([0, 1, junk]), -1.313261688)
     assert_close(gradient(log_prob, [0.0, 1.0, junk]), [0.7310585786, -0.7310585786, 0])
+
+
+@pytest.mark.parametrize("form", [np.asarray, lambda x: x.view("i4"), np.ndarray.tolist])
+def test_a_bitmask_is_its_flags(form):
+    x, legal = normals(2, 3, 70), normals(2, 1, 96, seed=1) > 0
+    legal[..., 31] = True
+    found = ps.logits.mask(x, ps.logits.Bitmask(form(as_bitmask(legal).words)))
+    assert_equal(found, np.where(legal[..., :70], x, -inf))
+
+
+def test_8_bit_logits_can_be_masked():
+    x = jnp.array([1, 2], jnp.float8_e4m3fn)
+    assert_equal(ps.logits.mask(x, [True, False]), [1, -inf])
+    assert_equal(ps.logits.top_k(x, 1), [-inf, 2])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        ps.logits.temperature,
+        ps.logits.top_p,
+        ps.logits.min_p,
+        ps.logits.epsilon_greedy,
+        lambda x, each: ps.logits.top_k(x, each.astype(int)),
+        lambda x, each: ps.logits.mask(x, x[0] > 0),
+        lambda x, each: ps.logits.mask(x, as_bitmask(x[0] > 0)),
+        lambda x, each: ps.logits.penalize(x, x[0] > 0),
+        lambda x, each: ps.logits.penalize(x, x > 0, presence=each),
+    ],
+)
+def test_a_value_for_each_sequence_is_never_laid_along_time(call):
+    with raises(ValueError, "must have no batch axes, or one for each of (3, 3)"):
+        call(normals(3, 3, 5), np.ones(3))
 
 
 def test_mask_broadcasts_batches_and_keeps_the_dtype():
@@ -64,6 +98,12 @@ def test_temperature_derivatives():
     [
         (lambda: ps.logits.mask([0, 1], [0.0, -inf]), TypeError, "boolean or integer"),
         (lambda: ps.logits.mask([0, 1], [True]), ValueError, "the same last axis"),
+        (
+            lambda: ps.logits.mask([0, 1], ps.logits.Bitmask([1, 1])),
+            ValueError,
+            "have 1 words for 2",
+        ),
+        (lambda: ps.logits.mask([0, 1], ps.logits.Bitmask([2**32])), ValueError, "fit in 32 bits"),
         (lambda: ps.logits.temperature([[0, 1]], [1, 2]), ValueError, "t must broadcast to"),
     ],
 )

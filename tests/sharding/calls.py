@@ -41,6 +41,7 @@ def of_classes(x):
         categorical.mode(logits.mask(x, x < 1)),
         ps.log_softmax(logits.temperature(x, 0.7)),
         ps.gather(x, action) + ps.max(x),
+        logits.mask(x, logits.Bitmask(jnp.full(-(-x.shape[-1] // 32), 0x55555555))),
         logits.min_p(x, 0.1),
         logits.epsilon_greedy(x, 0.1),
         logits.penalize(jnp.ones(x.shape), jnp.ones(x.shape[-1]), frequency=x.max(-1)),
@@ -81,11 +82,21 @@ def of_a_head(subject, size=None):
 def of_hidden_states(x):
     weights, tokens, where = WEIGHTS[:, : x.shape[-1]], ps.argmax(x), x[..., 0] > 0
     draw = lm.sample(KEY, lm.logits(x, weights), top_k=2, top_p=0.9)
+    nucleus, gain = lm.sample(KEY, lm.logits(x, weights), top_k=tokens, top_p=0.9), x.mean()
     return [
         draw,
         lm.log_prob_and_entropy(x, weights, tokens, where=where, block_size=128),
         lm.log_prob(x, weights, draw.token, support=draw.support),
         lm.kl(x, weights, jnp.sin(x), weights),
+        lm.jsd(x, weights, jnp.sin(x), weights, beta=jax.nn.sigmoid(x[..., 0])),
+        lm.top_log_probs(x, weights, 2),
+        lm.fused_loss(
+            lambda log_prob, entropy, y: y * log_prob + gain * entropy,
+            *(x, weights, nucleus.token, x[..., 1]),
+            where=where,
+            support=nucleus.support,
+            adapter=(weights[:2].T, weights[:, :2].T),
+        ),
     ]
 
 

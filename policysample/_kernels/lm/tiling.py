@@ -25,17 +25,25 @@ _Result = TypeVar("_Result")
 
 
 class _Sizes(NamedTuple):
-    """Upper limits. Left-out tokens are skipped a chunk at a time, so a masked chunk is smaller."""
+    """Upper limits. Left-out tokens are skipped a chunk at a time, so a masked chunk is smaller.
+
+    A chunk whose logits are all kept has between the two `kept_chunks` of tokens.
+    """
 
     chunk: int
     masked_chunk: int
     tile: int
     classes_per_token: int
+    kept_chunks: tuple[int, int]
+    kept_tile: int
 
 
 # A CPU's tile stays in its cache. A GPU's is as large as memory allows, since each costs launches.
-_ON_A_CPU = _Sizes(chunk=1024, masked_chunk=256, tile=2**21, classes_per_token=2)
-_ON_A_GPU = _Sizes(chunk=16384, masked_chunk=2048, tile=2**26, classes_per_token=16)
+_ON_A_CPU = _Sizes(1024, 256, 2**21, 2, kept_chunks=(128, 512), kept_tile=2**18)
+_ON_A_GPU = _Sizes(16384, 2048, 2**26, 16, kept_chunks=(1024, 1024), kept_tile=2**29)
+# Each kept chunk reads all the weights, so wide weights want long chunks. Within the limits above,
+# a chunk's logits take under half the memory that the weights do in float32.
+_KEPT_TOKENS_PER_WIDTH = 0.45
 _ALIGNMENT = 128
 
 
@@ -48,6 +56,8 @@ class Span(NamedTuple):
 
     def read(self, x: Array, axis: int) -> Array:
         """This span of an axis of `x`."""
+        if self.size == x.shape[axis]:
+            return x
         if x.dtype.itemsize == 2 and not CPU_KEEPS_BARRIERS:
             return _read_as_bits(self.size, axis, x, self.start)
         return lax.dynamic_slice_in_dim(x, self.start, self.size, axis)
@@ -55,6 +65,11 @@ class Span(NamedTuple):
     def write(self, x: Array, part: Array, axis: int) -> Array:
         """`x`, with `part` in those entries of this span that no earlier span held."""
         part = self.only_new(downcast(part, x.dtype), axis, self.read(x, axis))
+        return lax.dynamic_update_slice_in_dim(x, part, self.start, axis)
+
+    def add(self, x: Array, part: Array, axis: int) -> Array:
+        """`x`, with `part` added to this span. It must be zero where spans overlap."""
+        part = self.read(x, axis) + part.astype(x.dtype)
         return lax.dynamic_update_slice_in_dim(x, part, self.start, axis)
 
     def only_new(self, part: Array, axis: int, otherwise: Array | float) -> Array:
@@ -99,16 +114,18 @@ class Tiling(NamedTuple):
         self, count: Array | None, step: Callable[[Span, _Carry], _Carry], carry: _Carry
     ) -> _Carry:
         """Fold `step` over the chunks that hold the first `count` tokens, or over all."""
-        return _over_spans(
-            self.tokens, self.chunk, self.tokens if count is None else count, step, carry
-        )
+        is_all = count is None or self.chunk == self.tokens
+        return _over_spans(self.tokens, self.chunk, self.tokens if is_all else count, step, carry)
 
 
 def _over_spans(
     length: int, size: int, needed: Any, step: Callable[[Span, _Carry], _Carry], carry: _Carry
 ) -> _Carry:
+    if size == length and isinstance(needed, int):
+        return step(Span(jnp.int32(0), size, None), carry)
+
     def visit(i: Array, carry: _Carry) -> _Carry:
-        start = jnp.minimum(i * size, length - size)
+        start = jnp.minimum(i * size, length - size).astype(jnp.int32)
         is_new = start + lax.iota(start.dtype, size) >= i * size if length % size else None
         return step(Span(start, size, is_new), carry)
 
@@ -123,13 +140,21 @@ def with_tiling(
     is_masked: bool,
     crowding: float,
     block_size: int | None,
+    kept_width: int | None = None,
 ) -> _Result:
-    """`f(tiling, *arrays)`, in the backend's tiles. A device may hold `crowding` of them."""
+    """`f(tiling, *arrays)`, in the backend's tiles. A device may hold `crowding` of them.
+
+    `kept_width` is the width of the weights, if all logits of a chunk are to be kept.
+    """
 
     def tiled(sizes: _Sizes) -> Callable[..., _Result]:
         chunk = _equal_parts(tokens, sizes.masked_chunk if is_masked else sizes.chunk, 8)
         widest = max(min(tokens, sizes.chunk), sizes.masked_chunk) * sizes.classes_per_token
         wanted = max(int(min(sizes.tile // chunk, widest) / crowding), _ALIGNMENT)
+        if kept_width is not None:
+            most = np.clip(_KEPT_TOKENS_PER_WIDTH * kept_width, *sizes.kept_chunks)
+            chunk = _equal_parts(tokens, int(most), 8)
+            wanted = max(int(sizes.kept_tile // chunk / crowding), _ALIGNMENT)
         block = min(block_size or _equal_parts(classes, wanted, _ALIGNMENT), classes)
         return functools.partial(f, Tiling(tokens, classes, chunk, block))
 
@@ -142,16 +167,29 @@ def _equal_parts(length: int, most: int, alignment: int) -> int:
     return min(-(-length // (parts * alignment)) * alignment, length)
 
 
+def computing_dtype(*dtypes: np.dtype) -> np.dtype:
+    """float64 if any of these is, and else float32."""
+    return np.dtype(np.float64 if np.dtype(np.float64) in dtypes else np.float32)
+
+
 def contract_reference(spec: str, x: Array, y: Array) -> Array:
     return jnp.einsum(spec, *promote(x, y), precision=lax.Precision.HIGHEST)
 
 
-def contract(spec: str, x: Array, y: Array) -> Array:
-    """An exact `einsum`, summed in float32 or wider. 16-bit pairs are multiplied as they are."""
+def contract(spec: str, x: Array, y: Array, precision: Any = None) -> Array:
+    """An `einsum` summed in float32 or wider, and exact unless `precision` says otherwise.
+
+    16-bit pairs are multiplied as they are.
+    """
+    if x.dtype == jnp.bfloat16 and y.dtype.itemsize == 1:  # It holds every 8-bit float.
+        y = y.astype(x.dtype)
     if x.dtype != y.dtype or x.dtype.itemsize != 2:
         x, y = promote(x, y)
     dtype = jnp.promote_types(x.dtype, jnp.float32)
-    options: dict[str, Any] = {"precision": "highest", "preferred_element_type": dtype}
+    options: dict[str, Any] = {
+        "precision": "highest" if precision is None else precision,
+        "preferred_element_type": dtype,
+    }
     # With axes of one entry, XLA would transpose an operand in memory and not in the product.
     of_x, of_y, of_result = re.split(",|->", spec)
     sizes = dict(zip(of_x + of_y, x.shape + y.shape, strict=True))
@@ -160,13 +198,15 @@ def contract(spec: str, x: Array, y: Array) -> Array:
     return product.reshape([sizes[letter] for letter in of_result])
 
 
-def contract_gradient(spec: str, gradient: Array, y: Array, dtype: np.dtype) -> Array:
+def contract_gradient(
+    spec: str, gradient: Array, y: Array, dtype: np.dtype, precision: Any = None
+) -> Array:
     """`contract`, for a result that will be rounded to `dtype`.
 
     For bfloat16, a GPU rounds `gradient` too, to use its tensor cores. float16 would lose most of
     it, which is a small probability over the number of tokens.
     """
-    widened = functools.partial(contract, spec)
-    if not dtype == y.dtype == jnp.bfloat16:
-        return widened(gradient, y)
-    return by_backend(gradient, y, cpu=widened, gpu=lambda x, y: contract(spec, x.astype(dtype), y))
+    exact = functools.partial(contract, spec, precision=precision)
+    if dtype != jnp.bfloat16 or (y.dtype != dtype and y.dtype.itemsize > 1):
+        return exact(gradient, y)
+    return by_backend(gradient, y, cpu=exact, gpu=lambda x, y: exact(x.astype(dtype), y))

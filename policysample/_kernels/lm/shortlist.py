@@ -3,22 +3,27 @@
 They lie in the `k` blocks with the largest maxima, so only those blocks are ranked.
 """
 
+import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from policysample._core.broadcasting import indices_along
 from policysample._core.dtypes import upcast
 from policysample._core.sharding import devices_along, partitioned_by_xla, spec_of
 from policysample._core.types import Array
-from policysample._kernels.backend import CPU_MAXIMUM_SEES_NAN, by_backend
+from policysample._kernels.backend import CPU_MAXIMUM_SEES_NAN, by_backend, computed_once
 from policysample._kernels.indexing import take_classes
 from policysample._kernels.rows import nan_as_inf
 
 # Below this, blocks save too little to pay for a second ranking.
 _NARROWEST_BLOCK = 8
+# The bits that one pass of a search settles. On a GPU each pass costs launches.
+_CPU_BITS, _GPU_BITS = 1, 4
 
 
 def shortlist_reference(x: Array, k: int) -> tuple[Array, Array]:
@@ -74,3 +79,45 @@ def _largest(values: Array, classes: Array, k: int) -> tuple[Array, Array]:
 
     on_cpu = by_sorting if jax.typeof(values).sharding.mesh.size > 1 else by_top_k
     return by_backend(ranks, values, classes, cpu=on_cpu, gpu=by_sorting)
+
+
+def among_largest_reference(x: Array, k: Array) -> Array:
+    return jnp.argsort(jnp.argsort(-nan_as_inf(x), stable=True)) < k[..., None]
+
+
+def among_largest(x: Array, k: Array) -> Array:
+    """Flags for the classes that `shortlist` would give, for any `k` in each row, with no sort."""
+    cpu, gpu = (functools.partial(_by_search, bits) for bits in (_CPU_BITS, _GPU_BITS))
+    return by_backend(x, k[..., None], cpu=cpu, gpu=gpu)
+
+
+def _by_search(step: int, x: Array, k: Array) -> Array:
+    """Find the smallest entry to keep, and then the last class that may tie with it."""
+    bits = 64 if x.dtype == jnp.float64 else 32
+    kind, top = np.dtype(f"u{bits // 8}").type, bits - 1
+    words = lax.bitcast_convert_type(jnp.where(upcast(x) == 0, 0, nan_as_inf(x)), kind)
+    # As unsigned numbers, these are ordered as the entries are. Candidates lie along the new axis.
+    ranks = computed_once(jnp.where(words >> top == 0, words | kind(1 << top), ~words))[
+        ..., None, :
+    ]
+
+    def largest(bits: int, holds: Callable[[Array], Array]) -> Array:
+        """The largest number for which `holds`, found `step` bits at a time."""
+
+        def settle(found: Array, shift: Array) -> tuple[Array, None]:
+            digits = jnp.expand_dims(jnp.arange(1, 1 << step, dtype=kind), range(k.ndim - 1))
+            digit = holds((found + (digits << shift))[..., None]).sum(-1, kind, keepdims=True)
+            return found + (digit << shift), None
+
+        zeros = jnp.zeros_like(count(ranks > 0) + k, kind)
+        shifts = np.arange(0, bits, step, dtype=kind)[::-1]
+        return lax.scan(settle, zeros, shifts, unroll=step > 1)[0][..., None]
+
+    def count(flags: Array) -> Array:
+        return flags.sum(-1, dtype=jnp.int32)
+
+    def kept(end: Array) -> Array:
+        return (ranks > cut) | ((ranks == cut) & (indices_along(ranks, -1).astype(kind) < end))
+
+    cut = largest(bits, lambda cut: count(ranks >= cut) >= k)
+    return kept(largest(x.shape[-1].bit_length(), lambda end: count(kept(end)) <= k))[..., 0, :]

@@ -1,0 +1,69 @@
+"""Sets of classes as bits: class `v` is bit `v % 32` of word `v // 32`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from policysample._core.arguments import as_array
+from policysample._core.broadcasting import indices_along
+from policysample._core.errors import type_error, value_error
+from policysample._core.sharding import partitioned_by_xla, spec_of, with_whole_rows
+from policysample._core.types import Array, ArrayLike
+
+
+def as_mask_words(name: str, words: ArrayLike, classes: int) -> Array:
+    """The words of a `Bitmask` over this many classes, as uint32."""
+    if isinstance(words, list | tuple) and np.asarray(words).dtype == np.int64:
+        if np.min(words) < -(2**31) or np.max(words) >= 2**32:
+            raise value_error(f"the words of {name} must fit in 32 bits")
+        words = np.asarray(words).astype(np.uint32)
+    # Before the conversion, which with x64 off would cut wider words in half.
+    dtype = getattr(words, "dtype", None) or as_array(name, words).dtype
+    if dtype not in (np.int32, np.uint32):
+        raise type_error(f"the words of {name} must be int32 or uint32, got dtype {dtype}")
+    words = as_array(name, words)
+    if words.shape[-1:] != (count := -(-classes // 32),):
+        raise value_error(
+            f"{name} must have {count} words for {classes} classes, got shape {words.shape}"
+        )
+    return words.view(jnp.uint32)
+
+
+def packed_reference(flags: Array) -> Array:
+    flags = jnp.pad(flags, [(0, 0)] * (flags.ndim - 1) + [(0, -flags.shape[-1] % 32)])
+    return jnp.packbits(flags, -1, bitorder="little").view(jnp.int32)
+
+
+def packed(flags: Array) -> Array:
+    """Booleans `[..., V]` as int32 words."""
+
+    def pack(flags: Array) -> Array:
+        *batch, classes = flags.shape
+        flags = jnp.pad(flags, [(0, 0)] * len(batch) + [(0, -classes % 32)])
+        bits = flags.reshape(*batch, -(-classes // 32), 32).astype(jnp.int32)
+        return (bits << indices_along(bits, -1)).sum(-1, dtype=jnp.int32)
+
+    return partitioned_by_xla(pack, flags, out_specs=jax.P(*spec_of(flags)[:-1]))
+
+
+def unpacked_reference(words: Array, size: int, first: Array | None = None) -> Array:
+    classes = jnp.arange(size) if first is None else first[:, None] + jnp.arange(size)[None]
+    return jnp.unpackbits(words.view(jnp.uint8), -1, bitorder="little")[..., classes] > 0
+
+
+def unpacked(words: Array, size: int, first: Array | None = None) -> Array:
+    """The flags of the first `size` classes, or as `[..., S, size]` of those from each `first`.
+
+    The result fuses into whatever reads it, and only the words that hold it are read.
+    """
+    words = with_whole_rows(words)
+    if first is not None:
+        places = first[:, None] // 32 + np.arange(-(-size // 32) + 1, dtype=np.int32)[None]
+        near = jnp.take(words, places, -1, mode="clip")
+        shift = lax.broadcast_in_dim(first % 32, near[..., 1:].shape, [near.ndim - 2])
+        shift = shift.astype(jnp.uint32)
+        words = near[..., :-1] >> shift | (near[..., 1:] << 1) << (31 - shift)
+    bits = jnp.broadcast_to(words[..., None], (*words.shape, 32))
+    flags = (bits >> indices_along(bits, -1).astype(jnp.uint32)) & 1 != 0
+    return flags.reshape(*words.shape[:-1], 32 * words.shape[-1])[..., :size]

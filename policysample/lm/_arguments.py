@@ -1,0 +1,173 @@
+"""Validate the output layer's arguments, and those that come with each token."""
+
+import dataclasses
+import functools
+import numbers
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from policysample._core.arguments import (
+    as_count,
+    as_flags,
+    as_float,
+    as_index,
+    broadcast_to,
+    per_row,
+)
+from policysample._core.arithmetic import is_positive
+from policysample._core.broadcasting import broadcast_like, where_rows
+from policysample._core.checks import check
+from policysample._core.dtypes import upcast
+from policysample._core.errors import type_error, value_error
+from policysample._core.types import Array, ArrayLike
+from policysample._kernels.lm.bitmask import as_mask_words
+from policysample._kernels.lm.layer import Layer
+from policysample._kernels.lm.products import low_rank_states
+from policysample.logits import Bitmask
+
+Adapter: TypeAlias = Sequence[ArrayLike]
+Precision: TypeAlias = jax.lax.PrecisionLike
+
+
+def as_layer(
+    hidden: ArrayLike,
+    weights: ArrayLike,
+    bias: ArrayLike | None,
+    adapter: Adapter | None,
+    soft_cap: ArrayLike | None,
+    temperature: ArrayLike,
+    vocab_axis: int,
+    precision: Precision,
+    suffix: str = "",
+) -> Layer:
+    """One model's arguments. The names of its `hidden` and `weights` end in `suffix`."""
+    hidden, weights = as_float(f"hidden{suffix}", hidden), as_float(f"weights{suffix}", weights)
+    own = suffix.removeprefix("_p")
+    if vocab_axis not in (0, 1, -1, -2):
+        raise value_error(f"vocab_axis{own} must be 0 or 1, got {vocab_axis!r}")
+    vocab_axis %= 2
+    if (
+        weights.ndim != 2
+        or hidden.shape[-1:] != (weights.shape[1 - vocab_axis],)
+        or not weights.size
+    ):
+        raise value_error(
+            f"with vocab_axis{own}={vocab_axis}, hidden{suffix} must be [..., D] and "
+            f"weights{suffix} {'[D, V]' if vocab_axis else '[V, D]'}, "
+            f"got shapes {hidden.shape} and {weights.shape}"
+        )
+    classes = weights.shape[vocab_axis]
+    bias = None if bias is None else as_float(f"bias{own}", bias)
+    if bias is not None and bias.shape != (classes,):
+        raise value_error(f"bias{own} must have shape ({classes},), got {bias.shape}")
+    if isinstance(soft_cap, numbers.Real) and not 0 < float(soft_cap) < np.inf:
+        raise value_error(f"soft_cap{own} must be positive and finite, or None, got {soft_cap}")
+    if soft_cap is not None:
+        soft_cap = broadcast_to(f"soft_cap{own}", as_float(f"soft_cap{own}", soft_cap), ())
+    if isinstance(temperature, numbers.Real) and not 0 <= float(temperature) < np.inf:
+        raise value_error(f"temperature{own} must be finite and not negative, got {temperature}")
+    is_warm = isinstance(temperature, numbers.Real) and float(temperature) >= np.finfo("f4").tiny
+    temperature = as_float(f"temperature{own}", temperature)
+    return Layer(
+        hidden,
+        weights,
+        *_as_adapter(f"adapter{own}", adapter, hidden, classes, precision),
+        bias,
+        soft_cap,
+        per_row(f"temperature{own}", temperature, hidden.shape[:-1]),
+        words=None,
+        only=None,
+        classes=classes,
+        vocab_axis=vocab_axis,
+        precision=precision,
+        may_be_greedy=not is_warm,
+    )
+
+
+def _as_adapter(
+    name: str, adapter: Adapter | None, hidden: Array, classes: int, precision: Precision
+) -> tuple[Array | None, Array | None]:
+    if adapter is None:
+        return None, None
+    if not isinstance(adapter, tuple | list) or len(adapter) != 2:
+        raise type_error(f"{name} must be a pair (a, b), got {type(adapter).__name__}")
+    a, b = (as_float(name, x) for x in adapter)
+    if a.ndim != 2 or (a.shape[0], b.shape) != (hidden.shape[-1], (a.shape[1], classes)):
+        raise value_error(
+            f"{name} must be a of shape ({hidden.shape[-1]}, r) and b of shape (r, {classes}), "
+            f"whatever vocab_axis is, got {a.shape} and {b.shape}"
+        )
+    return _low_hidden(hidden, a, precision), b
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _low_hidden(hidden: Array, a: Array, precision: Precision) -> Array:
+    return low_rank_states(finite_rows(hidden)[0], a, precision)
+
+
+def finite_rows(hidden: Array) -> tuple[Array, Array]:
+    """With zeros for the rows that are not, which would pass `0 * NaN` to a gradient; and which."""
+    invalid = ~jnp.isfinite(hidden).all(-1)
+    return where_rows(invalid, 0, hidden), invalid
+
+
+def checked(layer: Layer, where: Array | None = None) -> Layer:
+    """With NaN for the temperature of each token whose temperature or soft cap is out of range."""
+    layer = layer.mapped(("bias", "soft_cap", "temperature"), lambda _, x: upcast(x))
+    t = broadcast_like(layer.temperature, upcast(layer.hidden).sum(-1))
+    if where is not None:
+        t = jnp.where(broadcast_like(where, t), t, 1)
+    valid = (t >= 0) & (t < jnp.inf)
+    check("temperature must be finite and not negative", lambda: ~valid)
+    if (cap := layer.soft_cap) is not None:
+        is_cap = is_positive(cap) & (cap < jnp.inf)
+        check("soft_cap must be positive and finite", lambda: ~is_cap)
+        valid, cap = valid & is_cap, jnp.where(is_cap, cap, 1)
+    return dataclasses.replace(layer, soft_cap=cap, temperature=jnp.where(valid, t, jnp.nan))
+
+
+def as_where(where: ArrayLike | None, layer: Layer) -> Array | None:
+    """Flags for the tokens that count."""
+    return (
+        None
+        if where is None
+        else per_row("where", as_flags("where", where), layer.temperature.shape)
+    )
+
+
+def as_block_size(block_size: int | None) -> int | None:
+    """The static number of classes in a tile."""
+    return None if block_size is None else as_count("block_size", block_size, least=1)
+
+
+def as_tokens(tokens: ArrayLike, layer: Layer) -> Array:
+    """One class for each hidden state."""
+    tokens, batch = as_index("tokens", tokens), layer.temperature.shape
+    if tokens.shape != batch:
+        raise value_error(
+            f"tokens must have the batch shape of hidden, {batch}, got {tokens.shape}"
+        )
+    return tokens
+
+
+def with_support(layer: Layer, support: ArrayLike | Bitmask | None) -> tuple[Layer, Array | None]:
+    """The layer, which takes in a `Bitmask`, and the support if that is class ids."""
+    batch = layer.temperature.shape
+    if support is None:
+        return layer, None
+    if isinstance(support, Bitmask):
+        words = as_mask_words("support", support.words, layer.classes)
+        return dataclasses.replace(
+            layer, words=per_row("support", words, batch, words.shape[-1:])
+        ), None
+    ids = as_index("support", support)
+    if ids.shape[:-1] != batch or ids.shape[-1:] in ((), (0,)):
+        raise value_error(
+            f"support must have the batch shape of hidden, {batch}, and then at least one "
+            f"class, got {ids.shape}"
+        )
+    return layer, ids

@@ -1,0 +1,230 @@
+"""A loss whose gradient is taken while each chunk's logits are at hand."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from policysample._core.arguments import as_array, per_row
+from policysample._core.autodiff import perturbed_fields, values_of
+from policysample._core.broadcasting import broadcast_like, where_rows
+from policysample._core.checks import check, unchecked
+from policysample._core.dtypes import upcast_half
+from policysample._core.errors import names_errors, type_error, user_code, value_error
+from policysample._core.sharding import mappable
+from policysample._core.types import Array, ArrayLike
+from policysample._kernels.lm.groups import CallersMesh, Logits, for_kept_tokens
+from policysample._kernels.lm.layer import Layer
+from policysample._kernels.lm.tiles import Slopes, as_cotangent, pull_back, pull_back_at_once
+from policysample.lm._arguments import Adapter, Precision, as_layer, checked
+from policysample.lm._rules import scores_and_sums, slopes_of_scores
+from policysample.lm._scores import as_scored, is_out_of_range, scores
+from policysample.lm._sums import with_greedy_tokens
+from policysample.logits import Bitmask
+
+_Term = Callable[..., Array]
+
+
+@names_errors
+def fused_loss(
+    term: _Term,
+    hidden: ArrayLike,
+    weights: ArrayLike,
+    tokens: ArrayLike,
+    *data: ArrayLike,
+    where: ArrayLike | None = None,
+    support: ArrayLike | Bitmask | None = None,
+    bias: ArrayLike | None = None,
+    adapter: Adapter | None = None,
+    soft_cap: ArrayLike | None = None,
+    temperature: ArrayLike = 1.0,
+    vocab_axis: int = 0,
+    precision: Precision = None,
+    block_size: int | None = None,
+) -> tuple[Array, tuple[Array, Array]]:
+    """Sum a loss over tokens. Its gradient takes three products, or two for frozen weights.
+
+    A scorer computes the logits again for its gradient. This knows the loss, and so need not.
+    Floats in `data`, and whatever `term` closes over, get their gradients too.
+
+    Args:
+        term: the loss of one token, `term(log_prob, entropy, *data)`, as a scalar.
+        hidden: the hidden states that predict the tokens, `[..., D]`.
+        weights: the output matrix, `[V, D]`, or `[D, V]` with `vocab_axis=1`.
+        tokens: integer classes, `[...]`.
+        *data: arrays with a value for each token, `[...]`, in which an axis of size 1 broadcasts.
+            Any further axes belong to that value. A weight among them gives any aggregation.
+        where: as in `log_prob`.
+        support: as in `log_prob`.
+        bias: as in `log_prob`.
+        adapter: as in `log_prob`.
+        soft_cap: as in `log_prob`.
+        temperature: as in `log_prob`.
+        vocab_axis: as in `log_prob`.
+        precision: as in `log_prob`.
+        block_size: as in `log_prob`.
+
+    Returns:
+        `(total, (log_prob, entropy))`, for `jax.grad(..., has_aux=True)`. `total` sums `term` over
+        the tokens that count. The scores are for logging: a gradient through them costs what a
+        scorer's does.
+
+    Examples:
+        >>> def term(log_prob, entropy, weight):
+        ...     return -weight * log_prob
+        >>> hidden, weights = jnp.ones((2, 8)), jnp.zeros((4, 8))
+        >>> total, _ = ps.lm.fused_loss(term, hidden, weights, [1, 3], [0.5, 0.5])
+        >>> print(f"{jnp.exp(total):.2f}")
+        4.00
+    """
+    if not callable(term):
+        raise type_error(
+            f"term must be a function of one token's scores, got {type(term).__name__}"
+        )
+    layer = as_layer(hidden, weights, bias, adapter, soft_cap, temperature, vocab_axis, precision)
+    layer, ids, tokens, where, block_size = as_scored(layer, tokens, where, support, block_size)
+    batch, arrays = tokens.shape, [as_array(f"data[{i}]", x) for i, x in enumerate(data)]
+    arrays = [per_row(f"data[{i}]", x, batch, x.shape[len(batch) :]) for i, x in enumerate(arrays)]
+    mesh = CallersMesh.of(layer, tokens, arrays)
+
+    # It is traced afresh, since what `term` closes over may have changed. Those arrays belong to
+    # the caller's mesh, so `term` runs there, and only the rest is `mappable`.
+    @jax.jit
+    def loss(layer: Layer, ids: Any, tokens: Array, where: Any, data: Any) -> tuple[Array, Any]:
+        data = list(map(upcast_half, data))
+        if ids is not None:  # A few rows of the weights cost little to read again.
+            found = mappable(scores)(layer, ids, tokens, where, block_size)
+            return _total(term, [*found, *data], where), found
+        zero, *found = mappable(_fused)(term, mesh, block_size, layer, tokens, where, data)
+        return zero + _total(term, [*found[2:], *data], where), (found[0], found[1])
+
+    return loss(layer, ids, tokens, where, arrays)
+
+
+def _fused(
+    term: _Term,
+    mesh: CallersMesh,
+    block_size: int | None,
+    layer: Layer,
+    tokens: Array,
+    where: Array | None,
+    data: Sequence[Array],
+) -> list[Array]:
+    def of_groups(logits: Logits, per_token: Any) -> Sequence[Array]:
+        like = logits.layers[0].temperature.astype(logits.dtype)
+        slopes, constants = _slopes_of(term, mesh, like, like, *per_token[2])
+        return _scores_and_gradient(slopes, with_greedy_tokens(logits), per_token, constants)
+
+    layer, out_of_range = checked(layer, where), is_out_of_range(layer, tokens, where)
+    per_token, shapes = (tokens, jnp.ones_like(tokens, bool), data), [None, (), (), (), ()]
+    found = for_kept_tokens(of_groups, [layer], per_token, where, block_size, shapes)
+    check("the logits hold NaN or +inf", lambda: jnp.isnan(found[2]))
+    found[1::2] = [jnp.where(out_of_range, jnp.nan, x) for x in found[1::2]]
+    return found
+
+
+def _of_one_token(term: _Term, *values: Array) -> Array:
+    with user_code():
+        found = term(*values)
+    if isinstance(found, tuple | list | dict | None) or jnp.shape(found):
+        got = f"shape {found.shape}" if hasattr(found, "shape") else type(found).__name__
+        raise value_error(f"term must return one scalar for one token, got {got}")
+    return jnp.asarray(found, values[0].dtype)
+
+
+def _slopes_of(term: _Term, mesh: CallersMesh, *examples: Array) -> tuple[Any, list[Array]]:
+    """`slopes(constants, *arrays)`, which maps the gradient of `term`, and what that closes over.
+
+    `jax.closure_convert` would leave traced integers in the closure.
+    """
+    with unchecked():
+        traced = mesh.trace(functools.partial(_of_one_token, term), *examples)
+    program = traced.jaxpr
+
+    def slopes(constants: Sequence[Array], *arrays: Array) -> Any:
+        of_one = jax.grad(lambda *x: jax.core.eval_jaxpr(program, constants, *x)[0], (0, 1))
+        return mesh.call(jax.vmap(jax.vmap(of_one)), *arrays)
+
+    return slopes, traced.consts
+
+
+def _total(term: _Term, arrays: Sequence[Array], where: Array | None) -> Array:
+    """The sum of the terms. A left-out token stands in for one that counts, and weighs nothing.
+
+    On values of its own, its term might pass `0 * NaN` to whatever `term` closes over.
+    """
+    like, mapped = arrays[0], functools.partial(_of_one_token, term)
+    for _ in range(like.ndim):
+        mapped = jax.vmap(mapped)
+    arrays = [broadcast_like(x, jnp.expand_dims(like, range(like.ndim, x.ndim))) for x in arrays]
+    if where is None:
+        return mapped(*arrays).sum()
+    where, axes = broadcast_like(where, like), tuple(range(like.ndim))
+    place = jnp.arange(like.size, dtype=jnp.int32).reshape(like.shape)
+    is_first = where & (place == jnp.where(where, place, like.size).min(initial=like.size))
+
+    def stood_in(x: Array) -> Array:
+        first = where_rows(~is_first, jnp.zeros((), x.dtype), x).sum(axes, keepdims=True)
+        first = jnp.where(where.any(), first.astype(x.dtype), jnp.ones((), x.dtype))
+        return where_rows(~where, jax.lax.stop_gradient(first), x)
+
+    return jnp.where(where, mapped(*map(stood_in, arrays)), 0).sum()
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _scores_and_gradient(
+    slopes_of: Any, logits: Logits, per_token: Any, constants: Any
+) -> tuple[Array, ...]:
+    """A zero that has the total's gradient, the two scores, and the scores again for the total.
+
+    The second pair passes no cotangent back, since the zero does so for it.
+    """
+    log_prob, divergence = scores_and_sums(logits, per_token[0])[0]
+    return _results(functools.partial(slopes_of, constants), per_token[2], log_prob, 0 - divergence)
+
+
+def _results(slopes: Callable[..., Any], data: Any, log_prob: Array, entropy: Array) -> Any:
+    # The zero reads all that the gradient does, or `vmap` would pool its calls' cotangents.
+    zero = sum(x[:, :0].sum() for x in (log_prob, *slopes(log_prob, entropy, *data)))
+    zero = jax.lax.stop_gradient(zero)
+    return zero, *[log_prob + zero, entropy + zero] * 2
+
+
+def _forward(slopes_of: Any, *arguments: Any) -> tuple[tuple[Array, ...], Any]:
+    def of_chunk(logits: Logits, per_token: Any, constants: Any) -> tuple[list[Array], Slopes]:
+        tokens, counts, data = per_token
+        (log_prob, divergence), sums = scores_and_sums(logits, tokens)
+        values = (
+            where_rows(~counts, jnp.ones((), x.dtype), x) for x in (log_prob, -divergence, *data)
+        )
+        hit, slope = slopes_of(constants, *values)
+        cotangents = jnp.where(counts, hit, 0), jnp.where(counts, -slope, 0)
+        spoils = counts & (sums.invalid | (tokens < 0) | (tokens >= logits.layers[0].classes))
+        return [log_prob, 0 - divergence], slopes_of_scores(tokens, sums, cotangents, spoils)
+
+    wanted = perturbed_fields(arguments[0].layers[0])
+    logits, per_token, constants = values_of(arguments)
+    found, gradients = pull_back_at_once(of_chunk, 2, wanted, logits, per_token, constants)
+    results = _results(functools.partial(slopes_of, constants), per_token[2], *found)
+    return results, (gradients, logits, per_token[0])
+
+
+def _backward(_: Any, saved: Any, cotangents: Sequence[Any]) -> tuple[Logits, None, None]:
+    (gradients, logits, tokens), (of_total, hit, slope) = saved, cotangents[:3]
+    factor = 0.0 if isinstance(of_total, SymbolicZero) else of_total
+    # A total that the loss leaves out adds nothing, whatever its gradient holds.
+    found = {
+        k: factor * jnp.where((factor != 0) | jnp.isfinite(x), x, 0) for k, x in gradients.items()
+    }
+    if not isinstance(hit, SymbolicZero) or not isinstance(slope, SymbolicZero):
+        slope = slope if isinstance(slope, SymbolicZero) else -slope
+        slopes = slopes_of_scores(tokens, scores_and_sums(logits, tokens)[1], (hit, slope))
+        (more,) = pull_back([found.keys()], logits, slopes)
+        found = {name: x + more[name].astype(x.dtype) for name, x in found.items()}
+    return as_cotangent(logits, [found]), None, None
+
+
+_scores_and_gradient.defvjp(_forward, _backward, symbolic_zeros=True)
