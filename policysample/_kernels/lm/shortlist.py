@@ -110,7 +110,7 @@ def _by_search(step: int, x: Array, k: Array) -> Array:
             return found + (digit << shift), None
 
         zeros = jnp.zeros_like(count(ranks > 0) + k, kind)
-        shifts = np.arange(0, bits, step, dtype=kind)[::-1]
+        shifts = jnp.asarray(np.arange(0, bits, step, dtype=kind)[::-1])
         return lax.scan(settle, zeros, shifts, unroll=step > 1)[0][..., None]
 
     def count(flags: Array) -> Array:
