@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,9 @@ from policysample._core.broadcasting import broadcast_like, promote_and_broadcas
 from policysample._core.checks import check
 from policysample._core.dtypes import round_to, upcast
 from policysample._core.types import Array, ArrayLike, Shape
+
+_Params = TypeVar("_Params")
+_FromOutput = Callable[[Array, int, Any, Any], _Params]
 
 
 class Bounds(NamedTuple):
@@ -122,12 +125,12 @@ def representable_bounds(shape: Shape, dtype: Any, low: Any, high: Any) -> Bound
     return Bounds(rounded("low", low, -1.0), rounded("high", high, 1.0))
 
 
-def jit_with_bounds(from_output: Callable[..., Any]) -> Callable[..., Any]:
+def jit_with_bounds(from_output: _FromOutput[_Params]) -> _FromOutput[_Params]:
     """`jax.jit` for `(flat, size, low, high)`. It rounds host bounds inward, as `jit` would not."""
     jitted = jax.jit(from_output, static_argnums=1)
 
     @functools.wraps(from_output)
-    def call(flat: Array, size: int, low: Any, high: Any) -> Any:
+    def call(flat: Array, size: int, low: Any, high: Any) -> _Params:
         given = (("low", low), ("high", high))
         bounds = (None if x is None else _as_bound(name, x, flat.dtype) for name, x in given)
         return jitted(flat, size, *bounds)

@@ -163,7 +163,7 @@ class Composite:
 
         Args:
             p: the first distributions' parameters, nested as `heads` is.
-            q: the second distributions' parameters. The batch axes broadcast with those of `p`.
+            q: the second distributions' parameters. Each has no batch axes or all of them.
 
         Returns:
             The divergences, `[...]`, in float32 or wider.

@@ -5,20 +5,23 @@ checks, the name in errors, and the `Args` and `Returns` beneath the formula's o
 """
 
 import dataclasses
-import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, ParamSpec, TypeVar
 
 from policysample._core.arguments import as_count, as_float, check_ends_with, common_shape
 from policysample._core.checks import check_no_nan
 from policysample._core.errors import public, type_error
-from policysample._core.types import Array, ArrayLike, PyTree, Shape, ShapeLike
+from policysample._core.types import Array, ArrayLike, Shape, ShapeLike
+from policysample.heads import _signatures as signatures
 from policysample.heads._request import DrawRequest, as_output, as_request
 from policysample.random import Key
 
+_Params = TypeVar("_Params")
 _Given = TypeVar("_Given")
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Size = TypeVar("_Size")
+_Args = ParamSpec("_Args")
+_Result = TypeVar("_Result")
 _Sampled = tuple[Array, Array]
 
 
@@ -29,7 +32,7 @@ def _as_continuous(name: str, action: ArrayLike) -> Array:
 
 
 @dataclasses.dataclass
-class Kit(Generic[_Given]):
+class _BaseKit(Generic[_Params, _Given]):
     """How one head validates its arguments, and how its documentation describes them.
 
     Attributes:
@@ -37,7 +40,6 @@ class Kit(Generic[_Given]):
         params_type: its `Params` class, or None for any parameters.
         validate: `(params, name) -> given`, which formulas get. It has a `shape`, `[..., D]`.
         params_doc: the description of the parameters.
-        params_name: their name in signatures.
         draw_shape: the shape of one draw from each row.
         as_action: `(name, action) -> action`, as an array of the right dtype.
         as_size: `size`, validated.
@@ -45,18 +47,19 @@ class Kit(Generic[_Given]):
         action_doc: the description of actions. `{}` stands for the leading axes.
     """
 
+    params_name: ClassVar[str]
+
     module: str
-    params_type: type | None
-    validate: Callable[[Any, str], _Given]
+    params_type: type[_Params] | None
+    validate: Callable[[_Params, str], _Given]
     params_doc: str
-    params_name: str = "params"
     draw_shape: Callable[[Any], Shape] = lambda given: given.shape
     as_action: Callable[[str, ArrayLike], Array] = _as_continuous
     as_size: Callable[[Any], Any] = lambda size: as_count("size", size, least=1)
     size_doc: str = "the number of action dimensions, `D`"
     action_doc: str = "actions `[{}, D]` in the parameters' dtype"
 
-    def given(self, params: PyTree, name: str | None = None) -> _Given:
+    def given(self, params: _Params, name: str | None = None) -> _Given:
         """The validated parameters."""
         name = name or self.params_name
         # Another head's `Params` may have the same fields.
@@ -73,182 +76,64 @@ class Kit(Generic[_Given]):
         check_ends_with(name, action, self.draw_shape(given))
         return action
 
-    def sample(self, formula: Callable[[DrawRequest, _Given], Array]) -> Callable[..., Array]:
-        def sample(
-            key: Key, params: PyTree, *, shape: ShapeLike = (), offset: int | Array = 0
-        ) -> Array:
-            """Draw actions.
+    def request(
+        self, key: Key, params: _Params, shape: ShapeLike = (), offset: int | Array = 0
+    ) -> tuple[DrawRequest, _Given]:
+        """A sampler's validated arguments."""
+        given = self.given(params)
+        return as_request(key, shape, offset, self.draw_shape(given)), given
 
-            Args:
-                {draw_args}
-
-            Returns:
-                The {draws}.
-            """
-            given = self.given(params)
-            return formula(as_request(key, shape, offset, self.draw_shape(given)), given)
-
-        return self._publish(sample, formula)
-
-    def sample_and_log_prob(
-        self, formula: Callable[[DrawRequest, _Given], _Sampled]
-    ) -> Callable[..., _Sampled]:
-        def sample_and_log_prob(
-            key: Key, params: PyTree, *, shape: ShapeLike = (), offset: int | Array = 0
-        ) -> _Sampled:
-            """Draw the same actions as `sample`, and compute their log-probabilities.
-
-            Args:
-                {draw_args}
-
-            Returns:
-                The {draws},
-                and their log-probabilities, `[*shape, ...]`, in float32 or wider.
-            """
-            given = self.given(params)
-            return formula(as_request(key, shape, offset, self.draw_shape(given)), given)
-
-        return self._publish(sample_and_log_prob, formula)
-
-    def log_prob(self, formula: Callable[[_Given, Array], Array]) -> Callable[..., Array]:
-        def log_prob(params: PyTree, action: ArrayLike) -> Array:
-            """The log-probability of each action, or its log-density if it is continuous.
-
-            Args:
-                {params}
-                action: one for each row, as `sample` gives, with any leading sample axes.
-
-            Returns:
-                The log-probabilities, `[*samples, ...]`, in float32 or wider.
-            """
-            given = self.given(params)
-            return formula(given, self.action("action", action, given))
-
-        return self._publish(log_prob, formula)
-
-    def entropy(self, formula: Callable[[_Given], Array]) -> Callable[..., Array]:
-        def entropy(params: PyTree) -> Array:
-            """The entropy of each distribution, in nats.
-
-            Args:
-                {params}
-
-            Returns:
-                The entropies, `[...]`, in float32 or wider.
-            """
-            return formula(self.given(params))
-
-        return self._publish(entropy, formula)
-
-    def kl(self, formula: Callable[[_Given, _Given], Array]) -> Callable[..., Array]:
-        def kl(p: PyTree, q: PyTree) -> Array:
-            """The KL divergence KL(p || q), in nats.
-
-            Args:
-                p: {params_doc}.
-                q: the same, for the second distributions. The batch axes of the two broadcast.
-
-            Returns:
-                The divergences, `[...]`, in float32 or wider.
-            """
+    def kl(self, formula: Callable[[_Given, _Given], Array]) -> signatures.Divergence[_Params]:
+        def kl(p: _Params, q: _Params) -> Array:
             pair: list[Any] = [self.given(p, "p"), self.given(q, "q")]
             common_shape(p=pair[0].shape, q=pair[1].shape)
             return formula(*pair)
 
-        return self._publish(kl, formula)
+        return self._publish("kl", kl, formula)
 
-    def mode(self, formula: Callable[[_Given], Array]) -> Callable[..., Array]:
-        def mode(params: PyTree) -> Array:
-            """The greedy action of each distribution.
-
-            Args:
-                {params}
-
-            Returns:
-                The {actions}.
-            """
-            return formula(self.given(params))
-
-        return self._publish(mode, formula)
-
-    def output_size(self, formula: Callable[[Any], int]) -> Callable[..., int]:
+    def output_size(self, formula: Callable[[_Size], int]) -> signatures.OutputSize[_Size]:
         def output_size(size: Any) -> int:
-            """The number of network outputs that `from_output` takes.
-
-            Args:
-                size: {size_doc}.
-
-            Returns:
-                The length of the last axis that `from_output` takes.
-            """
             return formula(self.as_size(size))
 
-        self._width = formula
-        return self._publish(output_size, formula)
+        self._width: Callable[[Any], int] = formula
+        return self._publish("output_size", output_size, formula)
 
-    def from_output(self, formula: Callable[[Array, Any], PyTree]) -> Callable[..., PyTree]:
+    def from_output(
+        self, formula: Callable[[Array, _Size], _Result]
+    ) -> signatures.FromOutput[_Size, _Result]:
         """It follows `output_size`, as `from_output_and_bounds` does."""
 
-        def from_output(flat: ArrayLike, size: Any) -> PyTree:
-            """Turn any finite network output into valid parameters.
-
-            Args:
-                {output_args}
-
-            Returns:
-                The parameters, with batch axes `[...]`, in the dtype of `flat`.
-
-            Raises:
-                ValueError: if the last axis of `flat` is not `output_size(size)` long.
-            """
+        def from_output(flat: ArrayLike, size: Any) -> _Result:
             size = self.as_size(size)
             return formula(as_output(flat, self._width(size)), size)
 
-        return self._publish(from_output, formula)
+        return self._publish("from_output", from_output, formula)
 
     def from_output_and_bounds(
-        self, formula: Callable[[Array, Any, Any, Any], PyTree]
-    ) -> Callable[..., PyTree]:
+        self, formula: Callable[[Array, int, Any, Any], _Params]
+    ) -> signatures.FromOutputAndBounds[int, _Params]:
         def from_output(
             flat: ArrayLike,
-            size: Any,
+            size: int,
             *,
             low: ArrayLike | None = None,
             high: ArrayLike | None = None,
-        ) -> PyTree:
-            """Turn any finite network output into valid parameters.
-
-            Args:
-                {output_args}
-                low: the lower bounds, which broadcast to `[..., size]`, or None for the default.
-                high: the upper bounds, in the same form.
-
-            Returns:
-                The parameters, with batch axes `[...]`, in the dtype of `flat`. Bounds that you
-                give are broadcast to `[..., size]`.
-
-            Raises:
-                ValueError: if the last axis of `flat` is not `output_size(size)` long.
-            """
+        ) -> _Params:
             size = self.as_size(size)
             return formula(as_output(flat, self._width(size)), size, low, high)
 
-        return self._publish(from_output, formula)
+        return self._publish("from_output", from_output, formula, _BOUNDS_ARGS)
 
-    def _publish(self, f: _Function, formula: Callable[..., Any]) -> _Function:
+    def _publish(
+        self, name: str, f: Callable[_Args, _Result], formula: Callable[..., Any], more: str = ""
+    ) -> Callable[_Args, _Result]:
         """`f`, as if it had been written in the head's module."""
-        f.__module__, f.__qualname__ = self.module, f.__name__
+        f.__module__, f.__name__, f.__qualname__ = self.module, name, name
         kinds = dict.fromkeys(["params", "p", "q"], self.params_type or ArrayLike)
         f.__annotations__ = {x: kinds.get(x, kind) for x, kind in f.__annotations__.items()}
-        f.__doc__ = self._docstring(
-            inspect.getdoc(f) or "", inspect.cleandoc(formula.__doc__ or "")
-        )
-        if self.params_name != "params" and "params" in f.__annotations__:
-            return public(_with_params_named(self.params_name, f))  # type: ignore[return-value]
-        return public(f)  # type: ignore[return-value]
-
-    def _docstring(self, shared: str, own: str) -> str:
-        summary, _, sections = shared.partition("\n\n")
+        f.__annotations__["return"] = inspect.get_annotations(formula).get("return", Any)
+        summary, _, sections = _DOCS[name].partition("\n\n")
+        own = inspect.cleandoc(formula.__doc__ or "")
         description, heading, examples = own.partition("\n\nExamples:")
         params = f"{self.params_name}: {self.params_doc}."
         sections = sections.format(
@@ -258,24 +143,104 @@ class Kit(Generic[_Given]):
             actions=self.action_doc.format("..."),
             draws=self.action_doc.format("*shape, ..."),
             draw_args=_DRAW_ARGS.format(params),
-            output_args=_OUTPUT_ARGS.format(self.size_doc),
+            more=more,
         )
-        return f"{description or summary}\n\n{sections}{heading}{examples}\n"
+        f.__doc__ = f"{description or summary}\n\n{sections}{heading}{examples}\n"
+        return public(f)
 
 
-def _with_params_named(name: str, f: Callable[..., Any]) -> Callable[..., Any]:
-    """`f`, whose argument `params` goes by another name, such as `logits`."""
+class Kit(_BaseKit[_Params, _Given]):
+    """For a head whose functions take `params`."""
 
-    @functools.wraps(f)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if name in kwargs:
-            return f(*args, params=kwargs.pop(name), **kwargs)
-        return f(*args, **kwargs)
+    params_name = "params"
 
-    own = inspect.signature(f)
-    renamed = [x.replace(name=name) if x.name == "params" else x for x in own.parameters.values()]
-    vars(call)["__signature__"] = own.replace(parameters=renamed)
-    return call
+    def sample(
+        self, formula: Callable[[DrawRequest, _Given], Array]
+    ) -> signatures.Draw[_Params, Array]:
+        return self._draw("sample", formula)
+
+    def sample_and_log_prob(
+        self, formula: Callable[[DrawRequest, _Given], _Sampled]
+    ) -> signatures.Draw[_Params, _Sampled]:
+        return self._draw("sample_and_log_prob", formula)
+
+    def log_prob(self, formula: Callable[[_Given, Array], Array]) -> signatures.LogProb[_Params]:
+        def log_prob(params: _Params, action: ArrayLike) -> Array:
+            given = self.given(params)
+            return formula(given, self.action("action", action, given))
+
+        return self._publish("log_prob", log_prob, formula)
+
+    def entropy(self, formula: Callable[[_Given], Array]) -> signatures.Statistic[_Params]:
+        return self._statistic("entropy", formula)
+
+    def mode(self, formula: Callable[[_Given], Array]) -> signatures.Statistic[_Params]:
+        return self._statistic("mode", formula)
+
+    def _draw(
+        self, name: str, formula: Callable[[DrawRequest, _Given], _Result]
+    ) -> signatures.Draw[_Params, _Result]:
+        def draw(
+            key: Key, params: _Params, *, shape: ShapeLike = (), offset: int | Array = 0
+        ) -> _Result:
+            return formula(*self.request(key, params, shape, offset))
+
+        return self._publish(name, draw, formula)
+
+    def _statistic(
+        self, name: str, formula: Callable[[_Given], Array]
+    ) -> signatures.Statistic[_Params]:
+        def statistic(params: _Params) -> Array:
+            return formula(self.given(params))
+
+        return self._publish(name, statistic, formula)
+
+
+class LogitsKit(_BaseKit[ArrayLike, Array]):
+    """For a head whose functions take `logits`."""
+
+    params_name = "logits"
+
+    def sample(
+        self, formula: Callable[[DrawRequest, Array], Array]
+    ) -> signatures.DrawFromLogits[Array]:
+        return self._draw("sample", formula)
+
+    def sample_and_log_prob(
+        self, formula: Callable[[DrawRequest, Array], _Sampled]
+    ) -> signatures.DrawFromLogits[_Sampled]:
+        return self._draw("sample_and_log_prob", formula)
+
+    def log_prob(self, formula: Callable[[Array, Array], Array]) -> signatures.LogProbOfLogits:
+        def log_prob(logits: ArrayLike, action: ArrayLike) -> Array:
+            given = self.given(logits)
+            return formula(given, self.action("action", action, given))
+
+        return self._publish("log_prob", log_prob, formula)
+
+    def entropy(self, formula: Callable[[Array], Array]) -> signatures.StatisticOfLogits:
+        return self._statistic("entropy", formula)
+
+    def mode(self, formula: Callable[[Array], Array]) -> signatures.StatisticOfLogits:
+        return self._statistic("mode", formula)
+
+    def _draw(
+        self, name: str, formula: Callable[[DrawRequest, Array], _Result]
+    ) -> signatures.DrawFromLogits[_Result]:
+        def draw(
+            key: Key, logits: ArrayLike, *, shape: ShapeLike = (), offset: int | Array = 0
+        ) -> _Result:
+            return formula(*self.request(key, logits, shape, offset))
+
+        return self._publish(name, draw, formula)
+
+    def _statistic(
+        self, name: str, formula: Callable[[Array], Array]
+    ) -> signatures.StatisticOfLogits:
+        def statistic(logits: ArrayLike) -> Array:
+            return formula(self.given(logits))
+
+        return self._publish(name, statistic, formula)
 
 
 _DRAW_ARGS = """key: a JAX key or a `ps.random.Stream`.
@@ -283,5 +248,74 @@ _DRAW_ARGS = """key: a JAX key or a `ps.random.Stream`.
     shape: the sample axes, which go before the batch axes. `()` is one draw for each row.
     offset: the global index of the first row, if this batch is a shard of a larger one."""
 
-_OUTPUT_ARGS = """flat: the network's output, `[..., output_size(size)]`.
-    size: {}."""
+_BOUNDS_ARGS = """
+    low: the lower bounds, as a scalar, `[size]` or `[..., size]`, or None for the default. The
+        parameters hold them as `[..., size]`.
+    high: the upper bounds, in the same form."""
+
+_DOCS = {
+    "sample": """Draw actions.
+
+Args:
+    {draw_args}
+
+Returns:
+    The {draws}.""",
+    "sample_and_log_prob": """Draw the same actions as `sample`, with their log-probabilities.
+
+Args:
+    {draw_args}
+
+Returns:
+    The {draws},
+    and their log-probabilities, `[*shape, ...]`, in float32 or wider.""",
+    "log_prob": """The log-probability of each action, or its log-density if it is continuous.
+
+Args:
+    {params}
+    action: one for each row, as `sample` gives, with any leading sample axes.
+
+Returns:
+    The log-probabilities, `[*samples, ...]`, in float32 or wider.""",
+    "entropy": """The entropy of each distribution, in nats.
+
+Args:
+    {params}
+
+Returns:
+    The entropies, `[...]`, in float32 or wider.""",
+    "kl": """The KL divergence KL(p || q), in nats.
+
+Args:
+    p: {params_doc}.
+    q: the same, for the second distributions. Each of the two has no batch axes or all of them,
+        and an axis of size 1 is shared.
+
+Returns:
+    The divergences, `[...]`, in float32 or wider.""",
+    "mode": """The greedy action of each distribution.
+
+Args:
+    {params}
+
+Returns:
+    The {actions}.""",
+    "output_size": """The number of network outputs that `from_output` takes.
+
+Args:
+    size: {size_doc}.
+
+Returns:
+    The length of the last axis that `from_output` takes.""",
+    "from_output": """Turn any finite network output into valid parameters.
+
+Args:
+    flat: the network's output, `[..., output_size(size)]`.
+    size: {size_doc}.{more}
+
+Returns:
+    The parameters, with batch axes `[...]`, in the dtype of `flat`.
+
+Raises:
+    ValueError: if the last axis of `flat` is not `output_size(size)` long.""",
+}

@@ -79,7 +79,7 @@ class Head(Protocol):
 
         Args:
             p: the first distributions' parameters.
-            q: the second distributions' parameters. The batch axes broadcast with those of `p`.
+            q: the second distributions' parameters. Each has no batch axes or all of them.
 
         Returns:
             The divergences, `[...]`, in float32 or wider. They are never negative.

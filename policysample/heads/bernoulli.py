@@ -22,7 +22,7 @@ from policysample._core.types import Array, ArrayLike
 from policysample._kernels.bernoulli_quantile import bernoulli_quantile
 from policysample._kernels.elementwise import elementwise
 from policysample._kernels.exp import exp_and_clamped, log_sigmoids
-from policysample.heads._kit import Kit
+from policysample.heads._kit import LogitsKit
 from policysample.heads._request import DrawRequest
 from policysample.heads._traits import Traits
 from policysample.logits import mask
@@ -46,12 +46,11 @@ def _as_action(name: str, action: ArrayLike) -> Array:
     return values if values.dtype == jnp.bool_ else upcast_half(as_real(name, values))
 
 
-_kit = Kit(
+_kit = LogitsKit(
     __name__,
     None,
     lambda logits, name: as_logits(name, logits),
     "the log-odds that each action is 1, `[..., D]`",
-    params_name="logits",
     as_action=_as_action,
     size_doc="the number of binary actions, `D`",
     action_doc="int32 actions, `[{}, D]`",

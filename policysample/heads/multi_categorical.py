@@ -145,13 +145,13 @@ def mode(given: _Choices) -> Array:
 
 
 @_kit.output_size
-def output_size(size: Shape) -> int:
+def output_size(size: Sequence[int]) -> int:
     """`sum(size)`: one logit for each class of each choice."""
     return sum(size)
 
 
 @_kit.from_output
-def from_output(flat: Array, size: Shape) -> Params:
+def from_output(flat: Array, size: Sequence[int]) -> Params:
     """Split a network's output into logits `[..., size[d]]` for each choice `d`."""
     return Params(tuple(jnp.split(flat, list(itertools.accumulate(size[:-1])), -1)))
 

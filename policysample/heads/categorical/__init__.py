@@ -15,7 +15,7 @@ from policysample._core.arguments import (
 )
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike
-from policysample.heads._kit import Kit
+from policysample.heads._kit import LogitsKit
 from policysample.heads._request import DrawRequest
 from policysample.heads._traits import Traits
 from policysample.heads.categorical import _distribution
@@ -40,12 +40,11 @@ __all__ = [
 ]
 
 
-_kit = Kit(
+_kit = LogitsKit(
     __name__,
     None,
     lambda logits, name: as_logits(name, logits),
     "unnormalized log-probabilities, `[..., K]`",
-    params_name="logits",
     draw_shape=lambda logits: logits.shape[:-1],
     as_action=as_index,
     size_doc="the number of classes, `K`",
@@ -124,7 +123,7 @@ def cross_entropy(p: ArrayLike, q: ArrayLike) -> Array:
 
     Args:
         p: the first distributions' logits, `[..., K]`.
-        q: the second distributions' logits, `[..., K]`. The batch axes broadcast with those of `p`.
+        q: the second distributions' logits, `[..., K]`. Each has no batch axes or all of them.
 
     Returns:
         The cross-entropies in nats, `[...]`, in float32 or wider.

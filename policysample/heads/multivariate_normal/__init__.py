@@ -1,6 +1,5 @@
 """A Gaussian over `D` real numbers, with the full covariance `scale_tril @ scale_tril.mT`."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -163,8 +162,6 @@ def output_size(size: int) -> int:
 
 
 @_kit.from_output
-@functools.partial(quick_when_eager, axes=1)
-@jax.jit(static_argnums=1)
 def from_output(flat: Array, size: int) -> Params:
     """Turn a network's output into a mean and a Cholesky factor.
 
@@ -174,6 +171,11 @@ def from_output(flat: Array, size: int) -> Params:
     dimensions can have a correlation of up to 0.99. In float16, a standard deviation stays above
     6e-4.
     """
+    return quick_when_eager(_from_output, axes=1)(flat, size)
+
+
+@jax.jit(static_argnums=1)
+def _from_output(flat: Array, size: int) -> Params:
     mean, log_std = _gaussian.from_output(upcast(flat[..., : 2 * size]))
     # A correlation factor's diagonal is at least 0.1, and float16 must still hold the product.
     std = jnp.maximum(jnp.exp(log_std), 10 * float(jnp.finfo(flat.dtype).smallest_normal))
