@@ -1,4 +1,4 @@
-"""Decide which operation to name for a non-finite loss or gradient, and say it in words."""
+"""Decide which operation to name for a non-finite loss or gradient, and what to advise."""
 
 import dataclasses
 import itertools
@@ -6,11 +6,75 @@ from typing import Literal
 
 import numpy as np
 
-from policysample.tape import _blame, _obstacles, _remedies, _spread
-from policysample.tape._blame import Hop
-from policysample.tape._entries import Entry, first_nonfinite_index, number_at
+from policysample.tape import _blocked, _origins
 from policysample.tape._graph import Graph, Node, Value
-from policysample.tape._places import printable
+from policysample.tape._locations import printable
+from policysample.tape._origins import Entry, Occurrence, first_nonfinite_index, number_at
+
+MASKED_PRODUCT = (
+    "this is 0 * inf, as in p * log(p) under a mask; use ps.categorical.entropy or .kl, or replace "
+    "the infinite entries with jnp.where before multiplying"
+)
+MASK_IN_LOSS = "a probability of zero reaches the loss; is the action legal, and within any bounds?"
+MASK_MISUSED = "an infinite mask went into arithmetic; does every row have a legal entry?"
+BAD_ARGUMENT = "it was not finite when it came in, so look at what made it"
+
+_ROOT = (
+    "a root's slope is infinite at 0, and it has no value below; add a small number inside it, "
+    "and for a norm write jnp.sqrt((x**2).sum(-1) + 1e-12)"
+)
+_LOG = (
+    "log needs a positive number; take log-probabilities from ps.log_softmax or a head's log_prob, "
+    "and not as the log of a probability"
+)
+_MATRIX = (
+    "the matrix is not positive definite; add a small multiple of the identity, or learn a factor "
+    "as ps.multivariate_normal.from_output does; ps.linalg.try_cholesky names the pivot"
+)
+_GROWTH = (
+    "it overflowed; a value or a gradient that grows at every step needs a bound, smaller "
+    "recurrent weights or a shorter loop"
+)
+_ANGLE = "its slope is infinite at -1 and 1, and it has no value beyond; clip to just inside them"
+_BY_NAME = {
+    **dict.fromkeys(("log", "log1p"), _LOG),
+    **dict.fromkeys(("sqrt", "rsqrt", "pow"), _ROOT),
+    **dict.fromkeys(("cholesky", "logdet", "det", "from_covariance"), _MATRIX),
+    **dict.fromkeys(("acos", "asin"), _ANGLE),
+    **dict.fromkeys(
+        ("exp", "expm1", "exp2"),
+        "it overflowed; clip the exponent first, as ps.losses.ppo_policy does for a ratio",
+    ),
+    "atanh": (
+        "tanh saturated at -1 or 1; keep the value from before it, with "
+        "ps.tanh_normal.sample_and_log_prob or log_prob_raw"
+    ),
+    "div": "the divisor is 0 or tiny; add a small number to it, or subtract logs instead",
+    "eigh": "JAX's gradient is not finite at repeated eigenvalues; use ps.linalg.funm or eigh",
+    "convert_element_type": "the value is too large for this dtype; stay in float32",
+}
+
+
+def for_node(node: Node, is_infinite: bool = False) -> str | None:
+    """The remedy for a fault that this node made from finite numbers."""
+    known = _BY_NAME.get(node.op) or _BY_NAME.get(str(node.call))
+    if known is None and node.call and node._location.is_ours:
+        return (
+            f"an argument of {node.call} is invalid, which ps.checked would name, or is too large"
+        )
+    if known is None and node._rule.is_control_flow:
+        return f"only the compiled {node.op} gives it, and not its operations run one at a time"
+    if known is None and node.steps and node.op in ("mul", "add", "dot_general") and is_infinite:
+        return _GROWTH
+    return known
+
+
+def for_dropped_branch(where: Node) -> str:
+    """The remedy for a value that the loss leaves out, but whose slope is not finite."""
+    return (
+        f"{where!r} leaves this value out, but its gradient is 0 * NaN; make the input safe first, "
+        "as in jnp.where(ok, f(jnp.where(ok, x, 1)), other)"
+    )
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -97,13 +161,13 @@ class Fault:
 def find_fault(graph: Graph, loss: Value) -> Fault | None:
     """The fault behind the loss if it has one, or else behind the first non-finite gradient."""
     if first_nonfinite_index(loss.data) is not None:
-        return _explain(*_blame.forward(Entry(loss, ())))
+        return _explain(*_origins.forward(Entry(loss, ())))
     for leaf in graph.parameters():
         if (index := first_nonfinite_index(leaf.sensitivity)) is not None:
-            hops, cause = _blame.backward(Entry(leaf, index))
-            earlier, given = _blame.forward(cause) if cause else ([], None)
-            fault = _explain(hops + earlier, given)
-            dropped = None if given else _dropped_branch(graph, loss, hops[-1])
+            chain, cause = _origins.backward(Entry(leaf, index))
+            earlier, given = _origins.forward(cause) if cause else ([], None)
+            fault = _explain(chain + earlier, given)
+            dropped = None if given else _dropped_branch(graph, loss, chain[-1])
             remedy = dropped or fault.remedy
             return dataclasses.replace(
                 fault, direction="backward", parameter=leaf.argument, remedy=remedy
@@ -111,47 +175,49 @@ def find_fault(graph: Graph, loss: Value) -> Fault | None:
     return None
 
 
-def _explain(hops: list[Hop], given: Entry | None) -> Fault:
-    """`hops` lead from the damage back to its origin, which is `given` if no node made it."""
-    origin = number_at(given.value.data, given.index) if given else hops[-1].number
+def _explain(chain: list[Occurrence], given: Entry | None) -> Fault:
+    """`chain` leads from the damage back to its origin, which is `given` if no node made it."""
+    origin = number_at(given.value.data, given.index) if given else chain[-1].number
     argument = given.value.argument if given else None
-    hops = hops[::-1]
-    first_nan = next((i for i, hop in enumerate(hops) if np.isnan(hop.number)), None)
+    chain = chain[::-1]
+    first_nan = next((i for i, link in enumerate(chain) if np.isnan(link.number)), None)
     # An infinity that the user wrote is a mask, as is the log of one. Only its misuse is a fault.
     if np.isinf(origin) and first_nan is not None:
-        is_product = hops[first_nan].node.op in ("mul", "dot_general")
+        is_product = chain[first_nan].node.op in ("mul", "dot_general")
         is_mask = given and (origin < 0 or not argument)
-        if is_mask or (is_product and origin < 0 and hops[0].node.op == "log"):
-            remedy = _remedies.MASKED_PRODUCT if is_product else _remedies.MASK_MISUSED
-            return _fault(hops[first_nan:], remedy)
+        if is_mask or (is_product and origin < 0 and chain[0].node.op == "log"):
+            remedy = MASKED_PRODUCT if is_product else MASK_MISUSED
+            return _fault(chain[first_nan:], remedy)
     if given is None:
-        return _fault(hops, _remedies.for_node(hops[0].node, bool(np.isinf(origin))))
-    remedy = _remedies.MASK_IN_LOSS if origin == -np.inf else _remedies.BAD_ARGUMENT
-    if not hops:
+        return _fault(chain, for_node(chain[0].node, bool(np.isinf(origin))))
+    remedy = MASK_IN_LOSS if origin == -np.inf else BAD_ARGUMENT
+    if not chain:
         return Fault(None, "forward", origin, given.index, _first(given.index), argument)
     if argument:
-        fault, row = _fault(hops, remedy), _first(given.index)
+        fault, row = _fault(chain, remedy), _first(given.index)
         return dataclasses.replace(
             fault, number=origin, index=given.index, row=row, argument=argument
         )
     # A library function writes NaN into an invalid row on purpose.
-    is_invalid_row = np.isnan(origin) and hops[0].node._place.is_ours
-    return _fault(hops, _remedies.for_node(hops[0].node) if is_invalid_row else remedy)
+    is_invalid_row = np.isnan(origin) and chain[0].node._location.is_ours
+    return _fault(chain, for_node(chain[0].node) if is_invalid_row else remedy)
 
 
-def _fault(hops: list[Hop], remedy: str | None) -> Fault:
-    first = hops[0]
+def _fault(chain: list[Occurrence], remedy: str | None) -> Fault:
+    first = chain[0]
     # A library function may reshape the batch inside, so the index is taken where the entry leaves.
-    inside = itertools.takewhile(lambda s: s.node.call and s.node._place == first.node._place, hops)
-    leaving = [hop for hop in inside if hop.index] or [first]
+    inside = itertools.takewhile(
+        lambda s: s.node.call and s.node._location == first.node._location, chain
+    )
+    leaving = [link for link in inside if link.index] or [first]
     node = (
         leaving[-1].node
         if first.node.op in ("convert_element_type", "broadcast_in_dim")
         else first.node
     )
-    path = tuple(hop.node for hop in hops)
+    path = tuple(link.node for link in chain)
     index = leaving[-1].index
-    row = _mapped_row(first) if first.node._place.is_mapped else None
+    row = _mapped_row(first) if first.node._location.is_mapped else None
     row = _first(index) if row is None else row
     return Fault(node, "forward", first.number, index, row, remedy=remedy, path=path)
 
@@ -160,22 +226,22 @@ def _first(index: tuple[int, ...]) -> int | None:
     return index[0] if index else None
 
 
-def _mapped_row(first: Hop) -> int | None:
+def _mapped_row(first: Occurrence) -> int | None:
     """Inside `vmap` the batch may be on any axis, so follow the entry until it comes out."""
     value = first.node._outputs[0]
     entries = np.zeros(value.data.shape, bool)
     if len(first.index) != entries.ndim or not np.less(first.index, entries.shape).all():
         return None
     entries[first.index] = True
-    while inner := [n for n in value.users if n._place.is_mapped or n.op == "transpose"]:
-        reached = (_spread.spread_through(node, {value: entries}) for node in reversed(inner))
+    while inner := [n for n in value.users if n._location.is_mapped or n.op == "transpose"]:
+        reached = (_blocked.propagate(node, {value: entries}) for node in reversed(inner))
         if not (spread := next(filter(None, reached), None)):
             break
         value, entries = next(iter(spread.items()))
     return int(np.argwhere(entries)[0, 0]) if entries.ndim else None
 
 
-def _dropped_branch(graph: Graph, loss: Value, first: Hop) -> str | None:
+def _dropped_branch(graph: Graph, loss: Value, first: Occurrence) -> str | None:
     """A remedy, if a `where` leaves out the result of the elementwise operation at fault."""
     output, *others = first.node._outputs
     shapes = {np.shape(x.data) for x in first.node._inputs}
@@ -183,7 +249,7 @@ def _dropped_branch(graph: Graph, loss: Value, first: Hop) -> str | None:
         return None
     entries = np.zeros(output.data.shape, bool)
     entries[first.index] = True
-    if _spread.has_gradient(output, entries):
+    if _blocked.has_gradient(output, entries):
         return None
-    cause, node = _obstacles.Search(graph, loss).obstacle(output, entries, first.inside)
-    return _remedies.for_dropped_branch(node) if node and cause == "where" else None
+    cause, node = _blocked.BlockSearch(graph, loss).cause_of(output, entries, first.inside)
+    return for_dropped_branch(node) if node and cause == "where" else None

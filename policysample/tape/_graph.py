@@ -1,4 +1,4 @@
-"""A function's jaxpr as a flat graph of values."""
+"""A function's jaxpr as a flat graph of values, and the reverse sweep over it."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +12,7 @@ from policysample._core.errors import type_error, value_error
 from policysample._core.types import Array, PyTree
 from policysample.tape import _equations
 from policysample.tape._equations import Rule, is_float
-from policysample.tape._places import Frame, Place, place_of, printable
+from policysample.tape._locations import Frame, Location, location_of, printable
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -48,7 +48,7 @@ class Node:
 
     index: int
     op: str
-    _place: Place
+    _location: Location
     _rule: Rule
     _inputs: list[Value]
     _outputs: list[Value]
@@ -73,7 +73,7 @@ class Node:
     @property
     def call(self) -> str | None:
         """The library function that the user's line called, if the operation is part of one."""
-        return self._place.call
+        return self._location.call
 
     @property
     def file(self) -> str:
@@ -107,12 +107,12 @@ class Node:
             (loop, step)
             for loop, step in self._around
             if step is not None
-            and not (loop._place.is_ours and loop._place.frames == self._place.frames)
+            and not (loop._location.is_ours and loop._location.frames == self._location.frames)
         ]
 
     @property
     def _frame(self) -> Frame:
-        return self._place.frames[-1] if self._place.frames else Frame("", "<unknown>", 0)
+        return self._location.frames[-1] if self._location.frames else Frame("", "<unknown>", 0)
 
     @property
     def _label(self) -> str:
@@ -163,7 +163,7 @@ def build(
 
     arrays = {i: value.data for i, value in values.items()}
     jaxpr, shapes = jax.make_jaxpr(of_arrays, return_shape=True)(arrays)
-    nodes, outputs = run(jaxpr, list(values.values()), Place())
+    nodes, outputs = run(jaxpr, list(values.values()), Location())
     if any(isinstance(x.data, jax.core.Tracer) for x in (*outputs, *values.values())):
         raise type_error("it needs values, so it must go outside jit, vmap and grad")
     arguments = jax.tree.unflatten(structure, map(values.get, range(len(leaves))))
@@ -174,11 +174,11 @@ class _Call:
     """A jaxpr that is being run: its remaining equations, and the values of its variables."""
 
     def __init__(
-        self, jaxpr: Any, inputs: list[Value], place: Place, targets: Sequence[Any]
+        self, jaxpr: Any, inputs: list[Value], location: Location, targets: Sequence[Any]
     ) -> None:
         self.jaxpr, constants = _equations.opened(jaxpr)
         self.equations: Iterator[Any] = iter(self.jaxpr.eqns)
-        self.place, self.targets = place, targets
+        self.location, self.targets = location, targets
         variables = (*self.jaxpr.constvars, *self.jaxpr.invars)
         values = (
             *(Value(x if isinstance(x, jax.Array) else np.asarray(x)) for x in constants),
@@ -193,10 +193,10 @@ class _Call:
         ]
 
 
-def run(jaxpr: Any, inputs: list[Value], place: Place) -> tuple[list[Node], list[Value]]:
-    """The nodes and the outputs of a jaxpr that is called at `place`."""
+def run(jaxpr: Any, inputs: list[Value], location: Location) -> tuple[list[Node], list[Value]]:
+    """The nodes and the outputs of a jaxpr that is called at `location`."""
     nodes: list[Node] = []
-    calls = [_Call(jaxpr, inputs, place, ())]
+    calls = [_Call(jaxpr, inputs, location, ())]
     while True:
         call = calls[-1]
         if (equation := next(call.equations, None)) is None:
@@ -205,12 +205,12 @@ def run(jaxpr: Any, inputs: list[Value], place: Place) -> tuple[list[Node], list
                 return nodes, outputs
             calls[-1].values.update(zip(call.targets, outputs, strict=True))
             continue
-        inputs, place = call.read(equation.invars), place_of(equation, call.place)
+        inputs, location = call.read(equation.invars), location_of(equation, call.location)
         if (body := _equations.body_of(equation)) is not None:
-            calls.append(_Call(body, inputs, place, equation.outvars))
+            calls.append(_Call(body, inputs, location, equation.outvars))
             continue
         rule = _equations.rule_for(equation)
-        node = Node(len(nodes), _equations.name_of(equation), place, rule, inputs, [])
+        node = Node(len(nodes), _equations.name_of(equation), location, rule, inputs, [])
         active = rule.active_outputs(tuple(x.active for x in inputs))
         for data, is_active in zip(rule.run([x.data for x in inputs]), active, strict=True):
             node._outputs.append(Value(data, is_active, node))
@@ -233,3 +233,29 @@ def require_scalar(name: str, result: Any) -> Value:
             f"{result.data.dtype}{list(result.data.shape)}; take its mean or its sum"
         )
     return result
+
+
+def sweep(
+    nodes: list[Node],
+    seeds: Sequence[tuple[Value, Any]],
+    cotangents: Callable[[Node, list[Any], list[Any]], list[Array | None]],
+) -> dict[Value, Array]:
+    """The sensitivity of each value that has one. A node comes after all its users, and once.
+
+    `seeds` pairs results with their sensitivities, and `cotangents` differentiates one node.
+    """
+    found: dict[Value, Array] = {}
+
+    def send(x: Value, cotangent: Any, add: Callable[..., Array]) -> None:
+        if x.active and cotangent is not None:
+            found[x] = add(found[x], cotangent) if x in found else cotangent
+
+    for y, seed in seeds:
+        send(y, seed, y.maker._rule.add if y.maker else jnp.add)
+    for node in reversed(nodes):
+        sensitivities = [found.get(output) for output in node._outputs]
+        if any(part is not None for part in sensitivities):
+            parts = cotangents(node, [x.data for x in node._inputs], sensitivities)
+            for x, cotangent in zip(node._inputs, parts, strict=True):
+                send(x, cotangent, node._rule.add)
+    return found

@@ -7,21 +7,124 @@ sensitivity, from which that step can be rebuilt.
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from policysample._core.types import Array
-from policysample.tape import _bodies, _equations, _graph
-from policysample.tape._graph import Node, Value
-from policysample.tape._places import Place
-from policysample.tape._states import States
-from policysample.tape._sweep import sweep
+from policysample.tape import _equations, _graph
+from policysample.tape._equations import Rule, is_float, opened
+from policysample.tape._graph import Node, Value, sweep
+from policysample.tape._locations import Location
 
+_BYTES_PER_LEVEL = 2**26
+_FEWEST_PER_LEVEL = 8
 # Up to this many steps, running each one's operations singly is quicker than compiling the body.
 _SHORT = 12
+
+
+class Body(NamedTuple):
+    """One step of a loop, or the chosen branch. Its first results are the next step's carry.
+
+    Attributes:
+        jaxpr: takes the last of the operation's inputs, as many as it has arguments.
+        deciding: the inputs that decide what runs.
+        carried: the inputs that start the carry.
+        scanned: the inputs of which each step gets one row.
+    """
+
+    jaxpr: Any
+    deciding: range
+    carried: range = range(0)
+    scanned: range = range(0)
+
+
+def body_for(rule: Rule, inputs: Sequence[Any]) -> Body:
+    """The body that a `scan`, `while` or `cond` runs on these inputs."""
+    equation, params = rule.equation, rule.equation.params
+    if equation.primitive.name == "cond":
+        return Body(params["branches"][int(inputs[0])], range(1))
+    if equation.primitive.name == "while":
+        carried = range(len(inputs) - len(equation.outvars), len(inputs))
+        return Body(_while_step(rule), range(params["cond_nconsts"]), carried)
+    # Versions of JAX keep these counts in different forms, but the ranks tell them in all.
+    inner = opened(params["jaxpr"])[0]
+    end = _same_ranks(equation.invars, inner.invars)
+    start = end - _same_ranks(equation.outvars, inner.outvars)
+    return Body(params["jaxpr"], range(0), range(start, end), range(end, len(inputs)))
+
+
+def _same_ranks(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+    return sum(x.aval.ndim == y.aval.ndim for x, y in zip(outer, inner, strict=True))
+
+
+def _evaluate(jaxpr: Any, inputs: Sequence[Any]) -> list[Array]:
+    return jax.core.eval_jaxpr(*opened(jaxpr), *inputs)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def goes_on(rule: Rule, inputs: Sequence[Any]) -> Array:
+    """A `while`'s condition. Under `vmap` it has an entry for each row."""
+    params, carried = rule.equation.params, len(rule.equation.outvars)
+    own = [*inputs[: params["cond_nconsts"]], *inputs[len(inputs) - carried :]]
+    return _evaluate(params["cond_jaxpr"], own)[0]
+
+
+@functools.lru_cache(maxsize=64)
+def _while_step(rule: Rule) -> Any:
+    """The body, in which any rows that have finished under `vmap` keep their carry."""
+    params = rule.equation.params
+    if not opened(params["cond_jaxpr"])[0].outvars[0].aval.ndim:
+        return params["body_jaxpr"]
+
+    def step(*inputs: Array) -> list[Array]:
+        running, first = goes_on(rule, inputs), len(inputs) - len(rule.equation.outvars)
+
+        def select(new: Array, old: Array) -> Array:
+            rows = lax.broadcast_in_dim(running, old.shape, range(running.ndim))
+            return lax.select(rows, new, old)
+
+        # What a finished row goes on to compute must not reach its gradient as 0 * NaN.
+        carry = [select(x, lax.stop_gradient(x)) if is_float(x) else x for x in inputs[first:]]
+        results = _evaluate(params["body_jaxpr"], [*inputs[params["cond_nconsts"] : first], *carry])
+        return list(map(select, results, inputs[first:]))
+
+    return rule.in_its_precision(jax.make_jaxpr(step))(*rule.input_types())
+
+
+class Checkpoints:
+    """`first`, then `advance(0, first)`, and so on. A state is a list of arrays and Nones.
+
+    A carry may be a buffer with a row for each step, and then all its states take quadratic memory.
+    Near the last state asked for, all are kept. Each level further out keeps as many again, that
+    many times further apart. A pass in reverse computes each state once for each level.
+    """
+
+    def __init__(self, first: list[Any], advance: Callable[[int, list[Any]], list[Any]]) -> None:
+        size = sum(x.size * x.dtype.itemsize for x in first if x is not None)
+        self._base = max(_BYTES_PER_LEVEL // max(size, 1), _FEWEST_PER_LEVEL)
+        self._advance, self._kept, self._block = advance, {0: first}, 0
+
+    def __getitem__(self, index: int) -> list[Any]:
+        start = next(i for i in range(index, -1, -1) if i in self._kept)
+        state = self._kept[start]
+        if index // self._base != self._block:
+            self._block = index // self._base
+            self._kept = {i: x for i, x in self._kept.items() if self._is_near(i, index)}
+        for i in range(start + 1, index + 1):
+            state = self._advance(i - 1, state)
+            if self._is_near(i, index):
+                self._kept[i] = state
+        return state
+
+    def _is_near(self, kept: int, index: int) -> bool:
+        span = self._base
+        while kept and kept % span == 0:
+            span *= self._base
+        return not kept or kept // span == index // span
 
 
 @dataclasses.dataclass(eq=False)
@@ -59,7 +162,7 @@ class Loop:
     ) -> None:
         self.node, self.inside = node, inside
         self._inputs = list(inputs or [x.data for x in node._inputs])
-        self.body = _bodies.body_for(node._rule, self._inputs)
+        self.body = body_for(node._rule, self._inputs)
         active = [x.active for x in node._inputs]
         for i, y in zip(self.body.carried, node._outputs, strict=False):
             active[i] |= y.active
@@ -69,7 +172,7 @@ class Loop:
             self._inputs[self.body.scanned.start :] = map(_on_host, self.scanned(self._inputs))
             self._incoming = list(map(_on_host, self._incoming))
         self.length = node._rule.equation.params.get("length", int(node.op == "cond"))
-        self._carries = States(self.carried(self._inputs), self._next_carry)
+        self._carries = Checkpoints(self.carried(self._inputs), self._next_carry)
         while node.op == "while" and self._goes_on():
             self.length += 1
 
@@ -103,7 +206,7 @@ class Loop:
     def open(self, position: int) -> OpenStep:
         """The graph of one step, with its values and sensitivities."""
         seeds, arrays = self._seeds_at(position), self._arguments(position)
-        step = _rebuild(self.body.jaxpr, self._active, arrays, seeds, self.node._place)
+        step = _rebuild(self.body.jaxpr, self._active, arrays, seeds, self.node._location)
         label = None if self.node.op == "cond" else self.index(position)
         for node in step.nodes:
             node.index, node._around = self.node.index, (*self.node._around, (self.node, label))
@@ -144,8 +247,8 @@ class Loop:
         return [as_array(total) if x.active and total is not None else None for x, total in pairs]
 
     def _goes_on(self) -> bool:
-        goes_on = self.node._rule.in_its_precision(_bodies.goes_on)
-        return bool(np.asarray(goes_on(self.node._rule, self._arguments(self.length))).any())
+        condition = self.node._rule.in_its_precision(goes_on)
+        return bool(np.asarray(condition(self.node._rule, self._arguments(self.length))).any())
 
     def _next_carry(self, position: int, carry: list[Any]) -> list[Any]:
         arrays = self.share(self._inputs, carry, position)
@@ -188,14 +291,14 @@ class Loop:
         ]
 
     @functools.cached_property
-    def _later(self) -> States:
+    def _later(self) -> Checkpoints:
         """The sensitivity of the carry that each step passes on, from the last step."""
 
         def earlier(count: int, carry: list[Any]) -> list[Any]:
             found = self._pull_back(self.length - 1 - count, carry)
             return self._filled(self.carried(found), self._last_sensitivities)
 
-        return States(self._last_sensitivities, earlier)
+        return Checkpoints(self._last_sensitivities, earlier)
 
     @functools.cached_property
     def _can_trace_backward(self) -> bool:
@@ -214,11 +317,15 @@ def _on_host(x: Any) -> Any:
 
 
 def _rebuild(
-    jaxpr: Any, active: tuple[bool, ...], arrays: list[Any], seeds: list[Any] | None, place: Place
+    jaxpr: Any,
+    active: tuple[bool, ...],
+    arrays: list[Any],
+    seeds: list[Any] | None,
+    location: Location,
 ) -> Step:
     inputs = list(map(Value, arrays, active))
     unread = len(inputs) - len(_equations.opened(jaxpr)[0].invars)
-    nodes, outputs = _graph.run(jaxpr, inputs[unread:], place)
+    nodes, outputs = _graph.run(jaxpr, inputs[unread:], location)
     pairs = list(zip(outputs, seeds or [None] * len(outputs), strict=True))
     for value, sensitivity in sweep(nodes, pairs, cotangents).items():
         value.sensitivity = sensitivity
@@ -227,7 +334,7 @@ def _rebuild(
 
 
 def _summarize(summary: Any, jaxpr: Any, active: Any, arrays: Any, seeds: Any, extra: Any) -> Any:
-    return summary(_rebuild(jaxpr, active, arrays, seeds, Place()), *extra)
+    return summary(_rebuild(jaxpr, active, arrays, seeds, Location()), *extra)
 
 
 _compiled = jax.jit(_summarize, static_argnums=(0, 1, 2))

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from policysample._core.arguments import as_count
 from policysample._core.errors import public, type_error, user_code
 from policysample._core.types import Array, PyTree
-from policysample.tape import _blocked, _faults, _folding, _graph, _loops, _views
+from policysample.tape import _blocked, _faults, _graph, _loops, _views
 from policysample.tape._blocked import Block
 from policysample.tape._faults import Fault
 from policysample.tape._graph import Graph, Node, Value
-from policysample.tape._places import printable
+from policysample.tape._locations import printable
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -86,8 +86,8 @@ class Tape:
     def _fault(self) -> Fault | None:
         return _faults.find_fault(self._graph, self._loss)
 
-    def _view(self, rows: int) -> tuple[str, list[_folding.Row], list[str]]:
-        folded = _folding.fold(self._graph, self._fault, as_count("rows", rows, least=3))
+    def _view(self, rows: int) -> tuple[str, list[_views.Row], list[str]]:
+        folded = _views.fold(self._graph, self._fault, as_count("rows", rows, least=3))
         title = printable(f"{self._name} = {float(self.value):.6g}, in {len(self.nodes)} nodes")
         return title, folded, repr(self._fault).splitlines() if self._fault else []
 

@@ -13,7 +13,7 @@ import numpy as np
 from policysample._core.arguments import as_count
 from policysample._core.errors import public, type_error, user_code
 from policysample.tape import _graph, _loops, _views
-from policysample.tape._places import printable
+from policysample.tape._locations import printable
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -1,13 +1,123 @@
-"""Folded rows as a table for terminals, and as a drawn graph for notebooks."""
+"""A graph folded into a few rows, as a table for terminals and a drawing for notebooks."""
 
+import dataclasses
+import functools
 import html
+import itertools
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
-from policysample.tape._folding import HEADINGS, Row
+import jax
+import numpy as np
 
+from policysample.tape._equations import is_float
+from policysample.tape._faults import Fault
+from policysample.tape._graph import Graph, Node, Value
+from policysample.tape._locations import printable
+
+HEADINGS = ("op", "result", "value", "sensitivity", "line", "source")
+_LONGEST_CELL = 60
+_MAX_ARGUMENT_ROWS = 8
 _FONT_SIZE, _CHARACTER_WIDTH, _ROW_HEIGHT, _ARCS_WIDTH = 12, 7.3, 20, 90
 _INK, _EDGE, _FAULT, _FAULT_TINT = "#222", "#9aa5b1", "#c62828", "#fde8e8"
+
+
+@dataclasses.dataclass
+class Row:
+    """Arguments or neighbouring nodes, and the earlier rows that they read."""
+
+    cells: tuple[str, ...]
+    is_faulty: bool
+    is_origin: bool
+    reads: set[int] = dataclasses.field(default_factory=set)
+
+
+def fold(graph: Graph, fault: Fault | None, most: int) -> list[Row]:
+    """The arguments, then at most `most` rows of nodes. A fault's origin has a row of its own."""
+    origin, path = (fault.node, set(fault.path)) if fault else (None, set())
+    if origin and origin._around:
+        origin = origin._around[0][0]
+    named = {fault.argument, fault.parameter} if fault else set()
+    rows: list[Row] = []
+    row_of: dict[Value, int] = {}
+    for name, values in _argument_groups(graph):
+        cells = (
+            name,
+            *(_value_cells(values[0]) if len(values) == 1 else (f"{len(values)} arrays", "", "")),
+            "",
+            "",
+        )
+        row_of.update(dict.fromkeys(values, len(rows)))
+        rows.append(Row(cells, any(x.argument in named for x in values), False))
+    for group in _node_groups(graph.nodes, origin, most):
+        reads = {row_of[x] for node in group for x in node._inputs if x in row_of}
+        row_of.update((y, len(rows)) for node in group for y in node._outputs)
+        rows.append(Row(_cells(group), not path.isdisjoint(group), origin in group, reads))
+    for row in rows:
+        row.cells = tuple(_shortened(printable(cell)) for cell in row.cells)
+    return rows
+
+
+def _argument_groups(graph: Graph) -> list[tuple[str, list[Value]]]:
+    leaves = jax.tree.leaves(graph.arguments)
+    if len(leaves) <= _MAX_ARGUMENT_ROWS:
+        return [(f"argument {x.argument}", [x]) for x in leaves]
+    groups = [(f"argument [{i}]", jax.tree.leaves(x)) for i, x in enumerate(graph.arguments)]
+    groups = [group for group in groups if group[1]]
+    return groups if len(groups) <= _MAX_ARGUMENT_ROWS else [("arguments", leaves)]
+
+
+def _node_groups(nodes: list[Node], origin: Node | None, most: int) -> list[list[Node]]:
+    """Fold library calls, then functions from the innermost out, and at last equal stretches."""
+    deepest = max((len(node._location.frames) for node in nodes), default=0)
+    stretch = -(-len(nodes) // max(most - 2, 1))
+    keys: list[Callable[[Node], Hashable]] = [
+        lambda node: node,
+        lambda node: node._location if node.call else node,
+        *(functools.partial(_callers, depth) for depth in range(deepest, 0, -1)),
+        lambda node: node.index // stretch,
+    ]
+    for key in keys:
+        labels = {node: (key(node), node is origin) for node in nodes}
+        if len(groups := [list(run) for _, run in itertools.groupby(nodes, labels.get)]) <= most:
+            break
+    return groups
+
+
+def _callers(depth: int, node: Node) -> Hashable:
+    return node._location.frames[:depth]
+
+
+def _cells(group: list[Node]) -> tuple[str, ...]:
+    last = group[-1]
+    stacks = list(zip(*(node._location.frames for node in group), strict=False))
+    shared = [level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, stacks)]
+    below = {frame.function for level in stacks[len(shared) :][:1] for frame in level}
+    names = below or {node.call or node.op for node in group}
+    name = f"{names.pop()}, " if len(names) == 1 else ""
+    label = last._label if len(group) == 1 else f"{name}{len(group)} nodes"
+    frame = shared[-1] if shared else last._frame
+    cells = _value_cells(last._outputs[0]) if last._outputs else ("", "", "")
+    return label, *cells, frame.where(short=True), frame.source
+
+
+def _value_cells(value: Value) -> tuple[str, str, str]:
+    kind = f"{value.data.dtype}{list(value.data.shape)}"
+    return kind, _span(value.data), _span(value.sensitivity)
+
+
+def _span(array: Any) -> str:
+    if array is None or not array.size or not is_float(array):
+        return ""
+    x = np.asarray(array).real.astype(np.float64)
+    if nans := np.isnan(x).sum():
+        return "NaN" if x.size == 1 else f"{nans} NaN"
+    return " to ".join(dict.fromkeys(f"{end:.3g}" for end in (x.min(), x.max())))
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _LONGEST_CELL else text[: _LONGEST_CELL - 3] + "..."
 
 
 def aligned(table: Sequence[Sequence[str]]) -> list[str]:

@@ -10,7 +10,7 @@ from jax import lax
 
 import policysample as ps
 from policysample import tape
-from policysample.tape import _loops, _states
+from policysample.tape import _loops
 from tests.support import assert_close, assert_trees_close, nan, normals, quick_jit
 
 W = np.array([0.5, 0.75, 1.0], np.float32)
@@ -357,16 +357,16 @@ def test_a_carry_with_a_row_for_each_step_is_not_kept_for_each_step(monkeypatch)
 
     counts, open_step = [], _loops.Loop.open
     monkeypatch.setattr(_loops.Loop, "open", count_buffers)
-    monkeypatch.setattr(_states, "_BYTES_PER_LEVEL", 0)
+    monkeypatch.setattr(_loops, "_BYTES_PER_LEVEL", 0)
     assert fault_of(along_a_buffer, W, ones((6, 1), shape=(300, 3))).step == 6
     assert 0 < max(counts) < 100
 
 
 @pytest.mark.parametrize("order", [range(999, -1, -1), range(1000)])
 def test_states_are_computed_a_few_times_and_few_are_kept(order, monkeypatch):
-    monkeypatch.setattr(_states, "_BYTES_PER_LEVEL", 80)
+    monkeypatch.setattr(_loops, "_BYTES_PER_LEVEL", 80)
     calls = []
-    states = _states.States([np.int64(0)], lambda i, sums: calls.append(i) or [sums[0] + i])
+    states = _loops.Checkpoints([np.int64(0)], lambda i, sums: calls.append(i) or [sums[0] + i])
     for i in order:
         assert states[i] == [i * (i - 1) // 2]
         assert len(states._kept) <= 30

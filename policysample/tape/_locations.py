@@ -44,7 +44,7 @@ class Frame(NamedTuple):
         return linecache.getline(self.file, self.line).strip()
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """The user's frames, outermost first, and the function of ours or JAX's that they call."""
 
     frames: tuple[Frame, ...] = ()
@@ -63,8 +63,8 @@ def _owner(file: str) -> int:
     return _MACHINERY if file.startswith(_STANDARD) else _USER
 
 
-def place_of(equation: Any, outer: Place) -> Place:
-    """An equation's place, given that of the call around it, at which its traceback ends."""
+def location_of(equation: Any, outer: Location) -> Location:
+    """An equation's location, given that of the call around it, at which its traceback ends."""
     traceback = equation.source_info.traceback
     frames = [
         Frame(f.function_name, f.file_name, f.line_num)
@@ -73,21 +73,21 @@ def place_of(equation: Any, outer: Place) -> Place:
     ]
     owners = [_owner(frame.file) for frame in frames]
     owner = max(owners, default=_MACHINERY)
-    place = outer
+    location = outer
     if owner >= max(outer.owner, _PACKAGES):
         kept = [i for i, found in enumerate(owners) if found == owner]
         called = frames[kept[-1] + 1 : kept[-1] + 2]
         ours = [frame.function for frame in called if frame.file.startswith(_PACKAGE)]
         above = outer.frames if owner == outer.owner else ()
-        place = Place(
+        location = Location(
             (*above, *(frames[i] for i in kept)), ours[0] if ours else None, owner, bool(ours)
         )
-    place = place._replace(
+    location = location._replace(
         is_mapped=outer.is_mapped or "vmap(" in str(equation.source_info.name_stack)
     )
-    if place.call is None and equation.primitive.name == "jit":
-        return place._replace(call=equation.params["name"].strip("_"))
-    return place
+    if location.call is None and equation.primitive.name == "jit":
+        return location._replace(call=equation.params["name"].strip("_"))
+    return location
 
 
 def printable(text: str) -> str:
