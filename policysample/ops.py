@@ -8,7 +8,7 @@ from jax import lax
 
 from policysample._core.arguments import as_float, as_index, as_real, class_axis
 from policysample._core.arithmetic import at_least
-from policysample._core.autodiff import is_used, nan_if_used
+from policysample._core.autodiff import in_either_mode, is_used, nan_if_used
 from policysample._core.broadcasting import broadcast_like, indices_along
 from policysample._core.checks import check, check_logits
 from policysample._core.dtypes import upcast
@@ -47,6 +47,7 @@ def log_softmax(x: ArrayLike, *, axis: int = -1) -> Array:
     return _log_softmax_along(x, class_axis("x", x, axis))
 
 
+@in_either_mode
 @functools.partial(jax.jit, static_argnums=1)
 def _log_softmax_along(x: Array, axis: int) -> Array:
     x = jnp.moveaxis(x, axis, -1)
@@ -114,6 +115,7 @@ def gather(x: ArrayLike, index: ArrayLike, *, axis: int = -1) -> Array:
     return _checked_gather(x, index, axis)
 
 
+@in_either_mode
 @functools.partial(jax.jit, static_argnums=2)
 def _checked_gather(x: Array, index: Array, axis: int) -> Array:
     size = x.shape[axis]

@@ -6,8 +6,11 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters.ad import JVPTracer
 
-from policysample._core.broadcasting import where_rows
+from policysample._core.broadcasting import promote_and_broadcast, where_rows
 from policysample._core.types import Array, PyTree
 
 _Args = ParamSpec("_Args")
@@ -32,6 +35,61 @@ def nan_if_used(gradient: Array, invalid: Array, used: Array) -> Array:
     return where_rows(invalid, jnp.expand_dims(stand_in, range(used.ndim, gradient.ndim)), gradient)
 
 
+def with_transpose(
+    forward: Callable[[PyTree], PyTree], backward: Callable[[PyTree], PyTree], tangents: PyTree
+) -> PyTree:
+    """`forward(tangents)` in a JVP rule, where reverse mode applies `backward` to the cotangents.
+
+    Unlike a `custom_vjp`, this leaves forward mode working. Neither function is differentiated, so
+    they may only move or mark entries, and must keep their types.
+    """
+    return lax.custom_linear_solve(
+        lambda x: x, tangents, lambda _, x: forward(x), lambda _, x: backward(x)
+    )
+
+
+def quiet_if_unused(f: Callable[..., _Result], *arguments: PyTree, axes: int = 0) -> _Result:
+    """`f(*arguments)`, with no `0 * NaN` in the gradient of a row that the loss leaves out.
+
+    The arguments have one shape of rows, then `axes` axes of their own, and the results start with
+    those rows. With no such axes, the arguments are first promoted and broadcast.
+    """
+    leaves, structure = jax.tree.flatten(arguments)
+    leaves, zero = _gate(axes, leaves if axes else promote_and_broadcast(*leaves))
+    results = f(*jax.tree.unflatten(structure, leaves))
+
+    def watched(x: Array) -> Array:
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            return x
+        return x + jnp.expand_dims(zero, range(zero.ndim, x.ndim)).astype(x.dtype)
+
+    return jax.tree.map(watched, results)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _gate(axes: int, arrays: list[Array]) -> tuple[list[Array], Array]:
+    """The arrays, and a zero to add to each result, whose cotangent shows which rows are used."""
+    return arrays, jnp.zeros_like(arrays[0].sum(tuple(range(-axes, 0))))
+
+
+@functools.partial(_gate.defjvp, symbolic_zeros=True)
+def _gate_jvp(axes: int, primals: tuple[list[Array]], tangents: tuple[list[Any]]) -> Any:
+    def forward(pair: tuple[PyTree, Array]) -> tuple[PyTree, Array]:
+        return pair[0], jnp.zeros_like(pair[1])
+
+    def backward(pair: tuple[PyTree, Array]) -> tuple[PyTree, Array]:
+        unused = jnp.expand_dims(pair[1] == 0, tuple(range(-axes, 0)))
+        quiet = jax.tree.map(lambda x: jnp.where(unused & ~jnp.isfinite(x), 0, x), pair[0])
+        return forward((quiet, pair[1]))
+
+    moving = {i: x for i, x in enumerate(*tangents) if not isinstance(x, SymbolicZero)}
+    result = _gate(axes, *primals)
+    # JAX transposes only what depends on the tangents.
+    row = next(iter(moving.values())).sum(tuple(range(-axes, 0))).astype(result[1].dtype)
+    moving, zero = with_transpose(forward, backward, (moving, row))
+    return result, ([moving.get(i, x) for i, x in enumerate(*tangents)], zero)
+
+
 def with_gradient_of(x: Array, value: Array) -> Array:
     """Exactly `value`, with the derivatives of `x`."""
     return jax.lax.stop_gradient(value) + (x - jax.lax.stop_gradient(x))
@@ -40,8 +98,9 @@ def with_gradient_of(x: Array, value: Array) -> Array:
 def forward_mode(f: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
     """Return `f` fit for `jax.jvp` and `jax.jacfwd`, by transposing its VJP.
 
-    JAX refuses forward mode through any `custom_vjp`. `jax.hessian` and `jax.jvp(jax.grad(f))`
-    need no help. Pass whatever is differentiated as an argument, not through a closure.
+    JAX refuses forward mode through a `custom_vjp`, which many of this library's functions hold. It
+    shows where `f` calls them inside a `jit`, `vmap` or `scan`. `jax.hessian` needs no help.
+    Pass whatever is differentiated as an argument, not through a closure.
 
     Args:
         f: any function that `jax.vjp` can differentiate.
@@ -70,6 +129,20 @@ def forward_mode(f: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
         return with_jvp(arrays)
 
     return run
+
+
+def in_either_mode(f: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
+    """Have an `f` that holds a `custom_vjp` take `forward_mode` when `jax.jvp` hands it a tangent.
+
+    Inside a `jit`, `vmap` or loop that is itself under `jax.jvp`, no argument shows its tangent.
+    """
+
+    @functools.wraps(f, updated=())
+    def call(*args: _Args.args, **kwargs: _Args.kwargs) -> _Result:
+        has_tangent = any(isinstance(x, JVPTracer) for x in jax.tree.leaves((args, kwargs)))
+        return (forward_mode(f) if has_tangent else f)(*args, **kwargs)
+
+    return call
 
 
 def _jvp_from_vjp(

@@ -51,3 +51,15 @@ def round_to(x: Array, dtype: DTypeLike) -> Array:
     if is_half(dtype):
         return upcast(x.astype(dtype))
     return lax.reduce_precision(x, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant).astype(dtype)
+
+
+def half_step(x: Array, direction: Array | float, dtype: DTypeLike) -> Array:
+    """How far a number may lie from `x`, in this direction, and still round to it in `dtype`."""
+    own, limits = jnp.finfo(x.dtype), jnp.finfo(dtype)
+    x = lax.stop_gradient(x)
+    # The steps just below a power of two are half as long.
+    size = jnp.abs(x) * jnp.where(x * direction < 0, 1 - own.epsneg, 1).astype(x.dtype)
+    bits = lax.bitcast_convert_type(size, f"uint{own.bits}")
+    power = lax.bitcast_convert_type(bits >> own.nmant << own.nmant, x.dtype)
+    least = max(float(limits.smallest_subnormal) / 2, float(own.smallest_normal))
+    return jnp.maximum(power * (float(limits.eps) / 2), least)

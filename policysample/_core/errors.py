@@ -74,5 +74,11 @@ def _called_by(name: str | None) -> Iterator[None]:
     try:
         with _checked_caller(None if checking_thread.value is None else name):
             yield
+    except TypeError as error:
+        if "forward-mode autodiff (jvp) to a custom_vjp" not in str(error):
+            raise
+        raise type_error(
+            "for jax.jvp or jax.jacfwd, wrap your function in ps.forward_mode"
+        ) from None
     finally:
         _caller.reset(token)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from policysample._core.autodiff import quiet_if_unused
 from policysample._core.broadcasting import promote_and_broadcast
 from policysample._core.types import Array, PyTree
 from policysample._kernels.backend import by_backend, computed_once
@@ -27,7 +28,7 @@ def elementwise_reference(f: Callable[..., _Result], *arguments: PyTree) -> _Res
 
 def elementwise(f: Callable[..., _Result], *arguments: PyTree) -> _Result:
     """An elementwise `f(*arguments)`, once all arrays have one dtype, shape and sharding."""
-    return elementwise_reference(functools.partial(in_whole_vectors, f), *arguments)
+    return quiet_if_unused(functools.partial(in_whole_vectors, f), *arguments)
 
 
 def in_whole_vectors(f: Callable[..., _Result], *arguments: PyTree) -> _Result:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from policysample._core.arithmetic import polynomial
+from policysample._core.arithmetic import HALF_LOG_TWO_PI, polynomial
 from policysample._core.types import Array
 from policysample._kernels.backend import computed_once
 from policysample._kernels.exp import exp_non_positive
@@ -70,6 +70,31 @@ def tail_quantile(slope: Array, width: Array, nearer: Array, farther: Array) -> 
         hazard = slope + distance + here
         distance += _step(target - _decay(slope, distance, start, here), hazard, hazard * here)
     return computed_once(jnp.clip(distance, 0, width))
+
+
+def log_tail_reference(z: Array) -> Array:
+    return jnp.log(lax.erfc(z / math.sqrt(2)) / 2)
+
+
+@jax.custom_jvp
+def log_tail(z: Array) -> Array:
+    """The log of the standard normal mass above `z`, to an absolute rounding error."""
+    return _log_tail_and_hazard(z)[0]
+
+
+@log_tail.defjvp
+def _log_tail_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    value, hazard = _log_tail_and_hazard(*primals)
+    return value, -hazard * tangents[0]
+
+
+def _log_tail_and_hazard(z: Array) -> tuple[Array, Array]:
+    z = computed_once(z)
+    size, log_density = jnp.where(z > 0, z, -z), -0.5 * z * z - HALF_LOG_TWO_PI
+    hazard, density = size + _excess(size), exp_non_positive(log_density)
+    # Above 0 this is the mass over the density, which cannot underflow.
+    mass = computed_once(jnp.where(z > 0, 1, hazard - density) / hazard)
+    return jnp.log(mass) + jnp.where(z > 0, log_density, 0), jnp.where(z > 0, 1, density) / mass
 
 
 def _step(decay: Array, hazard: Array, curvature: Array) -> Array:

@@ -10,7 +10,6 @@ import numpy as np
 from jax import lax
 
 from policysample._core.arguments import as_float, per_row
-from policysample._core.arithmetic import is_positive
 from policysample._core.broadcasting import broadcast_like, promote_and_broadcast
 from policysample._core.checks import check
 from policysample._core.dtypes import round_to, upcast
@@ -39,19 +38,6 @@ class Bounds(NamedTuple):
     def clip(self, x: Array) -> Array:
         """Clip `x` to the bounds. An `x` exactly on a bound keeps its whole gradient."""
         return jnp.where(x < self.low, self.low, jnp.where(x > self.high, self.high, x))
-
-    def log_gaps(self, action: Array, dtype: Any) -> tuple[Array, Array]:
-        """The logs of the action's distances to both bounds.
-
-        An action on a bound counts as half a rounding step of `dtype` away. Distances keep the
-        precision that rescaling the action to the unit interval would lose.
-        """
-
-        def log_gap(gap: Array, bound: Array) -> Array:
-            half_step = jnp.maximum(jnp.abs(bound), self.radius) * (_eps(dtype) / 4)
-            return jnp.log(jnp.where(is_positive(gap) | jnp.isnan(gap), gap, half_step))
-
-        return log_gap(action - self.low, self.low), log_gap(self.high - action, self.high)
 
     def reaches_beyond(self, other: "Bounds") -> Array:
         """The rows in which `other` does not cover this interval."""

@@ -21,6 +21,7 @@ from policysample.heads._traits import (
     Traits,
     initial_output,
     raw_actions,
+    sample_raw_and_log_prob,
     traits_of,
 )
 from policysample.random import Key, as_stream, fold_in
@@ -81,7 +82,9 @@ class Composite:
         """What holds for all the parts, or for all that take bounds."""
         parts = self._traits
         bounded = [part for part in parts if part.takes_bounds]
-        raw = RawActions(self._sample_raw, self._to_action, self._log_prob_raw)
+        raw = RawActions(
+            self._sample_raw, self._to_action, self._log_prob_raw, self._sample_raw_and_log_prob
+        )
         return Traits(
             takes_bounds=bool(bounded),
             keeps_to_bounds=bool(bounded) and all(part.keeps_to_bounds for part in bounded),
@@ -268,6 +271,15 @@ class Composite:
     ) -> PyTree:
         draws = self._draw(lambda head: raw_actions(head).sample, key, params, shape, offset)
         return self._structure.unflatten(draws)
+
+    def _sample_raw_and_log_prob(
+        self, key: Key, params: PyTree, *, shape: ShapeLike = (), offset: int | Array = 0
+    ) -> tuple[PyTree, Array]:
+        def method(head: Head) -> Callable[..., Any]:
+            return functools.partial(sample_raw_and_log_prob, head)
+
+        draws, log_probs = zip(*self._draw(method, key, params, shape, offset), strict=True)
+        return self._structure.unflatten(draws), self._total(list(log_probs))
 
     def _to_action(self, params: PyTree, raw: PyTree) -> PyTree:
         actions = self._each(lambda head: raw_actions(head).to_action, params=params, raw=raw)

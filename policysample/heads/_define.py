@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -18,6 +19,7 @@ from policysample._core.arguments import (
     check_per_row,
 )
 from policysample._core.arithmetic import non_negative
+from policysample._core.autodiff import quiet_if_unused
 from policysample._core.broadcasting import broadcast_like, where_rows
 from policysample._core.checks import check_no_nan
 from policysample._core.dtypes import promote, upcast
@@ -228,13 +230,18 @@ def _as_draws(name: str, action: Any, given: _Given, leading: Shape) -> Array:
     return where_rows(functools.reduce(jnp.logical_or, nans), -1, action.astype(jnp.int32))
 
 
-def _one_each(name: str, result: Array, leading: Shape) -> Array:
-    if jnp.shape(result) != leading:
-        raise value_error(
-            f"{name} must return one number for each row, {leading}, got shape "
-            f"{jnp.shape(result)}; sum it over the action's dimensions"
-        )
-    return result
+def _one_each(
+    name: str, formula: Callable[..., Array], given: _Given, leading: Shape, *others: Array
+) -> Array:
+    def checked(*arguments: PyTree) -> Array:
+        if jnp.shape(result := formula(*arguments)) != leading:
+            raise value_error(
+                f"{name} must return one number for each row, {leading}, got shape "
+                f"{jnp.shape(result)}; sum it over the action's dimensions"
+            )
+        return result
+
+    return quiet_if_unused(checked, *given.computed(leading, *others), axes=1)
 
 
 def _noise_shape(formulas: _Formulas, given: _Given) -> Shape:
@@ -243,8 +250,10 @@ def _noise_shape(formulas: _Formulas, given: _Given) -> Shape:
 
 
 def _at_noise(formulas: _Formulas, given: _Given, noise: Array) -> Array:
-    action = formulas.from_noise(*given.computed(noise.shape[:-1], noise))
-    return _as_draws("from_noise", action, given, noise.shape[:-1])
+    def draw(params: PyTree, noise: Array) -> Array:
+        return _as_draws("from_noise", formulas.from_noise(params, noise), given, noise.shape[:-1])
+
+    return quiet_if_unused(draw, *given.computed(noise.shape[:-1], noise), axes=1)
 
 
 def _at_median(formulas: _Formulas, given: _Given) -> Array:
@@ -275,20 +284,26 @@ def _log_prob(formulas: _Formulas, given: _Given, action: Array) -> Array:
     if jnp.issubdtype(draw.dtype, jnp.floating):
         action = upcast(as_float("action", action))
         check_no_nan(action=action)
-    elif jnp.issubdtype(action.dtype, jnp.inexact):
+        entries = action.reshape(*leading, math.prod(action.shape[len(leading) :]))
+
+        def log_prob(params: PyTree, entries: Array) -> Array:
+            return formulas.log_prob(params, entries.reshape(action.shape))
+
+        return _one_each("log_prob", log_prob, given, leading, entries)
+    if jnp.issubdtype(action.dtype, jnp.inexact):
         raise type_error(f"action must hold integers, got dtype {action.dtype}")
-    return _one_each("log_prob", formulas.log_prob(*given.computed(leading), action), leading)
+    return _one_each("log_prob", lambda params: formulas.log_prob(params, action), given, leading)
 
 
 @jax.jit(static_argnums=0)
 def _entropy(formulas: _Formulas, given: _Given) -> Array:
-    return _one_each("entropy", formulas.entropy(*given.computed(given.batch)), given.batch)
+    return _one_each("entropy", formulas.entropy, given, given.batch)
 
 
 @jax.jit(static_argnums=0)
 def _kl(formulas: _Formulas, p: _Given, q: _Given) -> Array:
     both = _Given((p.params, q.params))
-    return non_negative(_one_each("kl", formulas.kl(*both.computed(both.batch)[0]), both.batch))
+    return non_negative(_one_each("kl", lambda pair: formulas.kl(*pair), both, both.batch))
 
 
 @jax.jit(static_argnums=0)
@@ -306,11 +321,14 @@ def _from_output(formulas: _Formulas, flat: Array, size: int, *bounds: Any) -> P
 
 @jax.jit(static_argnums=(0, 2))
 def _params(formulas: _Formulas, flat: Array, size: int, bounds: dict[str, Array]) -> PyTree:
-    batch = flat.shape[:-1]
-    given = _validate(formulas.from_output(upcast(flat), size, **bounds), "params")
-    if given.batch != batch[len(batch) - len(given.batch) :]:
-        raise value_error(
-            f"from_output must return arrays [..., n] with the batch axes {batch} and one more "
-            f"axis, got shapes {jax.tree.map(jnp.shape, given.params)}"
-        )
-    return jax.tree.map(lambda x: x.astype(flat.dtype), given.computed(batch)[0])
+    def params(wide: Array) -> PyTree:
+        batch = flat.shape[:-1]
+        given = _validate(formulas.from_output(wide, size, **bounds), "params")
+        if given.batch != batch[len(batch) - len(given.batch) :]:
+            raise value_error(
+                f"from_output must return arrays [..., n] with the batch axes {batch} and one more "
+                f"axis, got shapes {jax.tree.map(jnp.shape, given.params)}"
+            )
+        return jax.tree.map(lambda x: x.astype(flat.dtype), given.computed(batch)[0])
+
+    return quiet_if_unused(params, upcast(flat), axes=1)

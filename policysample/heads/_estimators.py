@@ -10,10 +10,11 @@ from jax import lax
 
 from policysample._core.arguments import as_count
 from policysample._core.autodiff import with_gradient_of
+from policysample._core.dtypes import upcast_half
 from policysample._core.errors import public, value_error, with_caller
 from policysample._core.types import Array, PyTree, Shape
 from policysample.heads._protocol import Head
-from policysample.heads._traits import raw_actions, traits_of
+from policysample.heads._traits import raw_actions, sample_raw_and_log_prob, traits_of
 from policysample.random import Key
 
 
@@ -30,7 +31,8 @@ def estimate_entropy(
 
     Args:
         head: any head.
-        key: a JAX key or a `ps.random.Stream`. The draws are `head.sample`'s with `shape=samples`.
+        key: a JAX key or a `ps.random.Stream`. The draws are `head.sample`'s with `shape=samples`,
+            before any rounding to 16 bits.
         params: the head's parameters, with batch axes `[...]`.
         samples: the number of draws for each row.
         offset: the global index of the first row, if this batch is a shard of a larger one.
@@ -44,10 +46,10 @@ def estimate_entropy(
         1.3863
     """
     options: dict[str, Any] = {"shape": as_count("samples", samples, least=1), "offset": offset}
-    raw = raw_actions(head)
-    draws = raw.sample(key, params, **options)
+    raw, params = raw_actions(head), _widened(params)
+    draws, log_p = sample_raw_and_log_prob(head, key, params, **options)
     if _has_path_gradient(head, draws):
-        return -head.sample_and_log_prob(key, params, **options)[1].mean(0)
+        return -log_p.mean(0)
     log_p = raw.log_prob(params, lax.stop_gradient(draws))
     return -_mean_with_score_gradient(lax.stop_gradient(log_p), log_p)
 
@@ -63,7 +65,8 @@ def estimate_kl(
 
     Args:
         head: any head.
-        key: a JAX key or a `ps.random.Stream`. The draws are `head.sample`'s with `shape=samples`.
+        key: a JAX key or a `ps.random.Stream`. The draws are `head.sample`'s with `shape=samples`,
+            before any rounding to 16 bits.
         p: the first distributions' parameters, with batch axes `[...]`.
         q: the second distributions' parameters, with the same batch axes or none.
         samples: the number of draws for each row.
@@ -78,15 +81,14 @@ def estimate_kl(
         0.6931
     """
     options: dict[str, Any] = {"shape": as_count("samples", samples, least=1), "offset": offset}
-    raw = raw_actions(head)
-    draws = raw.sample(key, p, **options)
+    raw, (p, q) = raw_actions(head), _widened((p, q))
+    draws, log_p = sample_raw_and_log_prob(head, key, p, **options)
     first, second = batch_shape(head, p), batch_shape(head, q)
     if second not in (first, ()):
         raise value_error(
             f"q must have the batch axes of p, {first}, or none, got {second}; broadcast it first"
         )
     if _has_path_gradient(head, draws):
-        log_p = head.sample_and_log_prob(key, p, **options)[1]
         return (log_p - log_prob_of_draws(head, q, draws, raw.to_action(p, draws))).mean(0)
     draws, actions = lax.stop_gradient((draws, raw.to_action(p, draws)))
     log_p, log_q = raw.log_prob(p, draws), log_prob_of_draws(head, q, draws, actions)
@@ -119,6 +121,11 @@ def log_prob_of_draws(head: Head, params: PyTree, draws: PyTree, actions: PyTree
 def batch_shape(head: Head, params: PyTree) -> Shape:
     """The batch axes of any head's parameters, which only its log-probabilities show."""
     return jax.eval_shape(lambda: head.log_prob(params, head.mode(params))).shape
+
+
+def _widened(params: PyTree) -> PyTree:
+    """A 16-bit head would round its draws, and score what they were rounded to."""
+    return jax.tree.map(lambda x: upcast_half(x) if hasattr(x, "dtype") else x, params)
 
 
 def _has_path_gradient(head: Head, draws: PyTree) -> bool:

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from policysample._core.arguments import as_float, common_shape
 from policysample._core.arithmetic import HALF_LOG_TWO_PI, non_negative, tanh
+from policysample._core.autodiff import quiet_if_unused
 from policysample._core.broadcasting import promote_and_broadcast
 from policysample._core.checks import check_no_nan
 from policysample._core.dtypes import upcast
@@ -59,14 +59,12 @@ def draw(request: DrawRequest, gaussian: Gaussian) -> tuple[Array, Array]:
     """Reparameterized samples in the computing dtype, and their standard normal noise."""
     mean, log_std = gaussian.computed(request.shape)
     noise = request.normals(gaussian.shape).astype(mean.dtype)
-    return mean + jnp.exp(log_std) * noise, noise
+    return mean + quiet_if_unused(lambda x, noise: jnp.exp(x) * noise, log_std, noise), noise
 
 
 def log_density(gaussian: Gaussian, x: Array) -> Array:
-    """The log-density of each entry of `x`."""
-    mean, log_std, x = promote_and_broadcast(*gaussian, x)
-    noise = standardize(x - mean, log_std)
-    return log_density_of_noise(gaussian, noise)
+    """The log-density of each entry of `x`. All the arrays have one shape and dtype."""
+    return log_density_of_noise(gaussian, standardize(x - gaussian.mean, gaussian.log_std))
 
 
 def log_density_of_noise(gaussian: Gaussian, noise: Array) -> Array:
@@ -75,13 +73,21 @@ def log_density_of_noise(gaussian: Gaussian, noise: Array) -> Array:
     return -0.5 * noise * noise - log_std - HALF_LOG_TWO_PI
 
 
+@jax.custom_jvp
 def standardize(distance: Array, log_std: Array) -> Array:
     """`distance / std`, in two factors so that a distance of 0 gives 0 when std underflows."""
-    largest = math.log(jnp.finfo(log_std.dtype).max) - 1
-    half = jnp.exp(jnp.minimum(-0.5 * log_std, largest))
-    # The gradient to `log_std` is zero there too, but would come out as `inf * 0`.
-    half = jnp.where((distance == 0) & jnp.isinf(half * half), lax.stop_gradient(half), half)
+    half = _inverse_root(log_std)
     return distance * half * half
+
+
+def _inverse_root(log_std: Array) -> Array:
+    return jnp.exp(jnp.minimum(-0.5 * log_std, math.log(jnp.finfo(log_std.dtype).max) - 1))
+
+
+@standardize.defjvp
+def _standardize_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
+    result, half = standardize(*primals), _inverse_root(primals[1])
+    return result, tangents[0] * half * half - result * tangents[1]
 
 
 def entropy(gaussian: Gaussian) -> Array:
@@ -92,10 +98,13 @@ def entropy(gaussian: Gaussian) -> Array:
 @jax.jit
 def kl(p: Gaussian, q: Gaussian) -> Array:
     """KL(p || q), summed over the dimensions."""
-    p_mean, p_log_std, q_mean, q_log_std = promote_and_broadcast(*p, *q)
-    distance = standardize(p_mean - q_mean, q_log_std)
-    log_ratio = 2 * (p_log_std - q_log_std)
-    return non_negative(0.5 * (jnp.expm1(log_ratio) - log_ratio + distance * distance).sum(-1))
+
+    def terms(p: Gaussian, q: Gaussian) -> Array:
+        distance = standardize(p.mean - q.mean, q.log_std)
+        log_ratio = 2 * (p.log_std - q.log_std)
+        return jnp.expm1(log_ratio) - log_ratio + distance * distance
+
+    return non_negative(0.5 * quiet_if_unused(terms, p, q).sum(-1))
 
 
 @jax.jit
@@ -105,4 +114,4 @@ def from_output(flat: Array) -> Gaussian:
     raw = upcast(raw)
     # Unlike a clip, this keeps a gradient past the limits, and is the identity near zero.
     limit = jnp.where(raw < 0, -_LOG_STD_RANGE[0], _LOG_STD_RANGE[1])
-    return Gaussian(mean, (limit * tanh(raw / limit)).astype(mean.dtype))
+    return Gaussian(mean, (limit * quiet_if_unused(tanh, raw / limit)).astype(mean.dtype))

@@ -13,6 +13,7 @@ from policysample import logits
 from policysample._core.errors import names_errors, type_error
 from policysample._core.types import Array, PyTree
 from policysample.heads._protocol import Head
+from policysample.random import Key
 
 FUNCTIONS = tuple(name for name in vars(Head) if not name.startswith("_"))
 
@@ -27,11 +28,14 @@ class RawActions:
         sample: as `Head.sample`, but it returns the raw form of the same draws.
         to_action: `(params, raw) -> action`. Of the parameters, only the bounds may affect it.
         log_prob: `(params, raw) -> log_prob` of that action.
+        sample_and_log_prob: as `Head.sample_and_log_prob`, with the raw draws and their exact
+            log-probabilities. None means `sample` and then `log_prob`.
     """
 
     sample: Callable[..., PyTree]
     to_action: Callable[[PyTree, PyTree], PyTree]
     log_prob: Callable[[PyTree, PyTree], Array]
+    sample_and_log_prob: Callable[..., tuple[PyTree, Array]] | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -118,6 +122,18 @@ def traits_of(head: Head) -> Traits:
 def raw_actions(head: Head) -> RawActions:
     """The head's raw actions, which are its actions unless it declares others."""
     return traits_of(head).raw or RawActions(head.sample, lambda _, raw: raw, head.log_prob)
+
+
+def sample_raw_and_log_prob(
+    head: Head, key: Key, params: PyTree, **options: Any
+) -> tuple[PyTree, Array]:
+    """The head's raw draws, and log-probabilities that no floor or bound has reached."""
+    if (raw := traits_of(head).raw) is None:
+        return head.sample_and_log_prob(key, params, **options)
+    if raw.sample_and_log_prob is not None:
+        return raw.sample_and_log_prob(key, params, **options)
+    draws = raw.sample(key, params, **options)
+    return draws, raw.log_prob(params, draws)
 
 
 def initial_output(head: Head, size: Any, **bounds: Any) -> np.ndarray:

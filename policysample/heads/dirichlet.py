@@ -13,7 +13,6 @@ from jax import lax
 from policysample._core.arguments import as_count, as_float
 from policysample._core.arithmetic import (
     HALF_LOG_TWO_PI,
-    at_least,
     exp_remainder,
     is_positive,
     non_negative,
@@ -22,7 +21,7 @@ from policysample._core.autodiff import with_gradient_of
 from policysample._core.broadcasting import promote_and_broadcast, where_rows
 from policysample._core.checks import check
 from policysample._core.dtypes import promote, round_to, upcast
-from policysample._core.errors import value_error
+from policysample._core.errors import public, value_error
 from policysample._core.sharding import with_whole_rows
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.beta_density import digamma_minus_log, stirling_remainder
@@ -32,7 +31,8 @@ from policysample.heads._bounds import coarser
 from policysample.heads._concentrations import concentration_of, logit_quantile
 from policysample.heads._kit import Kit
 from policysample.heads._request import DrawRequest
-from policysample.heads._traits import Traits
+from policysample.heads._traits import RawActions, Traits
+from policysample.random import Key
 
 __all__ = [
     "Params",
@@ -82,7 +82,6 @@ _kit = Kit(
     as_size=lambda size: as_count("size", size, least=2),
     size_doc="the number of shares, `D`",
 )
-traits = Traits(takes_bounds=True, keeps_to_bounds=True)
 
 
 @_kit.sample
@@ -108,7 +107,7 @@ def sample_and_log_prob(request: DrawRequest, concentration: Array) -> tuple[Arr
     a, dtype = _computed(concentration), concentration.dtype
     log_x, density = _log_draws(request, a), _about_mean(a)
     action = _as_action(log_x, dtype)
-    rounded = density.log_prob(_log_shares(round_to(action, dtype), dtype))
+    rounded = density.log_prob_of_rounded(round_to(action, dtype), dtype)
     return action, with_gradient_of(density.log_prob(log_x), rounded)
 
 
@@ -118,8 +117,8 @@ def log_prob(concentration: Array, action: Array) -> Array:
     """The log-density of each action, over its first `D - 1` entries.
 
     An action with a negative entry gives `-inf`, and so does one whose sum misses 1 by more than
-    1e-4, or two rounding steps in 16 bits. Any other is divided by its sum. An entry of 0 counts as
-    the least that `sample` gives, so that its log-probability and gradient are finite.
+    1e-4, or two rounding steps in 16 bits. Any other is divided by its sum. The least entry that
+    `sample` gives stands for all smaller ones, and it and 0 get their mean density.
     """
     dtype = coarser(concentration.dtype, action.dtype)
     a, x = promote(_computed(concentration), with_whole_rows(action))
@@ -127,7 +126,7 @@ def log_prob(concentration: Array, action: Array) -> Array:
     outside = is_positive(-x).any(-1) | (jnp.abs(x.sum(-1) - 1) > tolerance)
     check("the action is not on the simplex", lambda: outside)
     is_nan = jnp.isnan(x).any(-1)
-    logs = _about_mean(a).log_prob(_log_shares(where_rows(outside, 1, x), action.dtype))
+    logs = _about_mean(a).log_prob_of_rounded(where_rows(outside, 1, x), action.dtype)
     return jnp.where(is_nan, jnp.nan, jnp.where(outside & ~jnp.isnan(logs), -jnp.inf, logs))
 
 
@@ -198,11 +197,29 @@ class _AboutMean(NamedTuple):
     log_peak: Array
 
     def log_prob(self, log_x: Array) -> Array:
-        def fall(a: Array, log_mean: Array, log_x: Array) -> Array:
-            return a * exp_remainder(log_x - log_mean) + log_x
+        return self._below_peak(elementwise(_fall, self.a, self.log_mean, log_x).sum(-1))
 
-        falls = elementwise(fall, self.a, self.log_mean, log_x).sum(-1)
+    def log_prob_of_rounded(self, x: Array, dtype: Any) -> Array:
+        """For shares that were rounded to `dtype`, and that may not quite sum to 1."""
+        least = _least_share(dtype)
+        floor = 1.5 * least if dtype == jnp.float16 else least  # Its steps are `least` long.
+
+        def fall(a: Array, log_mean: Array, x: Array) -> Array:
+            # The mean of `x**(a - 1)` from 0 to the floor is its value there, over `a`.
+            log_power = jnp.log(jnp.where(x > least, 1, a))
+            return _fall(a, log_mean, jnp.log(jnp.where(x > least, x, floor))) + log_power
+
+        log_sum = jnp.log(x.sum(-1))
+        log_mean = jnp.broadcast_to(self.log_mean, x.shape) + log_sum[..., None]
+        falls = elementwise(fall, self.a, log_mean, x).sum(-1)
+        return self._below_peak(falls - x.shape[-1] * log_sum)
+
+    def _below_peak(self, falls: Array) -> Array:
         return jnp.broadcast_to(self.log_peak, falls.shape) - falls
+
+
+def _fall(a: Array, log_mean: Array, log_x: Array) -> Array:
+    return a * exp_remainder(log_x - log_mean) + log_x
 
 
 def _about_mean(a: Array) -> _AboutMean:
@@ -219,6 +236,7 @@ def _mean_log_ratios(a: Array) -> Array:
     return elementwise(digamma_minus_log, a) - digamma_minus_log(a.sum(-1))[..., None]
 
 
+@jax.jit
 def _log_draws(request: DrawRequest, a: Array) -> Array:
     """Stick breaking. Its beta draws are independent, so they are made side by side."""
 
@@ -241,6 +259,21 @@ def _as_action(log_x: Array, dtype: Any) -> Array:
     return jnp.maximum(jnp.exp(log_x), _least_share(dtype)).astype(dtype)
 
 
-def _log_shares(x: Array, dtype: Any) -> Array:
-    x = at_least(x, _least_share(dtype))
-    return jnp.log(x) - jnp.log(x.sum(-1, keepdims=True))
+def _sample_raw(key: Key, params: Params, **options: Any) -> Array:
+    request, concentration = _kit.request(key, params, **options)
+    return _log_draws(request, _computed(concentration))
+
+
+def _to_action(params: Params, raw: Array) -> Array:
+    return _as_action(raw, _kit.given(params).dtype)
+
+
+def _log_prob_raw(params: Params, raw: Array) -> Array:
+    return _about_mean(_computed(_kit.given(params))).log_prob(with_whole_rows(raw))
+
+
+traits = Traits(
+    takes_bounds=True,
+    keeps_to_bounds=True,
+    raw=RawActions(public(_sample_raw), public(_to_action), public(_log_prob_raw)),
+)

@@ -22,6 +22,7 @@ from policysample._core.arguments import (
     as_shape,
     per_row,
 )
+from policysample._core.autodiff import in_either_mode
 from policysample._core.checks import check_logits
 from policysample._core.errors import type_error, value_error
 from policysample._core.types import Array, ArrayLike, Shape
@@ -173,6 +174,7 @@ def _sample(request: DrawRequest, given: _Choices) -> Array:
     return jnp.moveaxis(jnp.stack(choices, -1), -2, 0).reshape(request.shape + given.shape)
 
 
+@in_either_mode
 @jax.jit
 def _log_prob(given: _Choices, action: Array) -> Array:
     return _total([categorical.log_prob(x, action[..., d]) for d, x in enumerate(given.parts)])

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from policysample._core.arguments import as_square
-from policysample._core.autodiff import is_used, nan_if_used
+from policysample._core.autodiff import in_either_mode, is_used, nan_if_used
 from policysample._core.broadcasting import where_rows
 from policysample._core.checks import check
 from policysample._core.dtypes import upcast
@@ -96,6 +96,7 @@ def det(a: ArrayLike) -> Array:
     return jnp.exp(_checked_logdet(as_square("a", a)))
 
 
+@in_either_mode
 @jax.jit
 def _checked_cholesky(a: Array) -> Array:
     lower, failed_pivot = _try_cholesky(a)
@@ -103,12 +104,14 @@ def _checked_cholesky(a: Array) -> Array:
     return lower
 
 
+@in_either_mode
 @jax.jit
 def _try_cholesky(a: Array) -> _Pair:
     lower, failed_pivot = _cholesky(upcast(a))
     return lower.astype(a.dtype), failed_pivot
 
 
+@in_either_mode
 @jax.jit
 def _checked_logdet(a: Array) -> Array:
     value, failed_pivot = _logdet(upcast(a))

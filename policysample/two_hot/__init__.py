@@ -19,6 +19,7 @@ from policysample._core.arguments import (
     common_shape,
     per_row,
 )
+from policysample._core.autodiff import in_either_mode
 from policysample._core.broadcasting import broadcast_like, promote_and_broadcast, where_rows
 from policysample._core.checks import check, check_logits
 from policysample._core.dtypes import promote, upcast
@@ -206,6 +207,7 @@ def _encode(values: Array, bins: Array, sigma: Array | None) -> Array:
     return where_rows(~valid, jnp.nan, target.over(bins.size))
 
 
+@in_either_mode
 @jax.jit
 def _mean(logits: Array, bins: Array) -> Array:
     check_logits(logits)
@@ -214,6 +216,7 @@ def _mean(logits: Array, bins: Array) -> Array:
     return _rules.mean(logits, broadcast_like(bins, logits))
 
 
+@in_either_mode
 @jax.jit
 def _loss(
     logits: Array, targets: Array, bins: Array, sigma: Array | None, where: Array | None

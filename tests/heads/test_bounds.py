@@ -21,13 +21,13 @@ def test_16_bit_parameters_do_not_widen_the_interval(head):
 
 
 @pytest.mark.parametrize("head", [ps.tanh_normal, ps.beta], ids=["tanh", "beta"])
-def test_a_bound_is_scored_half_a_step_of_its_own_dtype_inside(head):
+def test_a_bound_gets_the_mean_density_over_half_a_step_of_its_own_dtype(head):
     narrow, wide = (
         head.from_output(jnp.zeros(2, dtype), 1) for dtype in (jnp.bfloat16, jnp.float32)
     )
-    assert_close(
-        head.log_prob(narrow, jnp.ones(1, jnp.bfloat16)), head.log_prob(wide, [1 - 2**-9]), 1e-2
-    )
+    rounded_up = 1 - 2**-9 * (np.arange(512)[:, None] + 0.5) / 512
+    expected = np.log(np.exp(head.log_prob(wide, rounded_up)).mean())
+    assert_close(head.log_prob(narrow, jnp.ones(1, jnp.bfloat16)), expected, 1e-3)
 
 
 @bounded

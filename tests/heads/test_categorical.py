@@ -135,7 +135,7 @@ def test_derivatives_under_a_mask(classes):
     legal = np.arange(2 * classes).reshape(2, classes) % 3 > 0
 
     def f(x):
-        p, q = ps.logits.mask(x, legal)
+        p, q = ps.logits.mask(x, legal[None])
         return categorical.log_prob_and_entropy(p, [1, 0]), categorical.kl(p, q)
 
     assert_derivatives(f, normals(2, 2, classes))

@@ -190,3 +190,28 @@ def test_bad_arguments(subject):
         head.sample(KEY, params, shape=2**30)
     with raises(TypeError, ".sample: key must be a JAX key"):
         head.sample(0, params)
+
+
+@pytest.mark.slow
+def test_a_row_that_the_loss_leaves_out_passes_no_gradient_whatever_it_holds(subject):
+    def spoiled(tree, junk):
+        def spoil(x):
+            # The sum keeps the gradient of the row, which a select would hide.
+            return x.at[1].add(junk) if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+        return jax.tree.map(spoil, tree)
+
+    def loss(flat, junk, weights):
+        head, params = subject.head, spoiled(subject.params(spoiled(flat, junk[0])), junk[1])
+        action, log_prob = head.sample_and_log_prob(KEY, params)
+        stored = spoiled(head.mode(subject.params(jax.lax.stop_gradient(flat))), junk[2])
+        scores = head.log_prob(params, stored), subject.closed_forms(params, params)
+        results = [x for x in jax.tree.leaves((action, log_prob, scores)) if x.dtype == np.float32]
+        return sum(jnp.where(weights, x.reshape(2, -1).sum(1), 0).sum() for x in results)
+
+    slopes, flat = quick_jit(jax.grad(loss)), 0.4 * subject.flat(2)
+    clean = slopes(flat, np.zeros(3), np.array([True, False]))
+    assert clean[0].any()
+    for junk in [np.nan, np.inf, -1e30]:
+        for where in np.eye(3, dtype=bool):
+            assert_equal(slopes(flat, np.where(where, junk, 0), np.array([True, False])), clean)

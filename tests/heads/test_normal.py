@@ -6,6 +6,7 @@ from scipy import stats
 
 import policysample as ps
 from policysample import normal
+from tests.heads.laplace import Laplace, laplace
 from tests.support import (
     SIGNIFICANCE,
     as_float64,
@@ -80,3 +81,22 @@ def test_kl_between_close_gaussians_keeps_its_digits():
 def test_bad_parameters(params, error, message):
     with raises(error, "normal.entropy", message):
         normal.entropy(params)
+
+
+@pytest.mark.parametrize(
+    "log_prob",
+    [
+        lambda log_std, x: ps.normal.log_prob(ps.normal.Params(np.zeros((2, 1)), log_std), x),
+        lambda log_std, x: ps.distrax_compat.Normal(0.0, jnp.exp(log_std)).log_prob(x[:, 0]),
+        lambda log_std, x: laplace.log_prob(Laplace(np.zeros((2, 1)), jnp.exp(log_std)), x),
+    ],
+    ids=["head", "distrax_compat", "defined"],
+)
+def test_a_nan_action_reaches_a_shared_scale_only_if_the_loss_uses_its_row(log_prob):
+    @jax.jit
+    def slope(used):
+        action = np.float32([[0], [np.nan]])
+        return jax.grad(lambda x: jnp.where(used, log_prob(x, action), 0).sum())(0.0)
+
+    assert slope(np.array([True, False])) == -1
+    assert np.isnan(slope(np.array([True, True])))

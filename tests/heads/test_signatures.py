@@ -48,7 +48,7 @@ def calls(name):
 
 
 @pytest.mark.slow
-def test_mypy_accepts_right_calls_and_refuses_wrong_ones():
+def test_mypy_accepts_right_calls_and_refuses_wrong_ones(tmp_path):
     pytest.importorskip("mypy")
     lines = [
         ("import jax, policysample as ps", False),
@@ -56,7 +56,8 @@ def test_mypy_accepts_right_calls_and_refuses_wrong_ones():
         ("key = jax.random.key(0)", False),
         *(line for name in HEADS for line in calls(name)),
     ]
-    command = [sys.executable, "-m", "mypy", "-c", "\n".join(line for line, _ in lines)]
+    (program := tmp_path / "program.py").write_text("\n".join(line for line, _ in lines))
+    command = [sys.executable, "-m", "mypy", program]
     output = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
-    refused = {int(n) for n in re.findall(r"^<string>:(\d+): error", output.stdout, re.MULTILINE)}
+    refused = {int(n) for n in re.findall(r"program.py:(\d+): error", output.stdout)}
     assert [x for n, (x, wrong) in enumerate(lines, 1) if (n in refused) != wrong] == []

@@ -118,6 +118,7 @@ CASES = {
     "halves": [case(normals(3, 4))],
     "kth_largest": [case(logits(9), 3)],
     "log_sigmoids": [case(with_nan(logits(9)))],
+    "log_tail": [case(np.linspace(-30, 30, 601, dtype=np.float32))],
     "mean_in_chunks": [
         case(lambda w, x: dense(w, x).mean(0), normals(3, 2), normals(rows, 3))
         for rows in (4099, 3 * 1367)

@@ -1,18 +1,20 @@
 """Independent beta distributions on `[low, high]`, one for each of `D` dimensions."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from policysample._core.arguments import as_float, common_shape
 from policysample._core.arithmetic import is_positive, non_negative
 from policysample._core.autodiff import with_gradient_of
 from policysample._core.broadcasting import promote_and_broadcast
 from policysample._core.checks import check
-from policysample._core.dtypes import is_half, round_to
-from policysample._core.errors import value_error
+from policysample._core.dtypes import half_step, is_half, round_to
+from policysample._core.errors import public, value_error
 from policysample._core.types import Array, ArrayLike, Shape
 from policysample._kernels.elementwise import elementwise
 from policysample._kernels.exp import log_sigmoids
@@ -29,8 +31,9 @@ from policysample.heads._bounds import (
 from policysample.heads._concentrations import concentration_of, logit_quantile
 from policysample.heads._kit import Kit
 from policysample.heads._request import DrawRequest
-from policysample.heads._traits import Traits
+from policysample.heads._traits import RawActions, Traits
 from policysample.heads.beta import _distribution
+from policysample.random import Key
 
 __all__ = [
     "Params",
@@ -93,9 +96,6 @@ def _validate(params: Params, name: str = "params") -> Bounded:
 _kit = Kit(
     __name__, Params, _validate, "the `Params`, with concentrations `[..., D]` and optional bounds"
 )
-traits = Traits(
-    takes_bounds=True, keeps_to_bounds=True, needs_finite_bounds=True, scales_with_bounds=True
-)
 
 
 @_kit.sample
@@ -124,16 +124,12 @@ def sample_and_log_prob(request: DrawRequest, given: Bounded) -> tuple[Array, Ar
 def log_prob(given: Bounded, action: Array) -> Array:
     """The log-probability (log-density) of each action, summed over its `D` dimensions.
 
-    An action beyond a bound gives `-inf`. One exactly on a bound is evaluated half a rounding step
-    inside it, so its log-probability and gradient are finite.
+    An action beyond a bound gives `-inf`. One on a bound stands for every draw that rounds to it,
+    and gets their mean density.
     """
-
-    def log_density(a: Array, b: Array, interval: Bounds, action: Array) -> Array:
-        log_x, log_y = _log_shares(interval, action, dtype)
-        return _distribution.log_density(a, b, log_x, log_y) - _log_width(interval)
-
     dtype = coarser(given.action_dtype, action.dtype)
-    return given.log_prob(action, elementwise(log_density, *_computed(given), action))
+    logs = elementwise(functools.partial(_log_density, dtype), *_computed(given), action)
+    return given.log_prob(action, logs)
 
 
 @_kit.entropy
@@ -208,8 +204,21 @@ def _between(interval: Bounds, x: Array, y: Array) -> Array:
     return jnp.where(x < y, low + interval.radius * (2 * x), high - interval.radius * (2 * y))
 
 
-def _log_shares(interval: Bounds, action: Array, dtype: Any) -> list[Array]:
-    return [gap - _log_width(interval) for gap in interval.log_gaps(action, dtype)]
+def _log_density(dtype: Any, a: Array, b: Array, interval: Bounds, action: Array) -> Array:
+    """The log-density of an action that was rounded to `dtype`."""
+    tiny = float(jnp.finfo(a.dtype).smallest_normal)
+
+    def share(gap: Array, bound: Array, inward: float) -> tuple[Array, Array]:
+        own, step = (0.5 * x / interval.radius for x in (gap, half_step(bound, inward, dtype)))
+        return jnp.where(own < tiny, jnp.maximum(step, tiny), own), own < tiny
+
+    x, on_low = share(action - interval.low, interval.low, 1)
+    y, on_high = share(interval.high - action, interval.high, -1)
+    log_x, log_y = jnp.log(jnp.where(on_high, 1 - y, x)), jnp.log(jnp.where(on_low, 1 - x, y))
+    # The mean of `x**(a - 1)` from 0 to a share is its value there, over `a`.
+    power = jnp.where(on_low, a, jnp.where(on_high, b, 1))
+    log_density = _distribution.log_density(a, b, log_x, log_y)
+    return log_density - jnp.log(power * interval.radius) - math.log(2)
 
 
 @jax.jit(static_argnums=2)
@@ -219,15 +228,50 @@ def _sample(
     dtype = given.action_dtype
 
     def draw(a: Array, b: Array, interval: Bounds, uniforms: Array) -> tuple[Array, Array | None]:
-        log_x, log_y = log_sigmoids(logit_quantile(a, b, uniforms))
-        action = _between(interval, jnp.exp(log_x), jnp.exp(log_y))
+        logit = logit_quantile(a, b, uniforms)
+        action = _at_logit(interval, logit)
         if not with_log_prob:
             return action.astype(dtype), None
+        logs = _log_density_at_logit(a, b, interval, logit)
         if is_half(dtype):
-            rounded = _log_shares(interval, round_to(action, dtype), dtype)
-            log_x, log_y = map(with_gradient_of, (log_x, log_y), rounded)
-        logs = _distribution.log_density(a, b, log_x, log_y) - _log_width(interval)
+            rounded = lax.stop_gradient((a, b, interval, round_to(action, dtype)))
+            logs = with_gradient_of(logs, _log_density(dtype, *rounded))
         return action.astype(dtype), logs
 
     action, logs = elementwise(draw, *_computed(given), request.uniforms(given.shape))
     return action, None if logs is None else logs.sum(-1)
+
+
+def _at_logit(interval: Bounds, logit: Array) -> Array:
+    return _between(interval, *map(jnp.exp, log_sigmoids(logit)))
+
+
+def _log_density_at_logit(a: Array, b: Array, interval: Bounds, logit: Array) -> Array:
+    return _distribution.log_density(a, b, *log_sigmoids(logit)) - _log_width(interval)
+
+
+def _sample_raw(key: Key, params: Params, **options: Any) -> Array:
+    return _logits(*_kit.request(key, params, **options))
+
+
+@jax.jit
+def _logits(request: DrawRequest, given: Bounded) -> Array:
+    return elementwise(logit_quantile, *_computed(given)[:2], request.uniforms(given.shape))
+
+
+def _to_action(params: Params, raw: Array) -> Array:
+    given = _kit.given(params)
+    return elementwise(_at_logit, given.interval(raw), raw).astype(given.action_dtype)
+
+
+def _log_prob_raw(params: Params, raw: Array) -> Array:
+    return elementwise(_log_density_at_logit, *_computed(_kit.given(params)), raw).sum(-1)
+
+
+traits = Traits(
+    takes_bounds=True,
+    keeps_to_bounds=True,
+    needs_finite_bounds=True,
+    scales_with_bounds=True,
+    raw=RawActions(public(_sample_raw), public(_to_action), public(_log_prob_raw)),
+)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from policysample._core.autodiff import in_either_mode
 from policysample._core.broadcasting import broadcast_like
 from policysample._core.checks import check, check_logits
 from policysample._core.dtypes import upcast
@@ -29,6 +30,7 @@ def _samples_first(x: Array, samples: Shape) -> Array:
     return jnp.moveaxis(x, -1, 0).reshape(samples + x.shape[:-1])
 
 
+@in_either_mode
 @jax.jit(static_argnums=2)
 def log_prob_and_entropy(
     logits: Array, action: Array, with_entropy: bool
@@ -51,6 +53,7 @@ def log_prob_and_entropy(
     return _samples_first(log_probs, samples), entropy
 
 
+@in_either_mode
 @jax.jit
 def entropy(logits: Array) -> Array | None:
     """The entropy of each row."""
@@ -59,6 +62,7 @@ def entropy(logits: Array) -> Array | None:
     return _rules.log_prob_and_entropy(True, logits, first_class)[1]
 
 
+@in_either_mode
 @jax.jit(static_argnums=2)
 def divergence(p: Array, q: Array, relative: bool) -> Array:
     """KL(p || q) if `relative`, else the cross-entropy. The batch axes broadcast."""

@@ -8,6 +8,7 @@ from jax import lax
 
 from policysample._core.arguments import as_float, as_square, common_shape
 from policysample._core.arithmetic import HALF_LOG_TWO_PI, non_negative
+from policysample._core.autodiff import quiet_if_unused
 from policysample._core.broadcasting import broadcast_like
 from policysample._core.checks import check_no_nan
 from policysample._core.dtypes import is_half, promote, round_to, upcast
@@ -144,7 +145,8 @@ def kl(p: _Validated, q: _Validated) -> Array:
     # A sum of non-negative terms, so that nothing cancels when `p` and `q` are close.
     shear = jnp.tril(_solve(*promote(q.lower, jnp.tril(p.lower))), -1)
     log_ratio = 2 * jnp.subtract(*jnp.broadcast_arrays(_log_scales(p), _log_scales(q)))
-    of_shapes = (jnp.expm1(log_ratio) - log_ratio).sum(-1) + (shear * shear).sum((-2, -1))
+    of_scales = quiet_if_unused(jnp.expm1, log_ratio) - log_ratio
+    of_shapes = of_scales.sum(-1) + (shear * shear).sum((-2, -1))
     distance = _whiten(q, p.mean)
     return non_negative(0.5 * jnp.add(*jnp.broadcast_arrays(of_shapes, (distance**2).sum(-1))))
 
@@ -176,10 +178,13 @@ def from_output(flat: Array, size: int) -> Params:
 
 @jax.jit(static_argnums=1)
 def _from_output(flat: Array, size: int) -> Params:
+    def factor(log_std: Array, pairs: Array) -> Array:
+        # A correlation factor's diagonal is at least 0.1, and float16 must still hold the product.
+        std = jnp.maximum(jnp.exp(log_std), 10 * float(jnp.finfo(flat.dtype).smallest_normal))
+        return std[..., None] * correlation_factor(pairs, size)
+
     mean, log_std = _gaussian.from_output(upcast(flat[..., : 2 * size]))
-    # A correlation factor's diagonal is at least 0.1, and float16 must still hold the product.
-    std = jnp.maximum(jnp.exp(log_std), 10 * float(jnp.finfo(flat.dtype).smallest_normal))
-    lower = std[..., None] * correlation_factor(upcast(flat[..., 2 * size :]), size)
+    lower = quiet_if_unused(factor, log_std, upcast(flat[..., 2 * size :]), axes=1)
     return Params(mean.astype(flat.dtype), lower.astype(flat.dtype))
 
 
@@ -209,4 +214,4 @@ def _log_density(given: _Validated, noise: Array) -> Array:
 
 
 def _log_scales(given: _Validated) -> Array:
-    return jnp.log(jnp.abs(diagonal(promote(*given)[1])))
+    return quiet_if_unused(lambda x: jnp.log(jnp.abs(x)), diagonal(promote(*given)[1]))

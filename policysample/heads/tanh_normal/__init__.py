@@ -1,22 +1,25 @@
 """A diagonal Gaussian squashed by tanh into `[low, high]`, as SAC uses.
 
-Once the raw (pre-tanh) value passes about 9, a float32 action lies on its bound, and the raw value
-cannot be recovered from it. `sample_and_log_prob` works from the raw value, so it stays exact. If
-you need the log-probability of such an action later, as PPO does, store the raw value: draw it from
-`ps.normal` with the same key, and use `squash` and `log_prob_raw`.
+Once the raw (pre-tanh) value passes about 8, a float32 action lies on its bound, and the raw value
+cannot be recovered from it. `log_prob` then scores the whole tail that the bound stands for.
+`sample_and_log_prob`, `squash` and `log_prob_raw` work from the raw value.
 """
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from policysample._core.arithmetic import tanh
-from policysample._core.autodiff import with_gradient_of
-from policysample._core.broadcasting import broadcast_like
+from policysample._core.autodiff import quiet_if_unused, with_gradient_of
+from policysample._core.broadcasting import broadcast_like, promote_and_broadcast
+from policysample._core.dtypes import half_step, round_to
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.elementwise import elementwise
+from policysample._kernels.normal_tail import log_tail
+from policysample._kernels.tanh import tanh_saturation
 from policysample.heads import _gaussian, normal
 from policysample.heads._bounds import (
     Bounded,
@@ -104,17 +107,23 @@ def sample_and_log_prob(request: DrawRequest, given: Bounded) -> tuple[Array, Ar
 def log_prob(given: Bounded, action: Array) -> Array:
     """The log-probability (log-density) of each action, summed over its `D` dimensions.
 
-    An action beyond a bound gives `-inf`. One exactly on a bound is evaluated half a rounding step
-    inside it, so its log-probability and gradient are finite.
+    An action beyond a bound gives `-inf`. One on a bound stands for every raw value that lands
+    there, and gets their probability over the width of the actions that they round from.
     """
 
-    def log_density(gaussian: Gaussian, interval: Bounds, action: Array) -> Array:
-        raw = 0.5 * jnp.subtract(*interval.log_gaps(action, dtype))
-        return _log_density(gaussian, interval, raw)
+    def log_density(gaussian: Gaussian, below: Array, above: Array) -> Array:
+        on_low, on_high = below < 0, above < 0
+        below, above = jnp.abs(below), jnp.abs(above)
+        width = below + above
+        noise = _gaussian.standardize(
+            0.5 * jnp.log(below / above) - gaussian.mean, gaussian.log_std
+        )
+        tail = log_tail(jnp.where(on_low, -noise, noise))
+        inside = _gaussian.log_density_of_noise(gaussian, noise)
+        slope = jnp.where(on_low, below, jnp.where(on_high, above, 2 * below * (above / width)))
+        return jnp.where(on_low | on_high, tail, inside) - jnp.log(slope)
 
-    dtype = coarser(given.action_dtype, action.dtype)
-    logs = elementwise(log_density, given.base, given.interval(action), action)
-    return given.log_prob(action, logs)
+    return given.log_prob(action, elementwise(log_density, given.base, *_gaps(given, action)))
 
 
 @public
@@ -156,7 +165,8 @@ def log_prob_raw(params: Params, raw: ArrayLike) -> Array:
 def entropy(given: Bounded) -> Array:
     """The entropy of the squashed action in nats, computed by quadrature to 1e-3 or better."""
     mean, log_std = given.base.computed()
-    log_jacobian = mean_log_tanh_slope(mean, log_std) + jnp.log(given.interval(mean).radius)
+    log_slope = quiet_if_unused(mean_log_tanh_slope, mean, log_std)
+    log_jacobian = log_slope + jnp.log(given.interval(mean).radius)
     return (_gaussian.entropy(given.base) + log_jacobian).sum(-1)
 
 
@@ -202,6 +212,29 @@ def _squashed(interval: Bounds, raw: Array) -> Array:
     return with_gradient_of(action, interval.clip(action))
 
 
+def _gaps(given: Bounded, action: Array) -> tuple[Array, Array]:
+    """The action's distances to both bounds.
+
+    A saturated action is moved to where saturation begins, and that distance is made negative.
+    """
+    dtype = coarser(given.action_dtype, action.dtype)
+    saturated, rest = tanh_saturation(given.action_dtype)
+    low, high, action = promote_and_broadcast(*given.interval(action), action)
+    fixed = lax.stop_gradient(Bounds(low, high))
+
+    def saturation(sign: float, bound: Array) -> tuple[Array, Array]:
+        first = round_to(fixed.clip(fixed.center + fixed.radius * (sign * saturated)), dtype)
+        gap = jnp.abs(bound - first) + half_step(first, -sign, dtype)
+        return first, jnp.maximum(gap, fixed.radius * rest)
+
+    (bottom, low_gap), (top, high_gap) = saturation(-1, fixed.low), saturation(1, fixed.high)
+    on_low, on_high = action <= bottom, action >= top
+    return (
+        jnp.where(on_low, -low_gap, jnp.where(on_high, high - low - high_gap, action - low)),
+        jnp.where(on_high, -high_gap, jnp.where(on_low, high - low - low_gap, high - action)),
+    )
+
+
 def _log_jacobian(interval: Bounds, raw: Array) -> Array:
     """The log of the action's derivative with respect to the raw value."""
     return log_tanh_slope(raw) + jnp.log(interval.radius)
@@ -236,10 +269,15 @@ def _sample_raw(key: Key, params: Params, **options: Any) -> Array:
     return normal.sample(key, normal.Params(params.mean, params.log_std), **options)
 
 
+def _sample_raw_and_log_prob(key: Key, params: Params, **options: Any) -> tuple[Array, Array]:
+    """The noise is known here, which a raw value no longer shows if its spread is tiny."""
+    return _sample_raw(key, params, **options), sample_and_log_prob(key, params, **options)[1]
+
+
 traits = Traits(
     takes_bounds=True,
     keeps_to_bounds=True,
     needs_finite_bounds=True,
     scales_with_bounds=True,
-    raw=RawActions(_sample_raw, squash, log_prob_raw),
+    raw=RawActions(_sample_raw, squash, log_prob_raw, _sample_raw_and_log_prob),
 )

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from policysample._core.arithmetic import non_negative, tanh
-from policysample._core.autodiff import with_gradient_of
+from policysample._core.autodiff import quiet_if_unused, with_gradient_of
 from policysample._core.broadcasting import promote_and_broadcast
 from policysample._core.dtypes import is_half, round_to
 from policysample._core.types import Array, ArrayLike
@@ -29,7 +29,7 @@ from policysample.heads._gaussian import Gaussian, as_gaussian
 from policysample.heads._kit import Kit
 from policysample.heads._request import DrawRequest
 from policysample.heads._traits import Traits
-from policysample.heads.truncated_normal._distribution import truncate
+from policysample.heads.truncated_normal._distribution import TruncatedNormal, truncate
 
 __all__ = [
     "Params",
@@ -113,7 +113,8 @@ def log_prob(given: Bounded, action: Array) -> Array:
 @_kit.entropy
 @jax.jit
 def entropy(given: Bounded) -> Array:
-    return elementwise(truncate, given.base, _interval(given)).entropy().sum(-1)
+    truncated = elementwise(truncate, given.base, _interval(given))
+    return quiet_if_unused(TruncatedNormal.entropy, truncated).sum(-1)
 
 
 @_kit.kl
@@ -122,7 +123,7 @@ def kl(p: Bounded, q: Bounded) -> Array:
     """The KL divergence KL(p || q) in nats, or `+inf` where `p` reaches beyond `q`'s bounds."""
     pairs = ((given.base, _interval(given)) for given in (p, q))
     first, second = elementwise(lambda p, q: (truncate(*p), truncate(*q)), *pairs)
-    terms = first.kl(second)
+    terms = quiet_if_unused(TruncatedNormal.kl, first, second)
     inner, outer = both_intervals(p, q, terms, allow_infinite=True)
     return jnp.where(inner.reaches_beyond(outer), jnp.inf, non_negative(terms.sum(-1)))
 
@@ -165,7 +166,7 @@ def _fit_to_bounds(unit: Bounded) -> Gaussian:
     mean, log_std, low, high = promote_and_broadcast(*unit.base, *unit.bounds)
     finite = jnp.isfinite(low) & jnp.isfinite(high)
     interval = Bounds(jnp.where(finite, low, -1), jnp.where(finite, high, 1))
-    mean = jnp.where(finite, interval.center + interval.radius * tanh(mean), mean)
+    mean = jnp.where(finite, interval.center + interval.radius * quiet_if_unused(tanh, mean), mean)
     log_std += jnp.log(interval.radius)
     return Gaussian(mean.astype(unit.action_dtype), log_std.astype(unit.action_dtype))
 
