@@ -9,17 +9,19 @@ from jax.custom_derivatives import zero_from_primal
 
 from policysample._core.arguments import as_square
 from policysample._core.arithmetic import is_positive
+from policysample._core.autodiff import is_used, with_transpose
 from policysample._core.broadcasting import where_rows
 from policysample._core.checks import check
 from policysample._core.dtypes import upcast
-from policysample._core.errors import public
-from policysample._core.matrices import symmetrize
+from policysample._core.errors import named, public
+from policysample._core.matrices import identity_like, symmetrize
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.linalg.crossovers import quick_when_eager
 from policysample._kernels.linalg.diagonal import diagonal
 from policysample._kernels.linalg.eigh import Eigh, symmetric_eigh
 from policysample._kernels.linalg.matmul import matmul
 
+_Pair = tuple[Array, Array]
 _Root = tuple[Array, Eigh]
 
 
@@ -31,10 +33,10 @@ def eigh(a: ArrayLike) -> tuple[Array, Array]:
     Each eigenvector's sign makes its entry of largest magnitude positive. If several entries are
     within 0.01% of the largest, the first of them decides.
 
-    Eigenvalues that differ only by rounding count as repeated, and the derivative leaves out any
-    rotation among their eigenvectors. Gradients therefore stay finite, and are correct for any loss
-    that depends on those eigenvectors only through the space that they span. To put a matrix back
-    together from a function of its eigenvalues, use `funm`, whose gradient is correct there too.
+    Eigenvalues that differ only by rounding count as repeated. A loss of the eigenvalues alone has
+    its right gradient there, and so has one of the space that their eigenvectors span. A loss of
+    both, such as `V @ diag(f(w)) @ V.mT`, gets NaN: use `funm`. In forward mode, those eigenvectors
+    get NaN along any direction that splits them.
 
     Args:
         a: matrices, `[..., n, n]`, which are symmetrized as `(a + a.mT) / 2`.
@@ -73,8 +75,11 @@ def sqrtm(a: ArrayLike) -> Array:
 
 def _rounding_error(values: Array) -> Array:
     """How far rounding may have moved any of these eigenvalues, as `[..., 1]`."""
-    share = 8 * math.sqrt(values.shape[-1]) * float(jnp.finfo(values.dtype).eps)
-    return share * jnp.maximum(-values[..., :1], values[..., -1:])
+    return _rounding_share(values) * jnp.maximum(-values[..., :1], values[..., -1:])
+
+
+def _rounding_share(x: Array) -> float:
+    return 8 * math.sqrt(x.shape[-1]) * float(jnp.finfo(x.dtype).eps)
 
 
 def _reciprocal(x: Array, exists: Array) -> Array:
@@ -100,8 +105,43 @@ def _eigh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Eigh, Eigh
     values, vectors, invalid = result = _eigh(*primals)
     change = matmul(vectors.mT, where_rows(invalid, 0, *tangents), vectors)
     gaps = values[..., None, :] - values[..., :, None]
-    turn = change * _reciprocal(gaps, jnp.abs(gaps) > _rounding_error(values)[..., None])
-    return result, Eigh(diagonal(change), matmul(vectors, turn), zero_from_primal(invalid))
+    apart = jnp.abs(gaps) > _rounding_error(values)[..., None]
+    tied = ~apart & (identity_like(gaps) == 0)
+    turn = change * jnp.where(tied, 1, _reciprocal(gaps, apart))
+    turn, probe = _marked_where_tied(tied, turn, change)
+    # This adds nothing, but its transpose sends `0 * NaN` to the probe if the loss reads the
+    # eigenvalues at all. Their cotangent could not show that, since it may well be zero.
+    values_dot = diagonal(change) + jnp.where(False, jnp.nan * diagonal(probe), 0)
+    return result, Eigh(values_dot, matmul(vectors, turn), zero_from_primal(invalid))
+
+
+def _marked_where_tied(tied: Array, turn: Array, change: Array) -> _Pair:
+    """The eigenvectors' rotation, which between tied ones is 0 or NaN, and a probe of zeros."""
+
+    def marked(turn: Array, probe: Array, wrong: Array, cause: str) -> _Pair:
+        with named("linalg.eigh"):
+            check(
+                f"{cause}, so its derivative is NaN; for V @ diag(f(w)) @ V.mT, use linalg.funm",
+                lambda: (tied & wrong).any((-2, -1)),
+                place="at batch index",
+            )
+        stand_in = jnp.where(wrong, jnp.nan, jnp.zeros_like(turn))
+        return jnp.where(tied, stand_in, turn), jnp.zeros_like(probe)
+
+    def forward(pair: _Pair) -> _Pair:
+        turn, change = pair
+        splits = jnp.abs(turn) > _rounding_share(turn) * jnp.abs(change).max(
+            (-2, -1), keepdims=True, initial=0
+        )
+        return marked(turn, change, splits, "the direction splits a repeated eigenvalue")
+
+    def backward(pair: _Pair) -> _Pair:
+        turn, probe = pair
+        wrong = is_used(turn).any(-2, keepdims=True) & jnp.isnan(diagonal(probe))[..., None, :]
+        cause = "the loss uses the eigenvalues, and the eigenvectors of a repeated one"
+        return marked(turn, probe, wrong, cause)
+
+    return with_transpose(forward, backward, (turn, change))
 
 
 @jax.jit

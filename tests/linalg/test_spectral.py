@@ -27,6 +27,7 @@ from tests.support import (
     inf,
     nan,
     normals,
+    quick_jit,
     raises,
 )
 
@@ -93,6 +94,42 @@ def test_repeated_eigenvalues():
 
     expected = [[0, 0, 0.1], [0, 0, 0], [0.1, 0, 0]]
     assert_close(gradient(top_product, np.diag([2.0, 2.0, 7.0])), expected)
+
+
+def logarithm(a):
+    values, vectors = linalg.eigh(a)
+    return jnp.matmul(vectors * jnp.log(values)[..., None, :], vectors.mT)[..., 0, 1].sum()
+
+
+@pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])
+def test_a_matrix_function_through_a_repeated_eigenvalue_is_marked(derivative):
+    a, slopes = np.float32([np.diag([1, 2]), np.diag([2, 2])]), quick_jit(derivative(logarithm))
+    assert_close(slopes(a)[0], np.log(2) / 2 * (1 - np.eye(2)))
+    assert np.isnan(slopes(a)[1, 0, 1])
+    with raises(ps.CheckError, "linalg.eigh: ", "use linalg.funm, at batch index 1"):
+        ps.checked(slopes)(a)
+
+
+def test_losses_that_are_right_at_a_repeated_eigenvalue_are_not_marked():
+    def losses(a):
+        def top(a):
+            values, vectors = linalg.eigh(a)
+            return values[2] * vectors[0, 2] * vectors[2, 2]
+
+        def projector(a):
+            return (linalg.eigh(a)[1][::2, :2].prod(0)).sum()
+
+        return [jax.grad(f)(a) for f in (lambda a: linalg.eigh(a)[0].prod(), projector, top)]
+
+    corners = np.eye(3)[::-1] * [[1], [0], [1]]
+    found = ps.checked(quick_jit(losses))(np.diag(np.float32([2, 2, 7])))
+    assert_trees_close(found, [np.diag([14, 14, 4]), -0.1 * corners, 0.7 * corners])
+
+
+def test_a_second_derivative_at_a_repeated_eigenvalue_is_marked():
+    hessian = quick_jit(jax.hessian(lambda a: jnp.log(linalg.eigh(a)[0]).sum()))
+    assert_close(hessian(np.diag(np.float32([1, 2])))[0, 1, 0, 1], -0.25)
+    assert np.isnan(hessian(np.diag(np.float32([2, 2])))[0, 1, 0, 1])
 
 
 @both_paths
