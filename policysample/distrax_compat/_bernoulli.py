@@ -9,7 +9,12 @@ from policysample._core.dtypes import upcast
 from policysample._core.errors import names_errors, public
 from policysample._core.types import Array, ArrayLike, DTypeLike, Shape
 from policysample._kernels.exp import log_sigmoids
-from policysample.distrax_compat._discrete import check_one_given, log_or_masked, sample_dtype
+from policysample.distrax_compat._discrete import (
+    check_one_given,
+    log_or_masked,
+    log_underflow,
+    sample_dtype,
+)
 from policysample.distrax_compat._distribution import Distribution, as_value
 from policysample.distrax_compat._node import as_floats
 from policysample.heads import bernoulli
@@ -98,8 +103,10 @@ class Bernoulli(Distribution):
         return samples[..., 0].astype(self._dtype), log_prob
 
     def _kl_to(self, other: Distribution) -> Array:
-        q = self._of_family(other, Bernoulli)
-        return bernoulli.kl(self._logits[..., None], q._logits[..., None])
+        p, q = promote_and_broadcast(self._logits, self._of_family(other, Bernoulli)._logits)
+        # A huge logit is as certain as an infinite one.
+        p = jnp.where(jnp.isinf(q) & (p * jnp.sign(q) > -log_underflow(p)), q, p)
+        return bernoulli.kl(p[..., None], q[..., None])
 
 
 def _logs_of_both(probs: Array) -> tuple[Array, Array]:

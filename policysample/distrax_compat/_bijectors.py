@@ -24,8 +24,7 @@ _Step = Callable[[ArrayLike], tuple[Array, Array]]
 class Tanh(Bijector):
     """The elementwise `tanh`, whose log-determinant is exact even where it saturates.
 
-    The inverse takes -1 and 1 as half a rounding step inside, as `ps.tanh_normal.log_prob` does.
-    So an action that has rounded onto a bound has a finite log-probability and gradient.
+    The inverse takes -1 and 1 as half a rounding step inside, so that it is finite.
 
     Examples:
         >>> print(f"{Tanh().inverse(1.0):.3f}")

@@ -9,7 +9,7 @@ from policysample._core.dtypes import promote
 from policysample._core.errors import names_errors, public
 from policysample._core.types import Array, ArrayLike, Shape
 from policysample.distrax_compat._distribution import Distribution, as_value
-from policysample.distrax_compat._node import as_floats
+from policysample.distrax_compat._node import as_floats, with_rank
 from policysample.heads import beta as beta_head
 from policysample.random import Key
 
@@ -17,7 +17,7 @@ from policysample.random import Key
 class Beta(Distribution):
     """A beta distribution on [0, 1] for each entry of the parameters.
 
-    A value of exactly 0 or 1 is evaluated half a rounding step inside, so its `log_prob` is finite.
+    A value of exactly 0 or 1 gets the mean density of the draws that round to it.
 
     Args:
         alpha: the concentrations that pull toward 1.
@@ -76,7 +76,7 @@ class Beta(Distribution):
     def _params(self, batch: Shape | None = None) -> beta_head.Params:
         """The head's parameters, with each entry as a row of its own."""
         alpha = self._alpha if batch is None else jnp.broadcast_to(self._alpha, batch)
-        return beta_head.Params(alpha[..., None], self._beta[..., None])
+        return beta_head.Params(alpha[..., None], with_rank(self._beta, alpha.ndim)[..., None])
 
     def _sample_n(self, key: Key, n: int) -> Array:
         return beta_head.sample(key, self._params(), shape=n)[..., 0]
@@ -86,7 +86,9 @@ class Beta(Distribution):
         return samples[..., 0], log_prob
 
     def _kl_to(self, other: Distribution) -> Array:
-        return beta_head.kl(self._params(), self._of_family(other, Beta)._params())
+        q = self._of_family(other, Beta)
+        batch = jnp.broadcast_shapes(self.batch_shape, q.batch_shape)
+        return beta_head.kl(self._params(batch), q._params(batch))
 
 
 class Uniform(Distribution):

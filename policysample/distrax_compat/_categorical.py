@@ -7,13 +7,21 @@ from jax import lax
 
 from policysample import ops
 from policysample._core.arguments import as_array, as_float, as_index, as_logits
+from policysample._core.autodiff import quiet_if_unused
 from policysample._core.broadcasting import broadcast_like, indices_along
+from policysample._core.checks import check
 from policysample._core.dtypes import promote, upcast
-from policysample._core.errors import names_errors, public
+from policysample._core.errors import names_errors, public, value_error
 from policysample._core.types import Array, ArrayLike, DTypeLike, Shape
-from policysample.distrax_compat._discrete import check_one_given, log_or_masked, sample_dtype
+from policysample._kernels.rows import row_max
+from policysample.distrax_compat._discrete import (
+    check_one_given,
+    log_or_masked,
+    log_underflow,
+    sample_dtype,
+)
 from policysample.distrax_compat._distribution import Distribution, as_value
-from policysample.distrax_compat._node import aligned, joint_shape
+from policysample.distrax_compat._node import aligned, joint_shape, with_rank
 from policysample.heads import categorical
 from policysample.random import Key
 
@@ -47,7 +55,9 @@ class Categorical(Distribution):
         self._probs = None
         if probs is not None:
             weights = upcast(as_logits("probs", probs))
-            self._probs = weights / weights.sum(-1, keepdims=True)
+            total = jnp.where(weights < 0, jnp.nan, weights).sum(-1, keepdims=True)
+            check("probs must be at least 0, with a positive sum", lambda: ~(total[..., 0] > 0))
+            self._probs = quiet_if_unused(jnp.divide, weights, total)
             self._logits = log_or_masked(self._probs)
         elif logits is not None:
             self._logits = as_logits("logits", logits)
@@ -117,7 +127,11 @@ class Categorical(Distribution):
         return categorical.sample(key, self._logits, shape=n).astype(self._dtype)
 
     def _kl_to(self, other: Distribution) -> Array:
-        return categorical.kl(self._logits, self._of_family(other, Categorical)._logits)
+        p, q = self._logits, self._of_family(other, Categorical)._logits
+        # A huge negative logit is a mask too, and `q` may rule out what it masks.
+        floor = lax.stop_gradient(row_max(p))[..., None] + log_underflow(p)
+        p = jnp.where(upcast(p) < floor, -jnp.inf, p)
+        return categorical.kl(with_rank(p, q.ndim), with_rank(q, p.ndim))
 
 
 class Softmax(Categorical):
@@ -125,7 +139,7 @@ class Softmax(Categorical):
 
     Args:
         logits: unnormalized log-probabilities, `[..., K]`.
-        temperature: positive numbers that broadcast with `logits`, such as a scalar or `[..., 1]`.
+        temperature: positive; a scalar, or an array with as many axes as `logits`, as `[..., 1]`.
         dtype: the dtype of samples; integer or floating-point.
     """
 
@@ -136,10 +150,10 @@ class Softmax(Categorical):
         self, logits: ArrayLike, temperature: ArrayLike = 1.0, dtype: DTypeLike = int
     ) -> None:
         self._temperature = as_float("temperature", temperature)
-        self._unscaled_logits, t = aligned(
-            logits=as_logits("logits", logits), temperature=self._temperature
-        )
+        self._unscaled_logits, t = _beside_classes("logits", logits, temperature=self._temperature)
         x, t = promote(self._unscaled_logits, t)
+        check("temperature must be positive", lambda: ~(t > 0).all(-1))
+        t = jnp.where(t > 0, t, jnp.nan)
         # A masked class must stay out of the division, or the temperature's gradient is NaN.
         masked = broadcast_like(x, t) == -jnp.inf
         super().__init__(jnp.where(masked, -jnp.inf, jnp.where(masked, 0, x) / t), dtype=dtype)
@@ -166,7 +180,7 @@ class _Preferring(Categorical):
 
     def _greedy_probs(self) -> Array:
         x = upcast(lax.stop_gradient(self._preferences))
-        is_best = (x == x.max(-1, keepdims=True)).astype(x.dtype)
+        is_best = ((x == x.max(-1, keepdims=True)) & (x > -jnp.inf)).astype(x.dtype)
         return is_best / is_best.sum(-1, keepdims=True)
 
 
@@ -185,10 +199,7 @@ class Greedy(_Preferring):
 
 
 class EpsilonGreedy(_Preferring):
-    """`Greedy`, mixed with the uniform distribution over all the classes.
-
-    As in distrax, it explores a class whose preference is `-inf`. `ps.logits.epsilon_greedy` does
-    not.
+    """`Greedy`, mixed with the uniform distribution over the classes that are not `-inf`.
 
     Args:
         preferences: the value of each class, `[..., K]`.
@@ -203,13 +214,28 @@ class EpsilonGreedy(_Preferring):
     @names_errors
     def __init__(self, preferences: ArrayLike, epsilon: ArrayLike, dtype: DTypeLike = int) -> None:
         self._epsilon = as_float("epsilon", epsilon)
-        self._preferences, explore = aligned(
-            preferences=as_logits("preferences", preferences), epsilon=self._epsilon
+        self._preferences, explore = _beside_classes(
+            "preferences", preferences, epsilon=self._epsilon
         )
         greedy, explore = promote(self._greedy_probs(), explore)
-        super().__init__(probs=(1 - explore) * greedy + explore / greedy.shape[-1], dtype=dtype)
+        legal = (upcast(self._preferences) != -jnp.inf).astype(greedy.dtype)
+        uniform = legal / legal.sum(-1, keepdims=True)
+        super().__init__(probs=(1 - explore) * greedy + explore * uniform, dtype=dtype)
 
     @property
     def epsilon(self) -> Array:
         """The probability of exploring, as it was given."""
         return self._epsilon
+
+
+def _beside_classes(name: str, values: ArrayLike, **rate: Array) -> list[Array]:
+    """Both at one rank. A `[B]` would be lined up with the classes whenever there are `B`."""
+    classes = as_logits(name, values)
+    ((rate_name, x),) = rate.items()
+    both = aligned(**{name: classes}, **rate)
+    if x.ndim < classes.ndim and x.size > 1:
+        raise value_error(
+            f"{rate_name} must be a scalar or have as many axes as {name}, {classes.shape}, got "
+            f"shape {x.shape}; for one in each row, write {rate_name}[..., None]"
+        )
+    return both

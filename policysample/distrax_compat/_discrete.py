@@ -1,5 +1,6 @@
 """What the categorical and Bernoulli distributions share."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -31,3 +32,8 @@ def sample_dtype(dtype: DTypeLike, *, allow_bool: bool) -> np.dtype:
 def log_or_masked(x: Array, log: Callable[[Array], Array] = jnp.log, pole: float = 0) -> Array:
     """`log(x)`, which at its pole is `-inf` with a zero gradient, as a masked logit is."""
     return jnp.where(x == pole, -jnp.inf, log(jnp.where(x == pole, 1, x)))
+
+
+def log_underflow(logits: Array) -> float:
+    """The log-odds below which a probability is 0, in the dtype that `logits` are computed in."""
+    return math.log(jnp.finfo(jnp.promote_types(logits.dtype, jnp.float32)).smallest_normal)

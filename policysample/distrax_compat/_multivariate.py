@@ -6,6 +6,7 @@ import jax.numpy as jnp
 
 from policysample._core.arguments import as_float, as_square, broadcast_shape
 from policysample._core.arithmetic import HALF_LOG_TWO_PI
+from policysample._core.autodiff import quiet_if_unused
 from policysample._core.broadcasting import broadcast_like
 from policysample._core.dtypes import promote, upcast
 from policysample._core.errors import names_errors, public, value_error
@@ -61,8 +62,7 @@ class MultivariateNormalDiag(Product):
 
     @public
     def log_prob(self, value: ArrayLike) -> Array:
-        noise = self._factors()._noise_of(value)
-        return _log_density((noise * noise).sum(-1), self._scale_diag)
+        return _log_density(self._factors()._squared_noise(value).sum(-1), self._scale_diag)
 
     def entropy(self) -> Array:
         loc, scale = promote(self._loc, self._scale_diag)
@@ -208,7 +208,14 @@ class MultivariateNormalTri(Distribution):
     def _kl_to(self, other: Distribution) -> Array:
         if not isinstance(other, MultivariateNormalDiag):
             other = self._of_family(other, MultivariateNormalTri)
-        return multivariate_normal.kl(self._params(), other._triangular(self._is_lower)._params())
+        pair = self._params(), other._triangular(self._is_lower)._params()
+        ndim = max(self._loc.ndim, other._loc.ndim)
+        return multivariate_normal.kl(*(_with_batch_rank(params, ndim - 1) for params in pair))
+
+
+def _with_batch_rank(params: multivariate_normal.Params, ndim: int) -> multivariate_normal.Params:
+    mean, lower = map(jnp.asarray, params)
+    return multivariate_normal.Params(with_rank(mean, ndim + 1), with_rank(lower, ndim + 2))
 
 
 def _squared_distance(x: Array, lower: Array) -> Array:
@@ -225,7 +232,7 @@ def _log_density(squared_distance: Array, scales: Array) -> Array:
 
 def _log_normalizer(scales: Array) -> Array:
     """It is summed before it is broadcast, since the batch often shares its scales."""
-    return (jnp.log(jnp.abs(scales)) + HALF_LOG_TWO_PI).sum(-1)
+    return (quiet_if_unused(jnp.log, jnp.abs(scales)) + HALF_LOG_TWO_PI).sum(-1)
 
 
 def _as_vectors(name: str, value: ArrayLike) -> Array:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._core.arithmetic import HALF_LOG_TWO_PI, non_negative
+from policysample._core.autodiff import quiet_if_unused
 from policysample._core.broadcasting import broadcast_like
 from policysample._core.dtypes import is_half, promote, upcast
 from policysample._core.errors import names_errors, public
@@ -57,7 +58,7 @@ class Normal(Distribution):
 
     @public
     def log_prob(self, value: ArrayLike) -> Array:
-        return self._log_density(self._noise_of(value))
+        return self._log_density(self._squared_noise(value))
 
     @public
     def cdf(self, value: ArrayLike) -> Array:
@@ -95,9 +96,14 @@ class Normal(Distribution):
         x, loc, scale = promote(as_value(value, self.batch_shape), self._loc, self._scale)
         return (x - with_rank(loc, x.ndim)) * with_rank(1 / scale, x.ndim)
 
-    def _log_density(self, noise: Array) -> Array:
-        log_scale = jnp.log(upcast(self._scale).astype(noise.dtype))
-        return -0.5 * noise * noise - with_rank(log_scale + HALF_LOG_TWO_PI, noise.ndim)
+    def _squared_noise(self, value: ArrayLike) -> Array:
+        x, loc, scale = promote(as_value(value, self.batch_shape), self._loc, self._scale)
+        inverse = quiet_if_unused(jnp.reciprocal, scale)
+        return quiet_if_unused(lambda x, y: (x * y) ** 2, x - with_rank(loc, x.ndim), inverse)
+
+    def _log_density(self, squares: Array) -> Array:
+        log_scale = quiet_if_unused(jnp.log, upcast(self._scale).astype(squares.dtype))
+        return -0.5 * squares - with_rank(log_scale + HALF_LOG_TWO_PI, squares.ndim)
 
     def _samples_and_noise(self, key: Key, n: int) -> tuple[Array, Array]:
         loc, scale = promote(self._loc, self._scale)
@@ -115,7 +121,7 @@ class Normal(Distribution):
         if is_half(samples.dtype):
             # Use the rounded sample that the caller gets, or PPO's first ratio would not be 1.
             noise = lax.stop_gradient(self._noise_of(samples))
-        return samples, self._log_density(noise)
+        return samples, self._log_density(noise * noise)
 
     def _kl_to(self, other: Distribution) -> Array:
         q = self._of_family(other, Normal)

@@ -1,5 +1,7 @@
 """A distribution whose samples pass through a bijector."""
 
+from typing import TypeGuard, TypeVar
+
 import jax
 import jax.numpy as jnp
 
@@ -8,17 +10,28 @@ from policysample._core.checks import check
 from policysample._core.errors import names_errors, public, value_error
 from policysample._core.types import Array, ArrayLike, Shape
 from policysample.distrax_compat._bijector import Bijector
+from policysample.distrax_compat._bijectors import Block, Chain, ScalarAffine, Tanh
 from policysample.distrax_compat._distribution import Distribution, as_value
+from policysample.distrax_compat._independent import Independent
+from policysample.distrax_compat._multivariate import MultivariateNormalDiag
 from policysample.distrax_compat._node import Node, aligned, check_kind, joint_shape, with_rank
+from policysample.distrax_compat._normal import Normal
+from policysample.distrax_compat._squashed import squashed_log_prob
 from policysample.random import Key
+
+_Distribution = TypeVar("_Distribution", bound=Distribution)
+_Bijector = TypeVar("_Bijector", bound=Bijector)
 
 
 class Transformed(Distribution):
     """The distribution of `bijector.forward(x)`, where `x` is drawn from `distribution`.
 
-    `sample_and_log_prob` works from `x`, so it is exact even where `Tanh` saturates. As in distrax,
-    `mean`, `mode` and `entropy` need an affine bijector. `kl_divergence` needs the same bijector on
-    both sides, and is NaN if their parameters differ.
+    `sample_and_log_prob` works from `x`, so it is exact even where `Tanh` saturates. For a
+    diagonal Gaussian through one `Tanh` and any `ScalarAffine`, `log_prob` scores a value on a
+    bound as `ps.tanh_normal` does, by the whole tail that lands there.
+
+    As in distrax, `mean`, `mode` and `entropy` need an affine bijector. `kl_divergence` needs the
+    same bijector on both sides, and is NaN if their parameters differ.
 
     Args:
         distribution: the distribution before the map.
@@ -77,6 +90,11 @@ class Transformed(Distribution):
         y = as_value(value, ())
         if jax.typeof(y).weak_type:  # A Python number follows the distribution's parameters.
             y = y.astype(jnp.result_type(jnp.float32, *jax.tree.leaves(self)))
+        base, steps = _unwrapped(self._distribution, self._bijector)
+        curved = [i for i, step in enumerate(steps) if not _inverts_as(step, ScalarAffine)]
+        if _scores_as(base, Normal) and len(curved) == 1 and _inverts_as(steps[curved[0]], Tanh):
+            logs = squashed_log_prob(base, steps[curved[0] + 1 :], steps[: curved[0]], y)
+            return logs.sum(tuple(range(-self._bijector.event_ndims_out, 0)))
         x, log_det = self._bijector.inverse_and_log_det(y)
         return _add(self._distribution.log_prob(x), log_det)
 
@@ -131,6 +149,33 @@ class Transformed(Distribution):
             differs |= broadcast_like(unequal.any(event_axes), kl)
         check("the two bijectors have different parameters", lambda: differs)
         return jnp.where(differs, jnp.nan, kl)
+
+
+def _unwrapped(base: Distribution, bijector: Bijector) -> tuple[Distribution, list[Bijector]]:
+    """The innermost distribution, and the bijectors that are not made of others, last first."""
+    if _scores_as(base, Transformed):
+        base, inner = _unwrapped(base._distribution, base._bijector)
+        return base, _steps(bijector) + inner
+    if _scores_as(base, Independent) or _scores_as(base, MultivariateNormalDiag):
+        return _unwrapped(base._factors(), bijector)
+    return base, _steps(bijector)
+
+
+def _steps(bijector: Bijector) -> list[Bijector]:
+    if _inverts_as(bijector, Block):
+        return _steps(bijector.bijector)
+    if _inverts_as(bijector, Chain):
+        return [step for part in bijector.bijectors for step in _steps(part)]
+    return [bijector]
+
+
+def _scores_as(x: Distribution, kind: type[_Distribution]) -> TypeGuard[_Distribution]:
+    """A user's subclass counts, unless it has a `log_prob` of its own."""
+    return isinstance(x, kind) and type(x).log_prob is kind.log_prob
+
+
+def _inverts_as(x: Bijector, kind: type[_Bijector]) -> TypeGuard[_Bijector]:
+    return isinstance(x, kind) and type(x).inverse_and_log_det is kind.inverse_and_log_det
 
 
 def _add(x: Array, log_det: Array) -> Array:

@@ -154,7 +154,7 @@ def test_samples_and_their_log_probs_against_scipy():
             d.Uniform(-1, 3),
             d.Transformed(d.Normal(0.0, 1.0), d.ScalarAffine(jnp.array([1.0, 1.0]), -2.0)),
             d.MultivariateNormalTri(scale_tri=upper, is_lower=False),
-            d.EpsilonGreedy([1.0, 1.0, -inf], 0.3),
+            d.EpsilonGreedy([1.0, 1.0, 0.0], 0.3),
         ]
         return [p.sample_and_log_prob(seed=KEY, sample_shape=4096) for p in distributions]
 
@@ -215,6 +215,57 @@ def test_a_saturated_tanh_has_the_heads_log_probs_and_gradients():
     assert_equal(found[0][2][:2], [1, -1])
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(found))
     assert_trees_close(found, expected, 1e-5)
+
+
+SQUASHED = {
+    "tanh": lambda loc: TanhNormal(loc, 1.0),
+    "rescaled": lambda loc: d.Transformed(
+        d.MultivariateNormalDiag(loc[:, None]),
+        d.Block(d.Chain([d.ScalarAffine(100.0, -1.5), d.Tanh(), d.ScalarAffine(1.0, -1.0)]), 1),
+    ),
+    "nested": lambda loc: d.Transformed(
+        d.Independent(TanhNormal(loc[:, None], 1.0), 1), d.Block(d.ScalarAffine(0.3, 0.4), 1)
+    ),
+    "bfloat16": lambda loc: d.Transformed(
+        TanhNormal(loc.astype(jnp.bfloat16), 1.0), d.ScalarAffine(0.5, 0.5)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SQUASHED)
+def test_stored_actions_on_a_bound_give_no_drift(name):
+    @jax.jit  # Unoptimized, `tanh` saturates elsewhere.
+    def mean_score(loc):
+        actions = SQUASHED[name](loc).sample(seed=KEY, sample_shape=20_000)
+        return jax.grad(lambda loc: SQUASHED[name](loc).log_prob(actions).mean(0).sum())(loc)
+
+    assert np.abs(mean_score(np.float32([0, 7, 10, 20, -7, -10]))).max() < 0.05
+
+
+def test_every_kind_of_mask_rules_a_class_out():
+    @quick_jit
+    def masked(huge):
+        bad = d.Categorical(probs=[[0.1, -0.4, 0.2, 0.3], [-0.1, -0.4, -0.2, 0], [0, 0, 1, 0]])
+        return [
+            d.Categorical([0, 1, huge]).kl_divergence(d.Categorical([1, 0, -inf])),
+            d.Categorical([0, 1, -50]).kl_divergence(d.Categorical([1, 0, -inf])),
+            *d.Bernoulli([huge, -huge, huge]).kl_divergence(d.Bernoulli([-inf, inf, inf])),
+            *d.EpsilonGreedy([1, 0, -inf], 0.3).probs,
+            *bad.sample(seed=KEY),
+            d.Greedy([-inf, -inf]).sample(seed=KEY),
+            d.Softmax([1.0, 2.0], 0.0).sample(seed=KEY),
+        ]
+
+    expected = [np.tanh(0.5), inf, 0, 0, inf, 0.85, 0.15, 0, -1, -1, 2, -1, -1]
+    for huge in (-1e3, -1e9, np.finfo(np.float32).min):
+        assert_close(masked(np.float32(huge)), expected)
+
+
+def test_the_batches_of_a_kl_broadcast_as_in_distrax():
+    for make in (d.Categorical, d.Bernoulli, d.MultivariateNormalTri, lambda x: d.Beta(x, 1.0)):
+        p, q = make(np.ones((4, 2, 3))), make(np.ones((2, 3)))
+        for pair in ((p, q), (q, p)):
+            assert jax.eval_shape(d.Distribution.kl_divergence, *pair).shape == p.batch_shape
 
 
 def test_a_rescaled_action_on_its_bound_has_a_finite_log_prob():
@@ -319,6 +370,8 @@ def gaussian(*shape):
         (ValueError, "Bernoulli: give one of logits and probs", lambda: d.Bernoulli(0.0, 0.5)),
         (ValueError, "dtype must be an integer or", lambda: d.Categorical(X, dtype=bool)),
         (ValueError, "and epsilon must broadcast", lambda: d.EpsilonGreedy(X, [0.1, 0.2])),
+        (ValueError, "write epsilon[..., None]", lambda: d.EpsilonGreedy(np.eye(3), SCALE)),
+        (ValueError, "write temperature[..., None]", lambda: d.Softmax(np.eye(3), SCALE)),
         (ValueError, "Normal: loc and scale must broadcast", lambda: d.Normal(X, X.T)),
         (ValueError, "log_prob: value and the", lambda: gaussian(3).log_prob([0.0, 0.0])),
         (ValueError, "scale_diag must have shape [..., D]", lambda: d.MultivariateNormalDiag(X, 1)),

@@ -15,6 +15,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import policysample as ps
+from policysample import distrax_compat as d
+from tests.heads.laplace import Laplace, laplace
 from tests.heads.subjects import SUBJECTS
 from tests.heads.test_conformance import scores
 from tests.sharding.collectives import exchanges
@@ -101,6 +103,8 @@ def sharded_gradients(x):
         ps.categorical.relaxed(jax.random.key(0), x) ** 2,
         ps.linalg.cholesky(matrices),
         ps.linalg.logdet(matrices),
+        laplace.log_prob(Laplace(whole, jnp.ones(1)), x),
+        d.Transformed(d.Normal(x, 2.0), d.Chain([d.ScalarAffine(0.0, 2.0), d.Tanh()])).log_prob(2),
     ]
     return sum(term.sum() for term in terms)
 
@@ -110,6 +114,17 @@ def test_gradients_on_an_explicit_mesh_and_in_shard_map():
     assert_trees_close(
         run_sharded(slopes, mesh_of(4, AxisType.Explicit)), quick_jit(slopes)(BATCH), 1e-5
     )
+    mapped = jax.shard_map(slopes, mesh=mesh_of(4), in_specs=P("batch"), out_specs=P("batch"))
+    assert jax.eval_shape(mapped, BATCH).shape == BATCH.shape
+
+
+def test_eighs_gradient_traces_with_a_sharded_batch():
+    @jax.grad
+    def slopes(x):
+        return sum(y.sum() for y in ps.linalg.eigh(x[:, :3, None] * x[:, None, :3]))
+
+    with jax.set_mesh(mesh_of(4, AxisType.Explicit)):
+        assert jax.eval_shape(slopes, jax.device_put(BATCH, P("batch"))).sharding.spec[0] == "batch"
     mapped = jax.shard_map(slopes, mesh=mesh_of(4), in_specs=P("batch"), out_specs=P("batch"))
     assert jax.eval_shape(mapped, BATCH).shape == BATCH.shape
 
