@@ -87,9 +87,13 @@ def test_agents_use_only_the_public_api():
 
 
 @pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda path: path.name
+    "page",
+    [
+        # The slow tier runs on the newest JAX alone, which Flax may not have caught up with.
+        pytest.param(page, id=page.name, marks=() if page.stem == "flax" else pytest.mark.slow)
+        for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    ],
 )
-@pytest.mark.slow
 def test_the_manuals_examples_run_and_its_links_lead_somewhere(page):
     text, names = page.read_text(encoding="utf-8"), {}
     if page.stem == "flax":

@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from tests.support import assert_equal
 
 PAGE = Path(__file__).parents[2] / "docs" / "gymnasium.md"
+OTHER = dict(zip(AutoresetMode, [*AutoresetMode][1:] + [*AutoresetMode][:1], strict=True))
 
 
 class Counter(gym.Env):
@@ -36,6 +37,8 @@ def test_only_real_transitions_are_valid(mode):
     names = {}
     exec(re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)[0], names)
     envs = SyncVectorEnv([lambda: Counter(2), lambda: Counter(3)], copy=False, autoreset_mode=mode)
+    SyncVectorEnv([lambda: Counter(2)], autoreset_mode=OTHER[mode])
+    envs.metadata["autoreset_mode"] = OTHER[mode]  # As that line does on gymnasium 1.1 to 1.3.
     place, parts = (envs.reset()[0], np.zeros(2, bool)), []
     for _ in range(4):  # Some episodes end on a rollout's last step.
         steps, *place = names["collect"](envs, lambda _: (np.zeros(2, int),) * 2, *place, 3)
