@@ -1,7 +1,7 @@
 """What the hand-written derivative rules share, and forward mode for them."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -36,16 +36,24 @@ def nan_if_used(gradient: Array, invalid: Array, used: Array) -> Array:
 
 
 def with_transpose(
-    forward: Callable[[PyTree], PyTree], backward: Callable[[PyTree], PyTree], tangents: PyTree
-) -> PyTree:
-    """`forward(tangents)` in a JVP rule, where reverse mode applies `backward` to the cotangents.
+    forward: Callable[..., Sequence[Array]],
+    backward: Callable[..., Sequence[Array]],
+    *tangents: Array,
+) -> tuple[Array, ...]:
+    """`forward(*tangents)` in a JVP rule, where reverse mode applies `backward` to the cotangents.
 
     Unlike a `custom_vjp`, this leaves forward mode working. Neither function is differentiated, so
-    they may only move or mark entries, and must keep their types.
+    they may only clear or mark entries. All the arrays have one type.
     """
-    return lax.custom_linear_solve(
-        lambda x: x, tangents, lambda _, x: forward(x), lambda _, x: backward(x)
+
+    def stacked(f: Callable[..., Sequence[Array]]) -> Callable[[Any, Array], Array]:
+        return lambda _, x: jnp.stack(f(*jnp.unstack(x)))
+
+    # As separate operands, they have no second derivative on jax 0.10.2 if one is constant.
+    solution = lax.custom_linear_solve(
+        lambda x: x, jnp.stack(tangents), stacked(forward), stacked(backward)
     )
+    return jnp.unstack(solution)
 
 
 def quiet_if_unused(f: Callable[..., _Result], *arguments: PyTree, axes: int = 0) -> _Result:
@@ -55,7 +63,12 @@ def quiet_if_unused(f: Callable[..., _Result], *arguments: PyTree, axes: int = 0
     those rows. With no such axes, the arguments are first promoted and broadcast.
     """
     leaves, structure = jax.tree.flatten(arguments)
-    leaves, zero = _gate(axes, leaves if axes else promote_and_broadcast(*leaves))
+    if axes:
+        gated = [_gate([x]) for x in leaves]
+        leaves = [x for (x,), _ in gated]
+        zero = functools.reduce(jnp.add, (x.sum(tuple(range(-axes, 0))) for _, x in gated))
+    else:
+        leaves, zero = _gate(promote_and_broadcast(*leaves))
     results = f(*jax.tree.unflatten(structure, leaves))
 
     def watched(x: Array) -> Array:
@@ -66,28 +79,25 @@ def quiet_if_unused(f: Callable[..., _Result], *arguments: PyTree, axes: int = 0
     return jax.tree.map(watched, results)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _gate(axes: int, arrays: list[Array]) -> tuple[list[Array], Array]:
-    """The arrays, and a zero to add to each result, whose cotangent shows which rows are used."""
-    return arrays, jnp.zeros_like(arrays[0].sum(tuple(range(-axes, 0))))
+@jax.custom_jvp
+def _gate(arrays: list[Array]) -> tuple[list[Array], Array]:
+    """The arrays, and zeros to add to each result, whose cotangent shows which entries are used."""
+    return arrays, jnp.zeros_like(arrays[0])
 
 
 @functools.partial(_gate.defjvp, symbolic_zeros=True)
-def _gate_jvp(axes: int, primals: tuple[list[Array]], tangents: tuple[list[Any]]) -> Any:
-    def forward(pair: tuple[PyTree, Array]) -> tuple[PyTree, Array]:
-        return pair[0], jnp.zeros_like(pair[1])
+def _gate_jvp(primals: tuple[list[Array]], tangents: tuple[list[Any]]) -> Any:
+    def forward(zero: Array, *arrays: Array) -> list[Array]:
+        return [jnp.zeros_like(zero), *arrays]
 
-    def backward(pair: tuple[PyTree, Array]) -> tuple[PyTree, Array]:
-        unused = jnp.expand_dims(pair[1] == 0, tuple(range(-axes, 0)))
-        quiet = jax.tree.map(lambda x: jnp.where(unused & ~jnp.isfinite(x), 0, x), pair[0])
-        return forward((quiet, pair[1]))
+    def backward(used: Array, *arrays: Array) -> list[Array]:
+        return forward(used, *(jnp.where((used == 0) & ~jnp.isfinite(x), 0, x) for x in arrays))
 
     moving = {i: x for i, x in enumerate(*tangents) if not isinstance(x, SymbolicZero)}
-    result = _gate(axes, *primals)
-    # JAX transposes only what depends on the tangents.
-    row = next(iter(moving.values())).sum(tuple(range(-axes, 0))).astype(result[1].dtype)
-    moving, zero = with_transpose(forward, backward, (moving, row))
-    return result, ([moving.get(i, x) for i, x in enumerate(*tangents)], zero)
+    # JAX transposes only what depends on the tangents, so the zeros start as one of them.
+    zero, *passed = with_transpose(forward, backward, next(iter(moving.values())), *moving.values())
+    moved = dict(zip(moving, passed, strict=True))
+    return _gate(*primals), ([moved.get(i, x) for i, x in enumerate(*tangents)], zero)
 
 
 def with_gradient_of(x: Array, value: Array) -> Array:

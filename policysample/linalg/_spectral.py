@@ -115,7 +115,7 @@ def _eigh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Eigh, Eigh
     return result, Eigh(values_dot, matmul(vectors, turn), zero_from_primal(invalid))
 
 
-def _marked_where_tied(tied: Array, turn: Array, change: Array) -> _Pair:
+def _marked_where_tied(tied: Array, turn: Array, change: Array) -> tuple[Array, ...]:
     """The eigenvectors' rotation, which between tied ones is 0 or NaN, and a probe of zeros."""
 
     def marked(turn: Array, probe: Array, wrong: Array, cause: str) -> _Pair:
@@ -128,20 +128,18 @@ def _marked_where_tied(tied: Array, turn: Array, change: Array) -> _Pair:
         stand_in = jnp.where(wrong, jnp.nan, jnp.zeros_like(turn))
         return jnp.where(tied, stand_in, turn), jnp.zeros_like(probe)
 
-    def forward(pair: _Pair) -> _Pair:
-        turn, change = pair
+    def forward(turn: Array, change: Array) -> _Pair:
         splits = jnp.abs(turn) > _rounding_share(turn) * jnp.abs(change).max(
             (-2, -1), keepdims=True, initial=0
         )
         return marked(turn, change, splits, "the direction splits a repeated eigenvalue")
 
-    def backward(pair: _Pair) -> _Pair:
-        turn, probe = pair
+    def backward(turn: Array, probe: Array) -> _Pair:
         wrong = is_used(turn).any(-2, keepdims=True) & jnp.isnan(diagonal(probe))[..., None, :]
         cause = "the loss uses the eigenvalues, and the eigenvectors of a repeated one"
         return marked(turn, probe, wrong, cause)
 
-    return with_transpose(forward, backward, (turn, change))
+    return with_transpose(forward, backward, turn, change)
 
 
 @jax.jit

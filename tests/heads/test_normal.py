@@ -100,3 +100,11 @@ def test_a_nan_action_reaches_a_shared_scale_only_if_the_loss_uses_its_row(log_p
 
     assert slope(np.array([True, False])) == -1
     assert np.isnan(slope(np.array([True, True])))
+
+
+def test_the_hessian_of_a_plain_log_prob():
+    def log_prob(mean):
+        return ps.normal.log_prob(ps.normal.Params(mean, np.log([1, 2])), [0.0, 1.0])
+
+    for hessian in (jax.hessian, lambda f: jax.jacfwd(jax.jacfwd(f))):
+        assert_close(jax.jit(hessian(log_prob))(np.zeros(2)), np.diag([-1, -0.25]))
