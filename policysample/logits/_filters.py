@@ -24,7 +24,7 @@ from policysample._core.dtypes import promote, upcast, upcast_half
 from policysample._core.errors import public, type_error, value_error
 from policysample._core.sharding import with_whole_rows
 from policysample._core.types import Array, ArrayLike
-from policysample._kernels.lm.bitmask import as_mask_words, unpacked
+from policysample._kernels.lm.bitmask import as_mask_words, masked
 from policysample._kernels.rows import as_columns, kth_largest, row_nanmax, unordered_top_k
 from policysample._kernels.top_p import top_p_threshold
 
@@ -67,7 +67,7 @@ def mask(x: ArrayLike, legal: ArrayLike | Bitmask) -> Array:
     if isinstance(legal, Bitmask):
         words = as_mask_words("legal", legal.words, x.shape[-1])
         common_shape(x=x.shape, legal=(*words.shape[:-1], x.shape[-1]))
-        return _mask_by_bits(x, words)
+        return masked(x, words)
     legal = as_array("legal", legal)
     if not (legal.dtype == jnp.bool_ or jnp.issubdtype(legal.dtype, jnp.integer)):
         # A float mask may be 1/0 or additive 0/-inf, and the two mean the opposite.
@@ -176,12 +176,6 @@ def epsilon_greedy(q: ArrayLike, epsilon: ArrayLike) -> Array:
 def _as_logits(name: str, value: ArrayLike) -> Array:
     x = as_logits(name, value)
     return upcast(x) if x.dtype.itemsize == 1 else x  # Most 8-bit floats have no `-inf`.
-
-
-@jax.jit
-def _mask_by_bits(x: Array, words: Array) -> Array:
-    legal, x = jnp.broadcast_arrays(unpacked(words, x.shape[-1]), x)
-    return jnp.where(legal, x, -jnp.inf)
 
 
 def _with_probability(x: Array, name: str, p: ArrayLike) -> tuple[Array, Array]:

@@ -16,9 +16,10 @@ from policysample._core.broadcasting import indices_along
 from policysample._core.dtypes import upcast
 from policysample._core.sharding import devices_along, partitioned_by_xla, spec_of
 from policysample._core.types import Array
-from policysample._kernels.backend import CPU_MAXIMUM_SEES_NAN, by_backend, computed_once
+from policysample._kernels.backend import LANES, by_backend, computed_once
 from policysample._kernels.indexing import take_classes
 from policysample._kernels.rows import nan_as_inf
+from policysample._kernels.unrolling import across_columns, pairwise
 
 # Below this, blocks save too little to pay for a second ranking.
 _NARROWEST_BLOCK = 8
@@ -49,20 +50,44 @@ def _in_two_stages(x: Array, k: int, shards: int) -> tuple[Array, Array]:
     maxima = _block_maxima(x.reshape(*x.shape[:-1], shards, size), width)
     blocks_each = maxima.shape[-1]
     maxima = maxima.reshape(*x.shape[:-1], shards * blocks_each)
-    blocks = _largest(maxima, indices_along(maxima, -1), k)[1]
-    blocks = jnp.repeat(by_backend(blocks, cpu=jnp.sort, gpu=lambda x: x), width, -1)
-    places = blocks % blocks_each * width + indices_along(blocks, -1) % width
-    classes = blocks // blocks_each * size + places
-    return _largest(
-        jnp.where(places < size, upcast(take_classes(x, classes)), -jnp.inf), classes, k
+    largest, blocks = _largest(maxima, indices_along(maxima, -1), k)
+    blocks = by_backend(blocks, cpu=jnp.sort, gpu=lambda x: x)
+    starts = computed_once((blocks % blocks_each * width, blocks // blocks_each * size))
+    places, firsts = (jnp.broadcast_to(y[..., None], (*y.shape, width)) for y in starts)
+    places += indices_along(places, -1)
+    places, classes = (y.reshape(*x.shape[:-1], k * width) for y in (places, firsts + places))
+    values = jnp.where(places < size, upcast(take_classes(x, classes)), -jnp.inf)
+    # Most entries lie below every chosen block's maximum. A CPU's heap passes over `-inf` at once.
+    values = by_backend(
+        values,
+        nan_as_inf(largest).min(-1, keepdims=True),
+        cpu=lambda x, least: jnp.where(x < least, -jnp.inf, x),
+        gpu=lambda x, _: x,
     )
+    return _largest(values, classes, k)
 
 
 def _block_maxima(x: Array, width: int) -> Array:
+    """The last block may be short."""
     *batch, size = x.shape
-    x = x if CPU_MAXIMUM_SEES_NAN else nan_as_inf(x)
-    padded = jnp.pad(x, [(0, 0)] * len(batch) + [(0, -size % width)], constant_values=-jnp.inf)
-    return upcast(padded.reshape(*batch, padded.shape[-1] // width, width).max(-1))
+
+    def padded(x: Array) -> Array:
+        x = jnp.pad(x, [(0, 0)] * len(batch) + [(0, -size % width)], constant_values=-jnp.inf)
+        return upcast(x.reshape(*batch, x.shape[-1] // width, width).max(-1))
+
+    def folded(x: Array) -> Array:
+        """Padding would copy the row, and a reduction over a short axis is not vectorised."""
+        whole = size // width
+        blocks = x[..., : whole * width].reshape(*batch, whole, width)
+        lanes = pairwise(jnp.maximum, [upcast(y) for y in jnp.split(blocks, width // LANES, -1)])
+        found = across_columns(jnp.maximum, lax.optimization_barrier(lanes))
+        if size % width == 0:
+            return found
+        return jnp.concatenate(
+            [found, nan_as_inf(x[..., whole * width :]).max(-1, keepdims=True)], -1
+        )
+
+    return by_backend(x, cpu=folded, gpu=padded)
 
 
 def _largest(values: Array, classes: Array, k: int) -> tuple[Array, Array]:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from policysample._core.broadcasting import broadcast_like, where_rows
 from policysample._core.types import Array, PyTree
+from policysample._kernels.backend import computed_once
 from policysample._kernels.casts import downcast
 from policysample._kernels.lm.bitmask import unpacked
 from policysample._kernels.lm.groups import Groups, Logits
@@ -44,8 +45,8 @@ class Tile(NamedTuple):
 class Slopes(NamedTuple):
     """The gradient of each layer's `(logits - maximum) / temperature`, for `pull_back`.
 
-    `of_tile(a tile of those, per_token as columns)` gives it, and is zero where `per_token` is.
-    Nothing that an `invalid` token holds is read.
+    `of_tile(a tile of those, per_token as columns)` gives it, and is zero where `per_token` is
+    and at a masked class. Nothing that an `invalid` token holds is read.
     """
 
     of_tile: Callable[[Tile, Any], Sequence[Array]]
@@ -120,7 +121,7 @@ def _bias(block: Span, layer: Layer, like: Array) -> Array | None:
 
 def _masked(x: Array, layer: Layer, first: Array, classes: Array) -> Array:
     if layer.words is not None:
-        x = jnp.where(unpacked(layer.words, x.shape[-1], first[0, 0]), x, -jnp.inf)
+        x = jnp.where(computed_once(unpacked(layer.words, x.shape[-1], first[0, 0])), x, -jnp.inf)
     if layer.only is not None:
         only = layer.only[..., None, None]
         x = jnp.where((only < 0) | (only == classes), x, -jnp.inf)
@@ -293,9 +294,8 @@ def _shifted(
     products = _products(part, layer)
     like = broadcast_like(numbers[0], layer.temperature[:, :1, None])
     cap = None if layer.soft_cap is None else broadcast_like(layer.soft_cap, like[..., None])
-    logits, through_the_cap = jax.vjp(
-        lambda *x: _masked(capped(*x), layer, *numbers), products, _bias(block, layer, like), cap
-    )
+    logits, through_the_cap = jax.vjp(capped, products, _bias(block, layer, like), cap)
+    logits = _masked(logits, layer, *numbers)
     scale = (1 / layer.temperature).astype(logits.dtype)[..., None, None]
     shifted = scaled(logits - jnp.where(invalid, 0, largest)[..., None, None], scale)
     # The stand-in of an invalid token may pass its maximum.
