@@ -12,7 +12,7 @@ from jax import lax
 from policysample._core.autodiff import quiet_if_unused
 from policysample._core.broadcasting import promote_and_broadcast
 from policysample._core.types import Array, PyTree
-from policysample._kernels.backend import by_backend, computed_once
+from policysample._kernels.backend import by_backend, computed_once, may_be_sharded
 
 _Result = TypeVar("_Result")
 
@@ -52,6 +52,30 @@ def _padded(f: Callable[..., _Result], *arguments: PyTree) -> _Result:
     ]
     results = computed_once(f(*jax.tree.unflatten(structure, computed_once(padded))))
     return jax.tree.map(lambda x: x[..., :size], results)
+
+
+def where_rare_reference(
+    flags: Array, f: Callable[..., Array], arguments: tuple[Array, ...], otherwise: Array
+) -> Array:
+    return jnp.where(flags, elementwise(f, *arguments), otherwise)
+
+
+def where_rare(
+    flags: Array, f: Callable[..., Array], arguments: tuple[Array, ...], otherwise: Array
+) -> Array:
+    """An elementwise `f(*arguments)` where flagged, which a CPU skips if nothing is."""
+
+    def always(flags: Array, arguments: tuple[Array, ...], otherwise: Array) -> Array:
+        return where_rare_reference(flags, f, arguments, otherwise)
+
+    def if_any(flags: Array, arguments: tuple[Array, ...], otherwise: Array) -> Array:
+        # Without the checkpoint, the branch that is not taken would still fill its residuals.
+        rare = jax.checkpoint(functools.partial(elementwise, f))
+        found = lax.cond(flags.any(), rare, lambda *_: jnp.zeros_like(otherwise), *arguments)
+        return jnp.where(flags, found, otherwise)
+
+    on_cpu = always if may_be_sharded(flags, arguments) else if_any
+    return by_backend(flags, arguments, otherwise, cpu=on_cpu, gpu=always)
 
 
 def for_each_sample_reference(params: PyTree, samples: Array) -> PyTree:

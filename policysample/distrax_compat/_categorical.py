@@ -178,6 +178,11 @@ class _Preferring(Categorical):
         """The value of each class, `[..., K]`."""
         return self._preferences
 
+    def _set_probs(self, probs: Array, dtype: DTypeLike) -> None:
+        """For probabilities that already sum to 1."""
+        super().__init__(log_or_masked(probs), dtype=dtype)
+        self._probs = probs
+
     def _greedy_probs(self) -> Array:
         x = upcast(lax.stop_gradient(self._preferences))
         is_best = ((x == x.max(-1, keepdims=True)) & (x > -jnp.inf)).astype(x.dtype)
@@ -195,7 +200,7 @@ class Greedy(_Preferring):
     @names_errors
     def __init__(self, preferences: ArrayLike, dtype: DTypeLike = int) -> None:
         self._preferences = as_logits("preferences", preferences)
-        super().__init__(probs=self._greedy_probs(), dtype=dtype)
+        self._set_probs(self._greedy_probs(), dtype)
 
 
 class EpsilonGreedy(_Preferring):
@@ -217,10 +222,14 @@ class EpsilonGreedy(_Preferring):
         self._preferences, explore = _beside_classes(
             "preferences", preferences, epsilon=self._epsilon
         )
+        if explore.shape[-1] != 1:
+            raise value_error(f"epsilon must be a scalar or [..., 1], got {self._epsilon.shape}")
         greedy, explore = promote(self._greedy_probs(), explore)
         legal = (upcast(self._preferences) != -jnp.inf).astype(greedy.dtype)
         uniform = legal / legal.sum(-1, keepdims=True)
-        super().__init__(probs=(1 - explore) * greedy + explore * uniform, dtype=dtype)
+        check("epsilon must lie in [0, 1]", lambda: ~((explore >= 0) & (explore <= 1)).all(-1))
+        explore = jnp.where((explore >= 0) & (explore <= 1), explore, jnp.nan)
+        self._set_probs((1 - explore) * greedy + explore * uniform, dtype)
 
     @property
     def epsilon(self) -> Array:

@@ -3,15 +3,14 @@
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._core.arithmetic import HALF_LOG_TWO_PI
 from policysample._core.broadcasting import promote_and_broadcast
 from policysample._core.dtypes import half_step, upcast
 from policysample._core.types import Array
-from policysample._kernels.elementwise import elementwise
+from policysample._kernels.elementwise import where_rare
 from policysample._kernels.normal_tail import log_tail
 from policysample._kernels.tanh import tanh_saturation
 from policysample.distrax_compat._bijector import Bijector
-from policysample.distrax_compat._bijectors import Chain, ScalarAffine
+from policysample.distrax_compat._bijectors import Chain, ScalarAffine, Tanh
 from policysample.distrax_compat._node import aligned, with_rank
 from policysample.distrax_compat._normal import Normal
 
@@ -42,18 +41,17 @@ def squashed_log_prob(
         return (value == end) | ((saturated <= sign * unit) & (sign * unit <= 1)), gap
 
     (on_low, low_gap), (on_high, high_gap) = saturation(-1.0), saturation(1.0)
-    unit = jnp.where(jnp.abs(unit) > 1, jnp.nan, unit)
-    below = jnp.where(on_low, -low_gap, jnp.where(on_high, 2 - high_gap, 1 + unit))
-    above = jnp.where(on_high, -high_gap, jnp.where(on_low, 2 - low_gap, 1 - unit))
-    logs = elementwise(_log_density, *aligned(loc=loc, scale=scale, value=below), above)
+    on_bound = on_low | on_high
+    loc, scale, unit = aligned(loc=loc, scale=scale, value=jnp.where(on_bound, 0, unit))
+    raw, log_slope = Tanh().inverse_and_log_det(unit)
+    logs = Normal(loc, scale).log_prob(raw) + log_slope
+    gap = jnp.where(on_low, -low_gap, high_gap)
+    logs = where_rare(on_bound, _log_mean_density, (loc, scale, gap), logs)
     return logs + with_rank(log_det, logs.ndim)
 
 
-def _log_density(loc: Array, scale: Array, below: Array, above: Array) -> Array:
-    """At these distances from -1 and 1. A negative one is a saturated gap."""
-    on_low, on_high = below < 0, above < 0
-    below, above = jnp.abs(below), jnp.abs(above)
-    noise = (0.5 * jnp.log(below / above) - loc) / scale
-    tail = log_tail(jnp.where(on_low, -noise, noise))
-    slope = jnp.where(on_low, below, jnp.where(on_high, above, below * above * scale))
-    return jnp.where(on_low | on_high, tail, -0.5 * noise**2 - HALF_LOG_TWO_PI) - jnp.log(slope)
+def _log_mean_density(loc: Array, scale: Array, gap: Array) -> Array:
+    """Over this gap below 1 or, if it is negative, above -1."""
+    size = jnp.abs(gap)
+    noise = (0.5 * jnp.log(2 / size - 1) - jnp.sign(gap) * loc) / scale
+    return log_tail(noise) - jnp.log(size)

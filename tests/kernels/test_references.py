@@ -158,6 +158,9 @@ CASES = {
         case(easy_batch(2, n=n), normals(2, n, m), transpose=transpose, tolerance=1e-5)
         for n, m, transpose in [(3, 1, False), (3, 2, True), (13, 2, False), (25, 1, True)]
     ],
+    "where_rare": [
+        case(normals(2, 3) > x, jnp.exp, (normals(2, 3),), normals(2, 3, seed=1)) for x in (0, 9)
+    ],
     "word_at": [case(elements(3, 5), tolerance=0)],
 }
 
