@@ -5,6 +5,7 @@ import sys
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 from policysample import distrax_compat
@@ -26,30 +27,31 @@ def rejax():
     assert "tensorflow_probability" not in sys.modules
 
 
-def best_return(algorithm, steps, eval_freq, **config):
-    """The highest mean return in rejax's own evaluations, each of 128 episodes."""
+def final_returns(algorithm, steps, seeds, **config):
+    """Each seed's mean return over the 128 episodes that rejax plays after its last update."""
     agent = algorithm.create(
-        total_timesteps=steps, eval_freq=eval_freq, skip_initial_evaluation=True, **config
+        total_timesteps=steps, eval_freq=steps, skip_initial_evaluation=True, **config
     )
-    _, (_, returns) = jax.jit(agent.train)(jax.random.key(0))
-    return returns.mean(-1).max()
+    train = jax.jit(lambda key: agent.train(key)[1][1].mean())
+    return [train(jax.random.key(seed)) for seed in range(seeds)]
 
 
-def test_ppo_solves_cartpole(rejax):
-    # At rejax's constant learning rate the return keeps swinging, so the last is not the best.
-    batches = {"num_envs": 16, "num_steps": 32, "num_epochs": 4, "num_minibatches": 2}
+def test_ppo_learns_cartpole(rejax):
+    batches = {"num_envs": 16, "num_steps": 128, "num_epochs": 8, "num_minibatches": 8}
     network = {"activation": "tanh", "hidden_layer_sizes": (32, 32)}
-    config = {"learning_rate": 1e-3, "gamma": 0.98, "max_grad_norm": 0.5, "ent_coef": 0.0}
-    found = best_return(
-        rejax.PPO, 2**18, 2**13, env="CartPole-v1", agent_kwargs=network, **batches, **config
+    # At a constant learning rate the return keeps swinging.
+    rate = optax.linear_schedule(3e-3, 0, 8192)
+    config = {"learning_rate": rate, "gamma": 0.99, "max_grad_norm": 0.5, "ent_coef": 0.0}
+    found = final_returns(
+        rejax.PPO, 2**18, 3, env="CartPole-v1", agent_kwargs=network, **batches, **config
     )
-    assert found >= 475
+    assert np.mean(found) > 400  # Of 500. A random policy gets 22.
 
 
 def test_sac_learns_pendulum(rejax):
     config = {"buffer_size": 2**15, "fill_buffer": 1024, "batch_size": 64, "num_envs": 4}
-    found = best_return(
-        rejax.SAC, 2**15, 2**15, env="Pendulum-v1", learning_rate=3e-3, gamma=0.98, **config
+    (found,) = final_returns(
+        rejax.SAC, 2**15, 1, env="Pendulum-v1", learning_rate=3e-3, gamma=0.98, **config
     )
     assert found > -400  # A random policy gets about -1200.
 
