@@ -64,3 +64,12 @@ def test_jvp_needs_no_wrapper(name):
 def test_a_tangent_that_vmap_hides_gets_an_error_that_names_the_wrapper():
     with raises(TypeError, "categorical.entropy: ", "ps.forward_mode"):
         jax.jacfwd(jax.vmap(ps.categorical.entropy))(normals(2, 3))
+
+
+def test_a_gradient_through_vmap_of_a_head_is_that_of_the_batch():
+    def entropy(x):
+        return ps.normal.entropy(ps.normal.from_output(x, 1)).sum()
+
+    x = normals(3, 2, 2)
+    mapped = jax.jit(jax.grad(lambda x: jax.vmap(entropy)(x).sum()))(x)
+    assert_close(mapped, jax.jit(jax.grad(entropy))(x))

@@ -82,7 +82,8 @@ def quiet_if_unused(f: Callable[..., _Result], *arguments: PyTree, axes: int = 0
 @jax.custom_jvp
 def _gate(arrays: list[Array]) -> tuple[list[Array], Array]:
     """The arrays, and zeros to add to each result, whose cotangent shows which entries are used."""
-    return arrays, jnp.zeros_like(arrays[0])
+    # Under `vmap`, JAX needs the zeros to be mapped if their tangent is.
+    return arrays, jnp.where(False, functools.reduce(jnp.add, arrays), 0)
 
 
 @functools.partial(_gate.defjvp, symbolic_zeros=True)
