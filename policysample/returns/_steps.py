@@ -10,6 +10,7 @@ from policysample._core.arguments import as_flags, as_float, check_per_row, per_
 from policysample._core.broadcasting import promote_and_broadcast
 from policysample._core.errors import value_error
 from policysample._core.types import Array, ArrayLike
+from policysample._kernels.unrolling import scan_backwards
 
 
 class Steps(NamedTuple):
@@ -83,4 +84,4 @@ def sum_backwards(
 
     terms, decays = promote_and_broadcast(terms, decays)
     last = jnp.zeros_like(terms.sum(0))  # Unlike plain zeros, this is sharded as `terms` is.
-    return lax.scan(step, last, (terms, decays), reverse=True)[1]
+    return scan_backwards(step, last, (terms, decays))

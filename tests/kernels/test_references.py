@@ -102,6 +102,10 @@ CASES = {
     "categorical_quantile": [case(logits(k), uniforms(3, 5)) for k in (5, 33, 65, 700, 9000)],
     "cholesky_factor": [case(one_invalid(3, n)) for n in (1, 3, 9)],
     "class_weights": [case(x := with_nan(logits(5)[:2]), np.nanmax(x, 1, keepdims=True))],
+    "convolve": [
+        case(normals(2, 7, 6, 2), normals(3, 2, 2, 4), normals(4), stride, tolerance=1e-5)
+        for stride in (1, 2)
+    ],
     "diagonal": [case(normals(2, 3, 3))],
     "digamma_minus_log": [case(30 * uniforms(9))],
     "downcast": [case(normals(99), jnp.bfloat16)],
@@ -115,6 +119,7 @@ CASES = {
         case("td,vd->tv", *(normals(3, 9).astype(x) for x in dtypes)) for dtypes in HALVES
     ],
     "for_each_sample": [case((normals(3), normals(1)), normals(2, 3))],
+    "gru_states": [case(normals(5, 2, 9), normals(3, 9), normals(2, 3), normals(5, 2, 1) > 0.5)],
     "halves": [case(normals(3, 4))],
     "kth_largest": [case(logits(9), 3)],
     "log_sigmoids": [case(with_nan(logits(9)))],
@@ -134,6 +139,7 @@ CASES = {
     "row_max": [case(logits(k)) for k in (5, 40)],
     "row_nanmax": [case(with_nan(logits(k))) for k in (5, 70)],
     "first_places": [case(np.int32(4 * uniforms(3, 11)) - 1)],
+    "scan_backwards": [case(lambda x, y: (y - x / 2,) * 2, normals(3), normals(37, 3))],
     "segment_sums": [case(normals(3, 11), np.int32(4 * uniforms(3, 11)))],
     "among_largest": [case(with_nan(logits(70)).round()[:3], np.int32([1, 9, 70]))],
     "packed": [case(normals(3, 70) > 0, tolerance=0)],

@@ -1,0 +1,88 @@
+"""A convolution and a recurrent unit, in the forms whose gradients are fast."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from policysample._core.types import Array
+
+_Arrays = tuple[Array, ...]
+
+
+def convolve_reference(x: Array, weights: Array, bias: Array, stride: int) -> Array:
+    layout = ("NHWC", "HWIO", "NHWC")
+    found = lax.conv_general_dilated(
+        x, weights, (stride, stride), "VALID", dimension_numbers=layout
+    )
+    return found + bias[None, None, None]
+
+
+def convolve(x: Array, weights: Array, bias: Array, stride: int) -> Array:
+    """On a CPU, the gradient of XLA's own convolution is slow at these sizes."""
+    for axis in (2, 1):
+        size = weights.shape[axis - 1]
+        span = x.shape[axis] - size + 1
+        shifts = [lax.slice_in_dim(x, i, i + span, stride, axis) for i in range(size)]
+        x = jnp.concatenate(shifts, axis=3)
+    weights = weights.reshape(x.shape[3], len(bias))
+    rows = x.reshape(-1, len(weights)) @ weights + bias[None]
+    return rows.reshape(*x.shape[:3], len(bias))
+
+
+def gru_step(inputs: Array, recurrent: Array, state: Array) -> Array:
+    """The next state, from what the inputs and the state feed to the two gates and to it."""
+    size = state.shape[-1]
+    x, h = ([y[..., i * size : (i + 1) * size] for i in range(3)] for y in (inputs, recurrent))
+    reset, update = jax.nn.sigmoid(x[0] + h[0]), jax.nn.sigmoid(x[1] + h[1])
+    candidate = jnp.tanh(x[2] + reset * h[2])
+    return candidate + update * (state - candidate)
+
+
+def gru_states_reference(inputs: Array, weights: Array, carry: Array, ended: Array) -> Array:
+    def step(state: Array, now: _Arrays) -> tuple[Array, Array]:
+        state = gru_step(now[0], state @ weights, state)
+        return jnp.where(now[1], 0, state), state
+
+    return lax.scan(step, carry, (inputs, ended))[1]
+
+
+@jax.custom_vjp
+def gru_states(inputs: Array, weights: Array, carry: Array, ended: Array) -> Array:
+    """The state after each step. Autodiff would add up the weights' gradient inside the loop."""
+    return _forward(inputs, weights, carry, ended)[0]
+
+
+def _forward(inputs: Array, weights: Array, carry: Array, ended: Array) -> tuple[Array, _Arrays]:
+    def step(state: Array, now: _Arrays) -> tuple[Array, _Arrays]:
+        recurrent = state @ weights
+        state = gru_step(now[0], recurrent, state)
+        return jnp.where(now[1], 0, state), (state, recurrent)
+
+    states, recurrent = lax.scan(step, carry, (inputs, ended))[1]
+    before = jnp.concatenate([carry[None], jnp.where(ended, 0, states)[:-1]])
+    return states, (inputs, recurrent, before, weights, ended)
+
+
+def _backward(saved: _Arrays, cotangents: Array) -> tuple[Array | None, ...]:
+    inputs, recurrent, before, weights, ended = saved
+    # Units do not mix in `gru_step`, so one pass gives each one's slopes at every step.
+    slopes = jax.vjp(gru_step, inputs, recurrent, before)[1](jnp.ones_like(before))
+    input_slopes, recurrent_slopes, state_slopes = slopes
+    transposed = weights.T
+
+    def through_gates(slopes: Array, cotangent: Array) -> Array:
+        by_gate = slopes.reshape(*cotangent.shape[:-1], 3, cotangent.shape[-1])
+        return (by_gate * cotangent[..., None, :]).reshape(slopes.shape)
+
+    def step(later: Array, now: _Arrays) -> tuple[Array, Array]:
+        cotangent, ended, recurrent_slope, state_slope = now
+        total = cotangent + jnp.where(ended, 0, later)
+        return state_slope * total + through_gates(recurrent_slope, total) @ transposed, total
+
+    steps = (cotangents, ended, recurrent_slopes, state_slopes)
+    of_carry, totals = lax.scan(step, jnp.zeros_like(before[0]), steps, reverse=True)
+    of_weights = jnp.einsum("tbi,tbo->io", before, through_gates(recurrent_slopes, totals))
+    return through_gates(input_slopes, totals), of_weights, of_carry, None
+
+
+gru_states.defvjp(_forward, _backward)
