@@ -1,15 +1,15 @@
 """Environments as pure functions. One call handles one environment; `jax.vmap` handles many."""
 
 from policysample.envs._brax import Brax
-from policysample.envs._built_in import State
 from policysample.envs._cartpole import CartPole
+from policysample.envs._define import State, define
 from policysample.envs._gymnax import Gymnax
 from policysample.envs._pendulum import Pendulum
 from policysample.envs._pgx import Pgx
 from policysample.envs._protocol import Env, Timestep
 from policysample.envs._recording import save_episode
 from policysample.envs._registry import check, make, names
-from policysample.envs._specs import Box, Discrete, MultiBinary, MultiDiscrete
+from policysample.envs._specs import Box, Discrete, MultiBinary, MultiDiscrete, random_action
 
 __all__ = [
     "Box",
@@ -25,7 +25,9 @@ __all__ = [
     "State",
     "Timestep",
     "check",
+    "define",
     "make",
     "names",
+    "random_action",
     "save_episode",
 ]

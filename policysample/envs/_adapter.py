@@ -12,7 +12,7 @@ import numpy as np
 from policysample import random
 from policysample._core.errors import user_code, value_error
 from policysample._core.types import Array, PyTree
-from policysample.envs._episodes import AutoReset, Snapshot, Transition
+from policysample.envs._episodes import AutoReset, Snapshot, Transition, strongly_typed
 from policysample.envs._specs import Box
 
 # An environment that is made under `jit` must hold no tracers, since it can outlive the trace. pgx
@@ -61,7 +61,7 @@ class Adapter(AutoReset[tuple[PyTree, Array]]):
     def _first(self, key: random.Key) -> Snapshot:
         key = random.jax_key(key)
         with user_code():
-            return jax.tree.map(_strongly_typed, self._start(key))
+            return jax.tree.map(strongly_typed, self._start(key))
 
     def _next(self, key: random.Key, state: PyTree, action: PyTree) -> tuple[Transition, Snapshot]:
         action = jnp.asarray(action)
@@ -71,21 +71,11 @@ class Adapter(AutoReset[tuple[PyTree, Array]]):
         move_key = random.jax_key(random.skip(key, 0))
         with user_code():
             # Some environments write into the dicts of the state that they are given.
-            final, reward, *endings = self._move(move_key, jax.tree.map(lambda x: x, state), action)
-        first = self._first(random.skip(key, 1))
-        final = jax.tree.map(lambda x, like: _strongly_typed(x).astype(like.dtype), final, first)
-        reward = jnp.asarray(reward).astype(jnp.float32).reshape(())
-        terminated, truncated = (jnp.asarray(flag).astype(bool).reshape(()) for flag in endings)
-        return Transition(final, reward, terminated, truncated), first
+            transition = self._move(move_key, jax.tree.map(lambda x: x, state), action)
+        return transition, self._first(random.skip(key, 1))
 
     def _with_time(self, state: PyTree, time: Array) -> tuple[PyTree, Array]:
         return state, time
-
-
-def _strongly_typed(x: Any) -> Array:
-    """A Python number in a state would change the type of a scan's carry."""
-    x = jnp.asarray(x)
-    return x.astype(x.dtype) if jax.typeof(x).weak_type else x
 
 
 def import_suite(module: str) -> ModuleType:

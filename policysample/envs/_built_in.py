@@ -8,22 +8,8 @@ import numpy as np
 
 from policysample._core.arguments import as_count
 from policysample._core.errors import named, value_error
-from policysample._core.types import Array, ArrayLike, Shape
-from policysample.envs._episodes import AutoReset, Snapshot, Transition
-from policysample.random import Key
-
-
-class State(NamedTuple):
-    """The state of a built-in environment.
-
-    Attributes:
-        physics: the physical state in gymnasium's order, `[4]` for `CartPole` and `[2]` for
-            `Pendulum`.
-        time: the number of steps taken in this episode, an int32 scalar.
-    """
-
-    physics: Array
-    time: Array
+from policysample._core.types import Array, Shape
+from policysample.envs._define import FromFunctions, State
 
 
 class Bar(NamedTuple):
@@ -36,26 +22,14 @@ class Bar(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class BuiltIn(AutoReset[State]):
-    """An environment whose state is one array, and which is random only when an episode starts."""
+class BuiltIn(FromFunctions):
+    """An environment with a time limit, which can draw itself."""
 
     time_limit: int
 
     def __post_init__(self) -> None:
         with named(f"envs.{type(self).__name__}"):
             as_count("time_limit", self.time_limit, least=1)
-
-    @abc.abstractmethod
-    def _start(self, key: Key) -> Array:
-        """A random first state."""
-
-    @abc.abstractmethod
-    def _move(self, physics: Array, action: ArrayLike) -> tuple[Array, Array, Array]:
-        """The next state, the reward, and whether that state is terminal."""
-
-    @abc.abstractmethod
-    def _observe(self, physics: Array) -> Array:
-        """What the agent sees of a state."""
 
     @abc.abstractmethod
     def _bars(self, physics: np.ndarray) -> list[Bar]:
@@ -77,18 +51,6 @@ class BuiltIn(AutoReset[State]):
             across = abs(along.imag * (end - start))
             image[(abs(along.real - 0.5) <= 0.5) & (across <= width / 2)] = color
         return image
-
-    def _first(self, key: Key) -> Snapshot:
-        physics = self._start(key)
-        return Snapshot(physics, self._observe(physics))
-
-    def _next(self, key: Key, state: Array, action: ArrayLike) -> tuple[Transition, Snapshot]:
-        physics, reward, terminated = self._move(state, action)
-        final = Snapshot(physics, self._observe(physics))
-        return Transition(final, reward, terminated), self._first(key)
-
-    def _with_time(self, state: Array, time: Array) -> State:
-        return State(state, time)
 
 
 def check_action_shape(action: Array, expected: Shape) -> None:

@@ -46,10 +46,11 @@ class CartPole(BuiltIn):
     time_limit: int = 500
     action_spec: ClassVar[Discrete] = Discrete(2)
 
-    def _start(self, key: Key) -> Array:
-        return 0.1 * uniform(key, 4) - 0.05
+    def _reset(self, key: Key) -> tuple[Array, Array]:
+        physics = 0.1 * uniform(key, 4) - 0.05
+        return physics, physics
 
-    def _move(self, physics: Array, action: ArrayLike) -> tuple[Array, Array, Array]:
+    def _step(self, key: Key, physics: Array, action: ArrayLike) -> tuple[Array, ...]:
         push = as_index("action", action)
         check_action_shape(push, ())
         invalid = (push < 0) | (push > 1)
@@ -62,10 +63,7 @@ class CartPole(BuiltIn):
         acceleration = drive - lever * spin_rate * cos
         physics += _SECONDS_PER_STEP * jnp.stack([velocity, acceleration, spin, spin_rate])
         fallen = (jnp.abs(physics[0]) > _TRACK_END) | (jnp.abs(physics[2]) > _FALLEN_ANGLE)
-        return physics, jnp.where(invalid, jnp.nan, jnp.float32(1)), fallen | invalid
-
-    def _observe(self, physics: Array) -> Array:
-        return physics
+        return physics, physics, jnp.where(invalid, jnp.nan, jnp.float32(1)), fallen | invalid
 
     def _bars(self, physics: np.ndarray) -> list[Bar]:
         cart = physics[0] - 0.5j

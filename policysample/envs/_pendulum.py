@@ -42,10 +42,11 @@ class Pendulum(BuiltIn):
     time_limit: int = 200
     action_spec: ClassVar[Box] = Box(1, -_MAX_TORQUE, _MAX_TORQUE)
 
-    def _start(self, key: Key) -> Array:
-        return (2 * uniform(key, 2) - 1) * jnp.array([math.pi, 1], jnp.float32)
+    def _reset(self, key: Key) -> tuple[Array, Array]:
+        physics = (2 * uniform(key, 2) - 1) * jnp.array([math.pi, 1], jnp.float32)
+        return physics, self._observe(physics)
 
-    def _move(self, physics: Array, action: ArrayLike) -> tuple[Array, Array, Array]:
+    def _step(self, key: Key, physics: Array, action: ArrayLike) -> tuple[Array, ...]:
         action = as_float("action", action)
         check_action_shape(action, (1,))
         torque = jnp.clip(action[0].astype(physics.dtype), -_MAX_TORQUE, _MAX_TORQUE)
@@ -54,7 +55,8 @@ class Pendulum(BuiltIn):
         cost = from_upright**2 + 0.1 * spin**2 + 0.001 * torque**2
         spin += _SECONDS_PER_STEP * (_GRAVITY / 2 * jnp.sin(angle) + torque) / _INERTIA
         spin = jnp.clip(spin, -_MAX_SPIN, _MAX_SPIN)
-        return jnp.stack([angle + _SECONDS_PER_STEP * spin, spin]), -cost, jnp.array(False)
+        physics = jnp.stack([angle + _SECONDS_PER_STEP * spin, spin])
+        return physics, self._observe(physics), -cost, jnp.array(False)
 
     def _observe(self, physics: Array) -> Array:
         angle, spin = physics

@@ -21,6 +21,8 @@ class Timestep(NamedTuple):
         legal: a boolean mask `[size]` of the actions allowed at `obs`, or None if all are allowed.
             `MultiDiscrete` has a tuple of masks. Nested specs have masks nested in the same way,
             with None for a part that has no mask.
+        info: a dict of scalars, such as `{"success": ...}`, or None. The agents report the mean of
+            each value at the ends of episodes.
     """
 
     obs: PyTree
@@ -29,6 +31,7 @@ class Timestep(NamedTuple):
     truncated: Array
     final_obs: PyTree
     legal: PyTree = None
+    info: dict[str, Array] | None = None
 
 
 @runtime_checkable

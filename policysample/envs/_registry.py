@@ -12,6 +12,7 @@ from policysample.envs._pgx import Pgx
 from policysample.envs._protocol import Env
 
 _BUILT_IN: dict[str, Callable[[], Env]] = {"CartPole-v1": CartPole, "Pendulum-v1": Pendulum}
+_IN_GYMNAX = ("Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0")
 _NOT_JAX = (
     "gymnasium's environments run on the host, and cannot be compiled into an agent; "
     "the manual's page docs/gymnasium.md shows how to train on one"
@@ -66,6 +67,8 @@ def make(name: str) -> Env:
         choices = ", ".join([*names(), *(f"{suite}:NAME" for suite in _SUITES)])
         is_gym = re.fullmatch(r"gym(nasium)?:.*|.*-v\d+", str(name))
         hint = f". {_NOT_JAX}" if is_gym else ""
+        if name in _IN_GYMNAX or str(name).endswith(("-MinAtar", "-bsuite", "-misc")):
+            hint = f". Did you mean gymnax:{name}?"
         raise value_error(f"name must be one of {choices}, got {name!r}{hint}")
     return _BUILT_IN[name]()
 

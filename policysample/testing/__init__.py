@@ -1,4 +1,4 @@
-"""The conformance suite, for any head. It needs no reference implementation and no test runner."""
+"""Checks of your own head or environment. They need no reference and no test runner."""
 
 from collections.abc import Collection
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 from policysample._core.arguments import as_count
 from policysample._core.errors import named, type_error, value_error
 from policysample.heads import Head, traits_of
+from policysample.testing._environments import RandomPlay, check_env
 from policysample.testing._properties import PROPERTIES
 from policysample.testing._trial import MOST_OUTPUTS, Trial
 
-__all__ = ["check_head"]
+__all__ = ["RandomPlay", "check_env", "check_head"]
 
 
 def check_head(
