@@ -33,6 +33,7 @@ nav:
   - tape.md
   - agents.md
   - training.md
+  - own-agent.md
   - gymnasium.md
   - equinox.md
   - flax.md

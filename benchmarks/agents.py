@@ -12,6 +12,9 @@ from benchmarks.case import Case, Contender, Race
 from benchmarks.products import Passes, floor
 from policysample.agents import networks, ppo, sac
 
+# The peers normalize nothing.
+_RAW: dict[str, Any] = {"normalize_obs": False, "normalize_rewards": False}
+
 
 def training(agent: str, env: str, num_envs: int, steps: int, *, must: float) -> Case:
     """`steps` steps from fresh networks on a gymnax environment, with no evaluation."""
@@ -26,7 +29,7 @@ def ppo_race(env: str, num_envs: int, steps: int) -> Race:
     # rejax clips values, and its continuous policy is a Gaussian with a learned vector of log_std.
     is_continuous = isinstance(ps.envs.Gymnax(env).action_spec, ps.envs.Box)
     options: dict[str, Any] = {"head": ps.normal, "shared_log_std": True} if is_continuous else {}
-    config = ppo.Config(total_steps=steps, num_envs=num_envs, value_clip=0.2, **options)
+    config = ppo.Config(total_steps=steps, num_envs=num_envs, value_clip=0.2, **options, **_RAW)
     peer = importlib.import_module("rejax").PPO.create(
         **_shared(env, config),
         agent_kwargs={"activation": "tanh", "hidden_layer_sizes": config.hidden_sizes},
@@ -41,7 +44,7 @@ def ppo_race(env: str, num_envs: int, steps: int) -> Race:
 
 
 def _conv_ppo(env: str, num_envs: int, steps: int) -> Race:
-    config = ppo.Config(total_steps=steps, num_envs=num_envs, network=networks.Conv())
+    config = ppo.Config(total_steps=steps, num_envs=num_envs, network=networks.Conv(), **_RAW)
     pixels, actions = _sizes(env)
     # A 3 x 3 kernel fits 64 places of MinAtar's 10 x 10 board.
     patches = [x._replace(rows=64 * x.rows) for x in _ppo_passes(config, [(pixels * 9 // 100, 16)])]
@@ -50,7 +53,7 @@ def _conv_ppo(env: str, num_envs: int, steps: int) -> Race:
 
 
 def _gru_ppo(env: str, num_envs: int, steps: int) -> Race:
-    config = ppo.Config(total_steps=steps, num_envs=num_envs, network=networks.Gru())
+    config = ppo.Config(total_steps=steps, num_envs=num_envs, network=networks.Gru(), **_RAW)
     inputs, actions = _sizes(env)
     layers = [(inputs, 64), (64, 192), (64, 192)]
     passes = [x for n in (actions, 1) for x in _ppo_passes(config, [*layers, (64, n)])]
@@ -66,7 +69,9 @@ def _ppo_passes(config: ppo.Config, layers: Any, to_inputs: bool = False) -> lis
 
 
 def _sac(env: str, num_envs: int, steps: int) -> Race:
-    config = sac.Config(total_steps=steps, num_envs=num_envs, rollout_length=125, capacity=65536)
+    config = sac.Config(
+        total_steps=steps, num_envs=num_envs, rollout_length=125, capacity=65536, **_RAW
+    )
     peer = importlib.import_module("rejax").SAC.create(
         **_shared(env, config),
         hidden_layer_sizes=config.hidden_sizes,

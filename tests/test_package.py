@@ -1,6 +1,7 @@
 """Promises about the package as a whole."""
 
 import ast
+import importlib
 import inspect
 import re
 import subprocess
@@ -12,6 +13,7 @@ import jax
 import pytest
 
 import policysample as ps
+from policysample.agents.base import BUILT_IN
 
 ROOT = Path(__file__).parents[1]
 
@@ -39,7 +41,12 @@ assert policysample.agents.ppo.train
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-def documentation_gaps(name, member):
+def shared_arguments(*owners):
+    """A module or a class may list, once, the arguments that its functions share."""
+    return re.findall(r"^ *- `(\w+)`: ", "\n".join(x.__doc__ or "" for x in owners), re.MULTILINE)
+
+
+def documentation_gaps(name, member, shared=()):
     # A method may inherit its docstring, and a class may not.
     doc = inspect.cleandoc(
         (member.__doc__ if inspect.isclass(member) else inspect.getdoc(member)) or ""
@@ -47,20 +54,28 @@ def documentation_gaps(name, member):
     # A dataclass or a named tuple with no docstring is given its signature as one.
     if not doc or doc.startswith(f"{member.__name__}("):
         yield f"{name} has no docstring"
+    module = sys.modules.get(name.rpartition(".")[0])
+    shared = [*shared, *shared_arguments(*filter(None, [module]))]
     if inspect.isclass(member):
+        shared += shared_arguments(*member.__mro__)
         for attribute, method in inspect.getmembers(member, inspect.isroutine):
             is_ours = (getattr(method, "__module__", None) or "").startswith("policysample")
             # Only JAX calls the pytree hooks.
             if is_ours and not attribute.startswith(("_", "tree_flatten", "tree_unflatten")):
-                yield from documentation_gaps(f"{name}.{attribute}", method)
+                yield from documentation_gaps(f"{name}.{attribute}", method, shared)
         return
     signature = inspect.signature(member)
     args = "".join(re.findall(r"^Args:\n((?: .*\n?)+)", doc, re.MULTILINE))
     described = re.findall(r"^    \*{0,2}(\w+):", args, re.MULTILINE)
+    # A docstring with no sections says what is returned, and names the other arguments as it goes.
+    is_prose = not args and doc.startswith(("Return ", "Require ", "As `"))
+    described += re.findall(r"`(\w+)`", doc) * is_prose
     for parameter in signature.parameters:
-        if parameter not in ("self", *described):
+        if parameter not in ("self", *described, *shared):
             yield f"{name} has no {parameter} under Args"
-    if signature.return_annotation not in (None, "None") and "\nReturns:\n" not in doc:
+    if signature.return_annotation not in (None, "None") and not (
+        is_prose or "\nReturns:\n" in doc
+    ):
         yield f"{name} has no Returns"
 
 
@@ -76,14 +91,24 @@ def test_the_reference_lists_every_public_module_and_name():
     assert listed == {*ps.__all__, "plot", *(f"agents.{name}" for name in ps.agents.__all__)}
 
 
-def test_agents_use_only_the_public_api():
-    folder = ROOT / "policysample" / "agents"
-    # Users copy the algorithms, but not the code that writes their files.
-    for path in {*folder.glob("*.py")} - {folder / "checkpoint.py"}:
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and "policysample.agents" not in node.module:
-                names = [f"{node.module}.{alias.name}" for alias in node.names]
-                assert not any("._" in name for name in names), path
+@pytest.mark.parametrize("agent", BUILT_IN)
+def test_an_algorithm_uses_only_public_names(agent):
+    """So a user can copy its file."""
+    tree = ast.parse((ROOT / "policysample" / "agents" / f"{agent}.py").read_text())
+    names = vars(importlib.import_module(f"policysample.agents.{agent}"))
+    used = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("policysample"):
+            used += [(sys.modules[node.module], alias.name) for alias in node.names]
+        elif isinstance(node, ast.Attribute):
+            assert not re.fullmatch(r"_(?!replace$|_).*", node.attr)
+            owner = names.get(getattr(node.value, "id", None))
+            if isinstance(owner, ModuleType) and owner.__name__.startswith("policysample"):
+                used.append((owner, node.attr))
+    assert len(used) > 30
+    for module, name in used:
+        assert "._" not in f"{module.__name__}.{name}"
+        assert name in module.__all__ or isinstance(getattr(module, name), ModuleType), name
 
 
 @pytest.mark.parametrize(

@@ -1,28 +1,31 @@
-"""Every released import path, name, argument and flag still works.
+"""Every released name, argument and flag that the manual shows still works.
 
 `released_api.json` lists them. `python -m tests.test_released_api` adds what is new to it, and
-never changes an entry.
+never changes an entry. Remove an entry only with an upgrade step in the changelog.
 """
 
 import argparse
-import importlib
 import inspect
 import json
 import pkgutil
+import re
 from pathlib import Path
 from types import ModuleType
 
 import pytest
 
 import policysample as ps
+import policysample.cli
 from policysample.cli import _flags
 
 RELEASED = Path(__file__).with_name("released_api.json")
 
 
 def public_modules():
-    names = (found.name for found in pkgutil.walk_packages(ps.__path__, "policysample."))
-    return [ps, *(importlib.import_module(name) for name in names if "._" not in name)]
+    """Those of the API reference, and the command's."""
+    listed = re.findall(r"::: (\S+)", (RELEASED.parents[1] / "docs" / "api.md").read_text())
+    members = map(pkgutil.resolve_name, listed)
+    return [ps, ps.agents, policysample.cli, *(x for x in members if isinstance(x, ModuleType))]
 
 
 def _exported(module):
@@ -50,6 +53,8 @@ def parameters(member):
     is_error = inspect.isclass(member) and issubclass(member, Exception)
     if isinstance(member, ModuleType) or is_error or not callable(member):
         return []
+    if hasattr(member, "_fields"):  # A named tuple may gain fields at its end.
+        return [f"positional {name}=" for name in member._fields if name[0] != "_"]
 
     def describe(parameter):
         default = parameter.default
@@ -57,7 +62,8 @@ def parameters(member):
         suffix = "" if default is parameter.empty else f"={text}"
         return f"{parameter.kind.name.lower()} {parameter.name}{suffix}"
 
-    return [describe(parameter) for parameter in inspect.signature(member).parameters.values()]
+    taken = inspect.signature(member).parameters.values()
+    return [describe(parameter) for parameter in taken if parameter.name[0] != "_"]
 
 
 def current():
@@ -72,7 +78,7 @@ def current():
 def accepts_old_calls(old, new):
     """Positional parameters keep their order, all keep their defaults, and new ones have one."""
     positional = [parameter for parameter in old if "positional" in parameter.split()[0]]
-    is_optional = ("=" in parameter for parameter in set(new) - set(old))
+    is_optional = ("=" in x or x.startswith("var_") for x in set(new) - set(old))
     return new[: len(positional)] == positional and set(old) <= set(new) and all(is_optional)
 
 

@@ -1,16 +1,41 @@
 """Agents as pure functions, and the calls that train one into a folder and open it again."""
 
-from policysample.agents import checkpoint, networks, policy, ppo, rollout, sac
-from policysample.agents._runs import Run, RunError, TrainedPolicy, evaluate, load, train, watch
+from policysample.agents import (
+    checkpoint,
+    descent,
+    networks,
+    normalization,
+    policy,
+    ppo,
+    rollout,
+    sac,
+)
+from policysample.agents._runs import (
+    Run,
+    RunError,
+    TrainedPolicy,
+    evaluate,
+    find,
+    load,
+    train,
+    watch,
+)
+from policysample.agents.base import Agent, Config, as_metrics
 
 __all__ = [
+    "Agent",
+    "Config",
     "Run",
     "RunError",
     "TrainedPolicy",
+    "as_metrics",
     "checkpoint",
+    "descent",
     "evaluate",
+    "find",
     "load",
     "networks",
+    "normalization",
     "policy",
     "ppo",
     "rollout",

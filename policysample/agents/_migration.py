@@ -1,73 +1,154 @@
-"""Format 1 to format 2. SAC's critics took actions in the environment's units, not in [-1, 1].
+"""How the states and settings of older formats become today's.
 
-With `action = center + radius * unit`, the first layer gives the same outputs if each action's
-weights are multiplied by `radius`, and `center` times the old weights is added to the bias.
+Format 3 has every actor inside an `Actor`, and more fields in `Envs`, `Batch` and the metrics.
+Format 2 gave SAC's critics actions in [-1, 1], where format 1 had the environment's units.
 """
 
-import warnings
+import functools
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from policysample.agents import _boxes, sac
-from policysample.agents.networks import Layer
-from policysample.envs import Box
+from policysample import envs
+from policysample._core.errors import type_error
+from policysample._core.types import PyTree
+from policysample.agents import _bounds
+
+# The fields that format 3 added, and what stands for "unknown". Such a length stays negative.
+_ADDED: dict[str, dict[str, float]] = {
+    "rollout.Envs": {"running_length": -(2**31), "last_length": 0, "discounted_return": 0},
+    **dict.fromkeys(
+        ("ppo.Metrics", "sac.Metrics"),
+        dict.fromkeys(("episode_length", "explained_variance", "gradient_norm"), np.nan),
+    ),
+}
+_OPTIONAL = {"policy.Actor": ("obs_statistics", "return_statistics"), "ppo.Batch": ("ended",)}
 
 
-def from_version_1(tree: Any, action_spec: Any) -> Any:
+def name_of(path: tuple[object, ...]) -> str:
+    """The name in a checkpoint of the array or the node at this path."""
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """A run's stored settings, with what those of older releases left unsaid."""
+    if "own" in stored:
+        return stored
+    config = {"normalize_obs": False, "normalize_rewards": False} | stored["config"]
+    # Then every name but a built-in head's stood for the user's own code.
+    own = [name for name, x in config.items() if isinstance(x, str)]
+    own = [name for name in own if name != "head" or not config[name].isidentifier()]
+    # And each seed was evaluated on episodes of its own.
+    return {"sweep": {}, **stored, "config": config, "own": own, "eval_seed": None}
+
+
+def without_unsaved_parts(like: PyTree, saved: Collection[str]) -> PyTree:
+    """`like`, with None for the optional parts that the file lacks."""
+
+    def pruned(path: tuple[object, ...], node: PyTree) -> PyTree:
+        unsaved = [
+            field
+            for field in _optional(node)
+            if jax.tree.leaves(getattr(node, field))
+            and not any(name.startswith(name_of((*path, field))) for name in saved)
+        ]
+        return node._replace(**dict.fromkeys(unsaved)) if unsaved else node
+
+    return jax.tree.map_with_path(pruned, like, is_leaf=lambda node: bool(_optional(node)))
+
+
+def to_version_3(like: PyTree, saved: Collection[str]) -> tuple[dict[str, str], dict[str, Any]]:
+    """For the arrays of `like` that an older file lacks: their old names, or else their values."""
+    moved, added = {}, {}
+    for path, x in jax.tree.leaves_with_path(like):
+        if (name := name_of(path)) in saved:
+            continue
+        for kind, before, field, after in _fields_on(path, like):
+            if kind == "policy.Actor" and field == "network":
+                moved[name] = name_of((*before, *after))
+            elif kind == "ppo.Batch" and field == "raw_action":
+                olds = [name_of((*before, old, *after)) for old in ("draw", "action")]
+                moved[name] = olds[0] if olds[0] in saved else olds[1]
+            elif field in _ADDED.get(kind, ()):
+                added[name] = np.full(x.shape, _ADDED[kind][field], x.dtype)
+    return moved, added
+
+
+def _fields_on(path: Any, like: PyTree) -> Iterator[tuple[str, Any, str, Any]]:
+    """Each of our named tuples along a path: its kind, the path to it, the field, and the rest."""
+    node = like
+    for i, key in enumerate(path):
+        if kind := _kind(node):
+            yield kind, path[:i], key.name, path[i + 1 :]
+        is_child = functools.partial(lambda parent, x: x is not parent, node)
+        node = dict(jax.tree.leaves_with_path(node, is_leaf=is_child))[key,]
+
+
+def _kind(node: object) -> str:
+    """Such as `sac.State`. It goes by name, since a run imports no algorithm."""
+    package, _, module = type(node).__module__.rpartition(".")
+    return f"{module}.{type(node).__name__}" if package == __package__ else ""
+
+
+def _optional(node: object) -> tuple[str, ...]:
+    return _OPTIONAL.get(_kind(node), ())
+
+
+def to_version_2(tree: PyTree, action_spec: PyTree, metadata: Any) -> PyTree:
     """Convert each `sac.State` and `sac.Params` in a pytree of NumPy arrays."""
 
-    def is_sac(node: Any) -> bool:
-        return isinstance(node, sac.State | sac.Params)
+    def is_sac(node: object) -> bool:
+        return _kind(node) in ("sac.State", "sac.Params")
 
-    nodes, structure = jax.tree.flatten(tree, is_leaf=is_sac)
-    for i, node in enumerate(nodes):
-        nodes[i] = _converted(node, action_spec) if is_sac(node) else node
-    return jax.tree.unflatten(structure, nodes)
+    def units() -> np.ndarray:
+        is_run = isinstance(metadata, dict) and metadata.keys() == {"experiment", "updates"}
+        is_known = is_run and action_spec is None
+        spec = envs.make(metadata["experiment"]["env"]).action_spec if is_known else action_spec
+        if spec is None or not all(isinstance(box, envs.Box) for box in jax.tree.leaves(spec)):
+            raise type_error(
+                "these SAC critics are of format 1, and take unscaled actions; to convert them, "
+                f"pass action_spec=env.action_spec, which is made of Box; got {spec!r}"
+            )
+        each = [_bounds.center_and_radius(box) for box in jax.tree.leaves(spec)]
+        return np.hstack(each).astype(float)[..., None]
+
+    def converted(node: PyTree) -> PyTree:
+        is_params = _kind(node) == "sac.Params"
+        params, targets, optimiser = (node, None, None) if is_params else node[:3]
+        # A partial load may leave out any field.
+        critics = params.critics if params and jax.tree.leaves(params.critics) else targets
+        if not jax.tree.leaves(critics):
+            return node
+        center, radius = units()
+
+        def rescaled(critics: PyTree) -> PyTree:
+            if not jax.tree.leaves(critics):
+                return critics
+            return tuple([_layer(first, center, radius), *rest] for first, *rest in critics)
+
+        params = params and params._replace(critics=rescaled(params.critics))
+        if is_params:
+            return params
+        # A user's own optimizer has another kind of state, which is left as it is.
+        if type(optimiser) is tuple and isinstance(getattr(optimiser[0], "mu", None), np.ndarray):
+            optimiser = (_moments(optimiser[0], critics, center, radius), *optimiser[1:])
+        return node._replace(params=params, target_critics=rescaled(targets), optimiser=optimiser)
+
+    return jax.tree.map(lambda x: converted(x) if is_sac(x) else x, tree, is_leaf=is_sac)
 
 
-def _converted(node: Any, spec: Any) -> Any:
-    params, targets, optimiser = (node, None, None) if isinstance(node, sac.Params) else node[:3]
-    # A partial load may leave out any field.
-    critics = params.critics if params and params.critics else targets
-    if not critics:
-        return node
-    # A user's own optimizer has another kind of state, which is left as it is.
-    adam, bounds = optimiser if type(optimiser) is tuple and len(optimiser) == 2 else (None, None)
-    spec = getattr(bounds, "boxes", None) if spec is None else spec
-    if spec is None:
-        warnings.warn(
-            "checkpoint.load: these SAC critics are of format 1, and take unscaled actions; "
-            "pass action_spec=env.action_spec to convert them before you train on",
-            stacklevel=4,
-        )
-        return node
-    boxes = jax.tree.leaves(spec)
-    if not all(isinstance(box, Box) for box in boxes):
-        raise TypeError(f"checkpoint.load: SAC's action_spec must be made of Box, got {spec!r}")
-    units = np.hstack([_boxes.center_and_radius(box) for box in boxes]).astype(float)[..., None]
-
-    def rescaled(critics: Any) -> Any:
-        return critics and tuple([_layer(first, *units), *rest] for first, *rest in critics)
-
-    params = params and params._replace(critics=rescaled(params.critics))
-    if isinstance(node, sac.Params):
-        return params
-    if isinstance(getattr(adam, "mu", None), np.ndarray):
-        optimiser = (_moments(adam, critics, *units), bounds)
-    return node._replace(params=params, target_critics=rescaled(targets), optimiser=optimiser)
-
-
-def _layer(layer: Any, center: np.ndarray, radius: np.ndarray) -> Layer:
-    weights, bias = (x.copy() for x in layer)
+def _layer(layer: PyTree, center: np.ndarray, radius: np.ndarray) -> PyTree:
+    """With `action = center + radius * unit`, these weights give the same outputs from `unit`."""
+    weights, bias = (np.array(x) for x in layer)
     of_actions = weights[..., -len(center) :, :]
     bias += (center * of_actions).sum(-2)
     of_actions *= radius
-    return Layer(weights, bias)
+    return layer._make((weights, bias))
 
 
-def _moments(adam: Any, critics: Any, center: np.ndarray, radius: np.ndarray) -> Any:
+def _moments(adam: PyTree, critics: PyTree, center: np.ndarray, radius: np.ndarray) -> PyTree:
     """A weight's gradient becomes `(its gradient - center * its bias's gradient) / radius`."""
     mu, nu = adam.mu.copy(), adam.nu.copy()
     seeds = mu.shape[:-1]

@@ -15,12 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
+from policysample._core.errors import names_errors, type_error, value_error
 from policysample._core.files import replacing
-from policysample.agents._migration import from_version_1
+from policysample._core.types import PyTree
+from policysample.agents import _migration
 
-__all__ = ["FORMAT_VERSION", "CheckpointError", "load", "metadata", "save"]
+__all__ = ["FORMAT_VERSION", "CheckpointError", "arrays", "load", "metadata", "save"]
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _ENTRY = "policysample"
 # What safetensors both writes and reads back as NumPy arrays.
 _DTYPES = (
@@ -34,7 +36,8 @@ class CheckpointError(ValueError):
     """The file is incomplete, damaged, too new, or not a checkpoint of this pytree."""
 
 
-def save(path: _Path, tree: Any, metadata: Any = None) -> None:
+@names_errors
+def save(path: _Path, tree: PyTree, metadata: Any = None) -> None:
     """Save a pytree of arrays. The file is replaced atomically, so it is never left half written.
 
     Under `jax.distributed`, every process must call this, and process 0 writes the file.
@@ -54,29 +57,20 @@ def save(path: _Path, tree: Any, metadata: Any = None) -> None:
 
     tensors = {name: _on_host(name, leaf) for name, leaf in _named(tree).items()}
     if "__metadata__" in tensors:
-        raise ValueError("checkpoint.save: safetensors reserves the name '__metadata__'")
+        raise value_error("safetensors reserves the name '__metadata__'")
     _require_json("metadata", metadata)
     if jax.process_index():
         return
     checksums = {name: _checksum(x) for name, x in tensors.items()}
     header = {"format_version": FORMAT_VERSION, "checksums": checksums, "metadata": metadata}
-    header["metadata_checksum"] = zlib.crc32(json.dumps(metadata).encode())
+    header["metadata_checksum"] = _metadata_checksum(header)
     contents = safetensors.numpy.save(tensors, {_ENTRY: json.dumps(header)})
     with replacing(Path(path)) as partial:
         partial.write_bytes(contents)
 
 
 def metadata(path: _Path) -> Any:
-    """Read a checkpoint's metadata, without reading its arrays.
-
-    Args:
-        path: a file that `save` wrote.
-
-    Returns:
-        The JSON value that was given to `save`.
-
-    Raises:
-        CheckpointError: if the file is not a checkpoint, is too new, or has a damaged header.
+    """Return the JSON value that `save` stored in the file at `path`, without reading its arrays.
 
     Examples:
         >>> path = getfixture("tmp_path") / "agent.safetensors"
@@ -88,19 +82,19 @@ def metadata(path: _Path) -> Any:
         return _header(path, file)["metadata"]
 
 
-def load(path: _Path, like: Any, *, partial: bool = False, action_spec: Any = None) -> Any:
-    """Load a pytree of arrays, and verify their checksums.
+@names_errors
+def load(path: _Path, like: PyTree, *, partial: bool = False, action_spec: PyTree = None) -> PyTree:
+    """Load a pytree of arrays, and verify their checksums. An agent's older state is converted.
 
-    In a file of format 1, the critics of a `sac.State` or `sac.Params` took unscaled actions. They
-    are converted, with their targets and Adam's moments, and give the same Q-values.
+    A `policy.Actor` that was saved without running statistics comes back without them.
 
     Args:
         path: a file that `save` wrote.
         like: a pytree with the wanted structure, shapes, dtypes and shardings. It may come from
             `jax.eval_shape`.
         partial: whether `like` may leave out some of the saved arrays.
-        action_spec: the environment's action space, for that conversion. A whole state from
-            `sac.init` knows it. If it is unknown, the critics come back as saved, with a warning.
+        action_spec: the environment's action space. SAC's critics in a file of format 1 need it,
+            unless a run wrote the file.
 
     Returns:
         The saved arrays, in the structure, shapes, dtypes and shardings of `like`.
@@ -114,34 +108,46 @@ def load(path: _Path, like: Any, *, partial: bool = False, action_spec: Any = No
         >>> print(ps.agents.checkpoint.load(path, {"weights": jnp.zeros(3)})["weights"])
         [1. 1. 1.]
     """
-    wanted = _named(like)
     with _open(path) as file:
-        header, saved = _header(path, file), set(file.keys())
-        checksums = header["checksums"]
-        if saved != set(checksums):
-            raise _checkpoint_error(path, "is damaged: its list of arrays has changed")
-        if missing := sorted(wanted.keys() - saved):
+        header = _header(path, file)
+        saved, version = header["checksums"].keys(), header["format_version"]
+        like = _migration.without_unsaved_parts(like, saved)
+        wanted = _named(like)
+        moved, added = _migration.to_version_3(like, saved) if version < 3 else ({}, {})
+        sources = {name: moved.get(name, name) for name in wanted if name not in added}
+        if missing := sorted({*sources.values()} - saved):
             raise _checkpoint_error(path, f"holds no array {missing[0]!r}")
-        if not partial and (extra := sorted(saved - wanted.keys())):
+        if not partial and (extra := sorted(saved - {*sources.values()})):
             raise _checkpoint_error(path, f"holds an array {extra[0]!r} that has no place here")
-        leaves = []
-        for name, leaf in wanted.items():
-            x = file.get_tensor(name)
-            if _checksum(x) != checksums[name]:
-                raise _checkpoint_error(path, f"is damaged: {name!r} does not match its checksum")
-            _require_like(path, name, x, leaf)
-            leaves.append(x)
+        found = {name: _verified(path, file, header, old) for name, old in sources.items()}
+    for name, x in found.items():
+        _require_like(path, name, x, wanted[name])
     structure = jax.tree.structure(like)
-    if header["format_version"] == 1:
-        leaves = jax.tree.leaves(from_version_1(jax.tree.unflatten(structure, leaves), action_spec))
-    return jax.tree.unflatten(structure, map(_restored, leaves, wanted.values()))
+    tree = jax.tree.unflatten(structure, map((found | added).get, wanted))
+    if version == 1:
+        tree = _migration.to_version_2(tree, action_spec, header["metadata"])
+    return jax.tree.map(_restored, tree, like)
 
 
-def _named(tree: Any) -> dict[str, Any]:
+def arrays(path: _Path, prefix: str = "") -> dict[str, np.ndarray]:
+    """Return the arrays at `path` whose names start with `prefix`, by the rest of their names."""
+    with _open(path) as file:
+        header = _header(path, file)
+        names = [name for name in header["checksums"] if name.startswith(prefix)]
+        return {name[len(prefix) :]: _verified(path, file, header, name) for name in names}
+
+
+def _verified(path: _Path, file: Any, header: dict[str, Any], name: str) -> np.ndarray:
+    if _checksum(x := file.get_tensor(name)) != header["checksums"][name]:
+        raise _checkpoint_error(path, f"is damaged: {name!r} does not match its checksum")
+    return x
+
+
+def _named(tree: PyTree) -> dict[str, PyTree]:
     leaves = jax.tree.leaves_with_path(tree)
-    named = {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in leaves}
+    named = {_migration.name_of(path): x for path, x in leaves}
     if len(named) < len(leaves):
-        raise ValueError("checkpoint: two paths in the pytree have one name, once joined by '/'")
+        raise value_error("two paths in the pytree have one name, once joined by '/'")
     return named
 
 
@@ -151,14 +157,14 @@ def _is_key(leaf: Any) -> bool:
 
 def _on_host(name: str, leaf: Any) -> np.ndarray:
     if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):
-        raise TypeError(f"checkpoint.save: {name} must be an array, got {type(leaf).__name__}")
+        raise type_error(f"{name} must be an array, got {type(leaf).__name__}")
     x = jax.random.key_data(leaf) if isinstance(leaf, jax.Array) and _is_key(leaf) else leaf
     if isinstance(x, jax.Array) and not x.is_fully_addressable:
         x = multihost_utils.process_allgather(x, tiled=True)
     x = np.asarray(x, order="C")
     if x.dtype not in _DTYPES:
-        raise TypeError(
-            f"checkpoint.save: {name} has dtype {x.dtype}, which a checkpoint cannot hold; "
+        raise type_error(
+            f"{name} has dtype {x.dtype}, which a checkpoint cannot hold; "
             f"cast it to one of {', '.join(_DTYPES)}"
         )
     return x
@@ -168,18 +174,24 @@ def _require_json(name: str, value: Any) -> None:
     """Refuse what would be lost. `json` turns the key 1 into "1", even beside a key "1"."""
     if isinstance(value, dict):
         if len(json.loads(json.dumps(dict.fromkeys(value)))) < len(value):
-            raise TypeError(f"checkpoint.save: {name} has keys that are equal as strings")
+            raise type_error(f"{name} has keys that are equal as strings")
         for key, part in value.items():
             _require_json(f"{name}[{key!r}]", part)
     elif isinstance(value, list | tuple):
         for i, part in enumerate(value):
             _require_json(f"{name}[{i}]", part)
     elif not isinstance(value, str | int | float | None):
-        raise TypeError(f"checkpoint.save: {name} must be a JSON value, got {type(value).__name__}")
+        raise type_error(f"{name} must be a JSON value, got {type(value).__name__}")
 
 
 def _checksum(x: np.ndarray) -> int:
     return zlib.crc32(x.reshape(-1).view(np.uint8).data)
+
+
+def _metadata_checksum(header: dict[str, Any]) -> int:
+    """From format 3 it covers the version, since a damaged one would set off a conversion."""
+    version = header["format_version"]
+    return zlib.crc32(json.dumps(header["metadata"]).encode(), version if version > 2 else 0)
 
 
 def _require_like(path: _Path, name: str, x: np.ndarray, like: Any) -> None:
@@ -226,7 +238,7 @@ def _header(path: _Path, file: Any) -> dict[str, Any]:
         intact = newer or (
             header["format_version"] >= 1
             and isinstance(header["checksums"], dict)
-            and zlib.crc32(json.dumps(header["metadata"]).encode()) == header["metadata_checksum"]
+            and _metadata_checksum(header) == header["metadata_checksum"]
         )
     except (ValueError, KeyError, TypeError):
         intact = False
@@ -238,6 +250,8 @@ def _header(path: _Path, file: Any) -> dict[str, Any]:
             f"has format version {header['format_version']}, and this release reads up to "
             f"{FORMAT_VERSION}; upgrade policysample",
         )
+    if set(file.keys()) != set(header["checksums"]):
+        raise _checkpoint_error(path, "is damaged: its list of arrays has changed")
     return header
 
 

@@ -1,4 +1,4 @@
-"""From an observation to a distribution over an environment's actions."""
+"""From an observation to an action: a network, a head, bounds and statistics, put together."""
 
 from typing import Any, NamedTuple
 
@@ -6,15 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from policysample import heads
-from policysample.agents import _actor, _any_network, _boxes, _parts, networks
-from policysample.agents._actor import Actor
-from policysample.agents._limits import errors_prefixed
-from policysample.agents._pinned import Pinned
-from policysample.envs import Box, Discrete, MultiBinary, MultiDiscrete, Timestep
-from policysample.heads import Composite, Head
+from policysample import heads, random
+from policysample._core.checks import check
+from policysample._core.errors import named, type_error, value_error
+from policysample._core.types import PyTree
+from policysample.agents import _bounds, networks, normalization, rollout
+from policysample.agents._bounds import Fitted
+from policysample.envs import Box, Discrete, Env, MultiBinary, MultiDiscrete, Timestep
+from policysample.heads import Composite, Head, RawActions
 
-__all__ = ["Actor", "Policy", "for_actions"]
+__all__ = ["Actor", "Draw", "Policy", "for_actions"]
 
 _DEFAULT_HEADS: dict[type, Head] = {
     Discrete: heads.categorical,
@@ -24,8 +25,51 @@ _DEFAULT_HEADS: dict[type, Head] = {
 }
 
 
+class Actor(NamedTuple):
+    """All that a `Policy` needs to act, which is `params.actor`. A part that is not used is None.
+
+    Attributes:
+        network: the network's parameters.
+        log_std: the learned vector of `shared_log_std`.
+        bias: a learned shift of the network's outputs, which starts an action that has only one
+            bound at that bound.
+        obs_statistics: the `normalization.Statistics` of each leaf of an observation.
+        return_statistics: those of the discounted return, by which rewards are normalized.
+    """
+
+    network: PyTree
+    log_std: PyTree = None
+    bias: PyTree = None
+    obs_statistics: PyTree = None
+    return_statistics: PyTree = None
+
+
+class Draw(NamedTuple):
+    """A batch of sampled actions.
+
+    Attributes:
+        action: the actions for the environment.
+        raw_action: the same draws before tanh and before they were scaled to their bounds, from
+            which they can be scored exactly. A discrete action is its own raw action.
+        log_prob: their log-probabilities, in the environment's units.
+    """
+
+    action: PyTree
+    raw_action: PyTree
+    log_prob: jax.Array
+
+
 class Policy(NamedTuple):
     """How an actor's outputs become a distribution over actions. Make one with `for_actions`.
+
+    The methods share these arguments:
+
+    - `key`: a JAX key or a `Stream`.
+    - `actor`: an `Actor`, such as `state.params.actor`.
+    - `obs`: the observations as the environment gives them, a pytree of `[B, ...]`.
+    - `legal`: the masks of legal actions as in `Timestep.legal`, each `[B, size]`, or None.
+    - `carry`: a recurrent network's memory, from `initial_carry` or from the previous step.
+    - `ended`: for sequences `[T, B, ...]`, whether each step ended its episode and so its memory.
 
     Attributes:
         head: the distribution's head, such as `ps.categorical`.
@@ -36,123 +80,221 @@ class Policy(NamedTuple):
     """
 
     head: Head
-    spec: Any
+    spec: PyTree
     activation: networks.Activation = jnp.tanh
-    network: Any = None
+    network: networks.Network | networks.RecurrentNetwork | None = None
     shared_outputs: tuple[int, ...] = ()
 
     @property
     def keeps_to_bounds(self) -> bool:
         """Whether no action can lie beyond a finite bound."""
-        head: Any = self.head
-        spec = self.spec
-        if isinstance(head, Pinned):
-            head, spec = head.free_head, head.free_spec
-        return all(jax.tree.leaves(_parts.map_parts(_parts.keeps_to_bounds, head, spec)))
+        return self._fitted.keeps_to_bounds
 
     @property
     def output_size(self) -> int:
         """How many outputs the actor's network needs."""
-        return self.head.output_size(_parts.size(self.spec)) - len(self.shared_outputs)
-
-    def initial_carry(self, batch_size: int) -> Any:
-        """Make the memory with which episodes start.
-
-        Args:
-            batch_size: the number of episodes, `B`.
-
-        Returns:
-            A pytree of `[B, ...]`, or None if the network is not recurrent.
-        """
-        return _any_network.initial_carry(self.network, batch_size)
-
-    def step(self, actor: Any, obs: Any, legal: Any, carry: Any) -> tuple[Any, Any]:
-        """Compute the action distribution for one step of a batch of episodes, with any network.
-
-        Args:
-            actor: the actor's parameters, `state.params.actor`.
-            obs: the observations as the environment gives them, a pytree of `[B, ...]`.
-            legal: the masks of legal actions as in `Timestep.legal`, each `[B, size]`, or None.
-            carry: the carry from `initial_carry`, or from the episodes' previous step.
-
-        Returns:
-            The head's parameters, with illegal actions masked out, and the next carry.
-        """
-        weights, inputs = _actor.whole(actor).network, _actor.normalized(actor, obs)
-        outputs, carry = _any_network.apply(self._network, weights, inputs, carry)
-        return self._from_outputs(actor, outputs, legal), carry
-
-    def unroll(self, actor: Any, obs: Any, legal: Any, carry: Any, ended: jax.Array) -> Any:
-        """Compute the action distributions along sequences, as `step` would one step at a time.
-
-        Args:
-            actor: the actor's parameters.
-            obs: the observations, a pytree of `[T, B, ...]`.
-            legal: the masks of legal actions, each `[T, B, size]`, or None.
-            carry: the carry before the first step.
-            ended: whether each step ended its episode, so that the carry is reset, `[T, B]`.
-
-        Returns:
-            The head's parameters for the `[T, B]` distributions.
-        """
-        weights, inputs = _actor.whole(actor).network, _actor.normalized(actor, obs)
-        outputs = _any_network.unroll(self._network, weights, inputs, carry, ended)
-        return self._from_outputs(actor, outputs, legal)
-
-    def params(self, actor: Any, obs: Any, legal: Any) -> Any:
-        """Compute the action distribution for a batch of observations, with no carry.
-
-        Args:
-            actor: the actor's parameters.
-            obs: the observations, a pytree of `[B, ...]`.
-            legal: the masks of legal actions as in `Timestep.legal`, each `[B, size]`, or None.
-
-        Returns:
-            The head's parameters for the `B` distributions, with illegal actions masked out.
-
-        Raises:
-            TypeError: if the network is recurrent. Use `step`.
-        """
-        if _any_network.is_recurrent(self.network):
-            raise TypeError("policy.params: a recurrent network needs a carry; use Policy.step")
-        return self.step(actor, obs, legal, None)[0]
-
-    def greedy(self, actor: Any, timestep: Timestep) -> Any:
-        """Choose the mode of the action distribution, among the legal actions, with no carry.
-
-        Args:
-            actor: the actor's parameters.
-            timestep: a batch of timesteps, with arrays `[B, ...]`.
-
-        Returns:
-            The actions, `[B, ...]`.
-        """
-        return self.head.mode(self.params(actor, timestep.obs, timestep.legal))
+        return self.head.output_size(_bounds.size_of(self.spec)) - len(self.shared_outputs)
 
     @property
-    def _network(self) -> Any:
-        return networks.Mlp(activation=self.activation) if self.network is None else self.network
+    def log_volume(self) -> float:
+        """How much greater the entropy is in the environment's units than after `to_unit`."""
+        return _bounds.log_volume(self._fitted.free_spec)
 
-    def _from_outputs(self, actor: Any, outputs: jax.Array, legal: Any) -> Any:
-        flat = _actor.head_inputs(actor, outputs, self.shared_outputs)
-        params = _parts.from_output(self.head, flat, self.spec)
-        _check_legal(legal, self.spec)
+    @property
+    def stepper(self) -> networks.Stepper:
+        """The actor's network."""
+        default = networks.Mlp(activation=self.activation)
+        return networks.Stepper(default if self.network is None else self.network, "network")
+
+    def init(
+        self,
+        key: random.Key,
+        obs: PyTree,
+        *,
+        hidden_sizes: tuple[int, ...] = (64, 64),
+        normalize_obs: bool = True,
+        normalize_rewards: bool = True,
+    ) -> Actor:
+        """Return a new `Actor`, which has nearly the same distribution in every state.
+
+        `hidden_sizes` are the default network's. `normalize_obs` and `normalize_rewards` give it
+        those statistics.
+        """
+        statistics = normalization.init(obs) if normalize_obs else None
+        default = networks.Stepper(networks.Mlp(hidden_sizes))
+        network = default if self.network is None else self.stepper
+        inputs = normalization.standardize(statistics, obs)
+        params = network.init(key, inputs, self.output_size, output_scale=0.01)
+        bias = self._origin()
+        if self.network is None:
+            params[-1] = params[-1]._replace(bias=params[-1].bias + bias)
+        return Actor(
+            params,
+            jnp.zeros(len(self.shared_outputs), jnp.float32) if self.shared_outputs else None,
+            jnp.asarray(bias) if self.network is not None and bias.any() else None,
+            statistics,
+            normalization.init(jnp.zeros(1)) if normalize_rewards else None,
+        )
+
+    def initial_carry(self, batch_size: int) -> PyTree:
+        """Return the memory with which `batch_size` episodes start, or None if there is none."""
+        return self.stepper.initial_carry(batch_size)
+
+    def step(
+        self, actor: Actor, obs: PyTree, legal: PyTree, carry: PyTree
+    ) -> tuple[PyTree, PyTree]:
+        """Return the head's parameters, with illegal actions masked out, and the next carry."""
+        inputs = self._inputs(actor, obs, carry)
+        outputs, carry = self.stepper.apply(actor.network, inputs, carry)
+        return self._from_outputs(actor, outputs, legal), carry
+
+    def unroll(
+        self, actor: Actor, obs: PyTree, legal: PyTree, carry: PyTree, ended: jax.Array
+    ) -> PyTree:
+        """Return the head's parameters along sequences, as `step` would one step at a time."""
+        inputs = self._inputs(actor, obs, carry)
+        outputs = self.stepper.unroll(actor.network, inputs, carry, ended)
+        return self._from_outputs(actor, outputs, legal)
+
+    def params(self, actor: Actor, obs: PyTree, legal: PyTree) -> PyTree:
+        """Return the head's parameters, as `step` does, from a network with no carry."""
+        return self.step(actor, obs, legal, None)[0]
+
+    def greedy(self, actor: Actor, timestep: Timestep) -> PyTree:
+        """Return the most likely legal actions at a batched `timestep`, if there is no carry."""
+        return self.head.mode(self.params(actor, timestep.obs, timestep.legal))
+
+    def act(
+        self, key: random.Key | None, actor: Actor, obs: PyTree, legal: PyTree, carry: PyTree = None
+    ) -> PyTree:
+        """Return actions as `Agent.act` does, and with them a recurrent network's next carry."""
+        params, carry = self.step(actor, obs, legal, carry)
+        action = self.head.mode(params) if key is None else self.head.sample(key, params)
+        return (action, carry) if self.stepper.recurrent else action
+
+    def sample(
+        self, key: random.Key, actor: Actor, obs: PyTree, legal: PyTree, carry: PyTree = None
+    ) -> tuple[Draw, PyTree]:
+        """Return a `Draw` to learn from, and the next carry."""
+        (params, carry), raw = self._inner.step(actor, obs, legal, carry), self._raw
+        raw_action = raw.sample(key, params)
+        action = self._fitted.to_env(raw.to_action(params, raw_action))
+        # `score` calls `log_prob` too, so that the ratio of the two starts at exactly 1.
+        log_prob = raw.log_prob(params, raw_action) - self._fitted.log_scale
+        return Draw(action, raw_action, log_prob), carry
+
+    def score(
+        self,
+        actor: Actor,
+        obs: PyTree,
+        legal: PyTree,
+        action: PyTree,
+        raw_action: PyTree,
+        *,
+        carry: PyTree = None,
+        ended: jax.Array | None = None,
+        key: random.Key | None = None,
+    ) -> tuple[jax.Array, jax.Array]:
+        """Return the log-probabilities of a `Draw`'s `action` and `raw_action`, and the entropies.
+
+        Both are in the environment's units. An action that its raw action does not give is marked
+        NaN. Only an entropy with no closed form needs a key.
+        """
+        inner, fitted, raw = self._inner, self._fitted, self._raw
+        if ended is None:
+            params = inner.params(actor, obs, legal)
+        else:
+            params = inner.unroll(actor, obs, legal, carry, ended)
+        log_prob = raw.log_prob(params, raw_action) - fitted.log_scale
+        made = fitted.to_env(raw.to_action(jax.lax.stop_gradient(params), raw_action))
+        with named("policy.score"):
+            differs = _differs(self.spec, action, made, log_prob.shape)
+            check("action is not the one that raw_action gives", lambda: differs)
+            has_entropy = heads.traits_of(inner.head).has_entropy
+            if key is None and not has_entropy:
+                raise type_error("this head's entropy must be estimated, so pass key=")
+        if key is None or has_entropy:
+            entropy = inner.head.entropy(params)
+        else:  # Each of two draws is the other's baseline.
+            entropy = heads.estimate_entropy(inner.head, key, params, samples=2)
+        return log_prob * jnp.where(differs, jnp.nan, 1), entropy + fitted.log_scale
+
+    def sample_unit(self, key: random.Key, actor: Actor, obs: PyTree) -> tuple[PyTree, jax.Array]:
+        """Return reparameterized draws and their log-probabilities, on the scale of `to_unit`."""
+        inner = self._inner
+        action, log_prob = inner.head.sample_and_log_prob(key, inner.params(actor, obs, None))
+        return _bounds.to_unit(inner.spec, action), log_prob + _bounds.log_volume(inner.spec)
+
+    def to_unit(self, action: PyTree) -> PyTree:
+        """Return the free dimensions of `action` with bounds at [-1, 1], or an only bound at 0."""
+        return _bounds.to_unit(self._fitted.free_spec, self._fitted.without_fixed(action))
+
+    def evaluate(self, key: random.Key, actor: Actor, env: Env, episodes: int) -> jax.Array:
+        """Return the undiscounted returns of `episodes` new greedy episodes of `env`."""
+
+        def act(timestep: Timestep, *carry: PyTree) -> PyTree:
+            return self.act(None, actor, timestep.obs, timestep.legal, *carry)
+
+        carry = self.initial_carry(episodes)
+        return rollout.evaluate(key, env, act, episodes=episodes, carry=carry)
+
+    @property
+    def _fitted(self) -> Fitted:
+        return self.head if isinstance(self.head, Fitted) else Fitted(self.head, self.spec)
+
+    @property
+    def _inner(self) -> "Policy":
+        """The policy that is trained. It takes the same actor."""
+        return self._replace(head=self._fitted.free_head, spec=self._fitted.inner_spec)
+
+    @property
+    def _raw(self) -> RawActions:
+        head = self._fitted.free_head
+        return heads.traits_of(head).raw or RawActions(head.sample, lambda _, x: x, head.log_prob)
+
+    def _origin(self) -> np.ndarray:
+        """The network's outputs for the policy to start from."""
+        head, spec = self._inner[:2]
+        if (initial_output := heads.traits_of(head).initial_output) is None:
+            return np.zeros(self.output_size, np.float32)
+        origin = initial_output(_bounds.size_of(spec), **_bounds.keywords(head, spec))
+        return np.delete(np.asarray(origin, np.float32), list(self.shared_outputs))
+
+    def _inputs(self, actor: Actor, obs: PyTree, carry: PyTree) -> PyTree:
+        with named("policy.params"):
+            if not isinstance(actor, Actor):
+                raise type_error("actor must be an Actor; write policy.Actor(parameters)")
+            if carry is None and self.stepper.recurrent:
+                raise type_error("a recurrent network needs a carry; use Policy.step")
+        return normalization.standardize(actor.obs_statistics, obs)
+
+    def _from_outputs(self, actor: Actor, flat: jax.Array, legal: PyTree) -> PyTree:
+        if actor.bias is not None:
+            flat += jnp.broadcast_to(actor.bias, flat.shape)
+        if shared := self.shared_outputs:
+            log_std = jnp.broadcast_to(actor.log_std, (*flat.shape[:-1], len(shared)))
+            flat = jnp.concatenate([flat, log_std], -1)
+            places = [*(i for i in range(flat.shape[-1]) if i not in shared), *shared]
+            flat = flat if places == sorted(places) else flat[..., np.argsort(places)]
+        params = _bounds.from_output(self.head, flat, self.spec)
         if not jax.tree.leaves(legal):
             return params
-        if (mask := heads.traits_of(self.head).mask) is None:
-            raise TypeError(
-                f"policy.params: legal is given, but the head {self.head!r} declares no mask; "
-                "give it traits=ps.heads.Traits(mask=...)"
-            )
+        with named("policy.params"):
+            _check_legal(legal, self.spec)
+            if (mask := heads.traits_of(self.head).mask) is None:
+                raise type_error(
+                    f"legal is given, but the head {self.head!r} declares no mask; "
+                    "give it traits=ps.heads.Traits(mask=...)"
+                )
         return mask(params, legal)
 
 
 def for_actions(
-    spec: Any,
+    spec: PyTree,
     head: Head | None = None,
     *,
     activation: networks.Activation = jnp.tanh,
-    network: Any = None,
+    network: networks.Network | networks.RecurrentNetwork | None = None,
     shared_log_std: bool = False,
 ) -> Policy:
     """Make the `Policy` for an action space.
@@ -183,62 +325,94 @@ def for_actions(
         >>> ps.agents.policy.for_actions(ps.envs.Box(3, -1.0, 1.0)).output_size
         6
     """
-    with errors_prefixed("policy.for_actions"):
+    with named("policy.for_actions"):
         if not all(type(part) in _DEFAULT_HEADS for part in jax.tree.leaves(spec)):
             names = ", ".join(kind.__name__ for kind in _DEFAULT_HEADS)
-            raise TypeError(f"spec must be made of {names}, got {spec!r}")
+            raise type_error(f"spec must be made of {names}, got {spec!r}")
         defaults = jax.tree.map(_default_head, spec)
-        default = _pinned(defaults if isinstance(defaults, Head) else Composite(defaults), spec)
-        if head is not None:
-            _parts.require_head(head)
-    head = default if head is None else _fitted(head, spec, default)
-    shared = _actor.log_std_outputs(head, spec) if shared_log_std else ()
+        default = _on(defaults if isinstance(defaults, Head) else Composite(defaults), spec)
+        head = default if head is None else _checked(head, spec, default)
+        shared = _log_std_outputs(head, spec) if shared_log_std else ()
     return Policy(head, spec, activation, network, shared)
 
 
-def _default_head(spec: Any) -> Head:
-    finite = np.isfinite(_boxes.bounds(spec)) if isinstance(spec, Box) else np.True_
+def _default_head(spec: object) -> Head:
+    finite = np.isfinite(spec.bounds()) if isinstance(spec, Box) else np.True_
     if finite.all():
         return _DEFAULT_HEADS[type(spec)]
     return heads.truncated_normal if finite.any() else heads.normal
 
 
-def _pinned(head: Head, spec: Any) -> Head:
-    pinned = Pinned(head, spec)
-    return head if _parts.size(pinned.free_spec) == _parts.size(spec) else pinned
+def _on(head: Head, spec: PyTree) -> Head:
+    fitted: Any = Fitted(head, spec)
+    return head if _bounds.size_of(fitted.free_spec) == _bounds.size_of(spec) else fitted
 
 
-def _fitted(head: Head, spec: Any, default: Head) -> Head:
-    """`head`, if its actions are like the default head's and it has any bounds that it needs."""
+def _checked(head: Head, spec: PyTree, default: Head) -> Head:
+    """`head` on `spec`, if its actions are like the default head's and it has its bounds."""
 
-    def actions(head: Head) -> Any:
-        flat = jax.ShapeDtypeStruct((2, head.output_size(_parts.size(spec))), jnp.float32)
-        found = jax.eval_shape(lambda x: head.mode(_parts.from_output(head, x, spec)), flat)
+    def actions(head: Head) -> PyTree:
+        flat = jax.ShapeDtypeStruct((2, head.output_size(_bounds.size_of(spec))), jnp.float32)
+        found = jax.eval_shape(lambda x: head.mode(_bounds.from_output(head, x, spec)), flat)
         return jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", found)
 
-    name = getattr(head, "__name__", head)
-    misfit = f"policy.for_actions: the head {name} does not fit the actions {spec}"
+    heads.traits_of(head)
+    misfit = f"the head {getattr(head, '__name__', head)} does not fit the actions {spec}"
     try:
-        found = actions(pinned := _pinned(head, spec))
+        found = actions(_on(head, spec))
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{misfit}; it raised {type(error).__name__}: {error}") from error
+        raise value_error(f"{misfit}; it raised {type(error).__name__}: {error}") from error
     if found != (expected := actions(default)):
-        raise ValueError(f"{misfit}; it gives {found} for two actions, where {expected} is needed")
-    free = Pinned(head, spec)
-    if any(jax.tree.leaves(_parts.map_parts(_parts.lacks_bounds, free.free_head, free.free_spec))):
-        raise ValueError(f"{misfit}; it needs two finite bounds in each dimension")
-    return pinned
+        raise value_error(f"{misfit}; it gives {found} for two actions, where {expected} is needed")
+    if Fitted(head, spec).lacks_bounds:
+        raise value_error(f"{misfit}; it needs two finite bounds in each dimension")
+    return _on(head, spec)
 
 
-def _check_legal(legal: Any, spec: Any) -> None:
+def _log_std_outputs(head: Head, spec: PyTree) -> tuple[int, ...]:
+    """The positions of the outputs that `from_output` turns into a field named `log_std`."""
+
+    def total(flat: jax.Array) -> jax.Array:
+        leaves = jax.tree.leaves_with_path(_bounds.from_output(head, flat, spec))
+        fields = ((jax.tree_util.keystr(path[-1:], simple=True), x) for path, x in leaves)
+        return sum((x.sum() for name, x in fields if name == "log_std"), jnp.float32(0))
+
+    with jax.ensure_compile_time_eval():
+        flat = jnp.zeros((1, head.output_size(_bounds.size_of(spec))), jnp.float32)
+        positions = np.flatnonzero(np.asarray(jax.grad(total)(flat)))
+    if not positions.size:
+        raise value_error(
+            "shared_log_std needs a head whose parameters have a log_std, such as ps.normal, "
+            f"got {getattr(head, '__name__', head)} for the actions {spec}"
+        )
+    return tuple(positions.tolist())
+
+
+def _differs(spec: PyTree, action: PyTree, made: PyTree, rows: tuple[int, ...]) -> jax.Array:
+    """The rows in which two actions differ by more than rounding."""
+
+    def of_part(space: object, x: jax.Array, y: jax.Array) -> jax.Array:
+        if jnp.shape(x) != y.shape:
+            raise value_error(f"action must have shape {y.shape}, got {jnp.shape(x)}")
+        slack: float | jax.Array = 0
+        if isinstance(space, Box):
+            radius = jnp.broadcast_to(_bounds.center_and_radius(space)[1], y.shape)
+            slack = 1e-5 * radius + 1e-6 * abs(y)
+        return ~(abs(y - x) <= slack).all(tuple(range(len(rows), y.ndim)))
+
+    parts = jax.tree.map(of_part, spec, action, jax.tree.map(jnp.asarray, made))
+    return jax.tree.reduce(jnp.logical_or, parts)
+
+
+def _check_legal(legal: PyTree, spec: PyTree) -> None:
     is_array = isinstance(legal, jax.Array | np.ndarray)
     if legal is None or (is_array and isinstance(spec, Discrete | MultiBinary)):
         return
     if isinstance(spec, MultiDiscrete) and not is_array and len(legal) == len(spec.size):
         legal, spec = tuple(legal), tuple(map(Discrete, spec.size))
     elif is_array or type(spec) in _DEFAULT_HEADS:
-        raise TypeError(
-            f"policy.params: legal does not fit the actions {spec}; Discrete and MultiBinary take "
+        raise type_error(
+            f"legal does not fit the actions {spec}; Discrete and MultiBinary take "
             "an array, MultiDiscrete a tuple of arrays, one for each choice, and Box takes None"
         )
     jax.tree.map(_check_legal, legal, spec, is_leaf=lambda x: x is not legal)

@@ -1,27 +1,33 @@
-"""Proximal policy optimization (Schulman et al., 2017).
+"""Proximal policy optimization (Schulman et al., 2017). It imports public names only, so copy it.
 
-`env` and `config` are static: `jax.jit(ppo.train, static_argnums=(1, 2))`. Given a `mesh`, the
-environments and each minibatch are sharded over its devices, with the same results as on one.
+The functions share these arguments:
+
+- `key`: a JAX key or a `Stream`.
+- `state`: the `State` from `init` or from the previous `step`.
+- `env`: the environment. Like `config`, it is static: `jax.jit(ppo.train, static_argnums=(1, 2))`.
+- `config`: the hyperparameters.
+- `mesh`: a mesh with `Auto` axes, over whose devices the environments and each minibatch are
+  sharded with the same results as on one; or None.
 """
 
+import dataclasses
 import functools
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh
 
 from policysample import heads, lazy, losses, mappable, mean_grad, random, returns
-from policysample.agents import _actor, _any_network, _placement, _ppo_critic, _shared, rollout
-from policysample.agents._limits import MAX_STEPS
-from policysample.agents._ppo_batch import Batch, draws_of, with_draw
-from policysample.agents._ppo_config import Config
-from policysample.agents._ppo_sequences import Sequences
-from policysample.agents._units import Units
-from policysample.agents.policy import Policy, for_actions
-from policysample.envs import Env
+from policysample.agents import base, descent, networks, normalization, rollout
+from policysample.agents.base import MAX_STEPS, PyTree
+from policysample.agents.policy import Actor, Policy, for_actions
+from policysample.envs import Env, check
 
 __all__ = [
     "MAX_STEPS",
@@ -31,9 +37,11 @@ __all__ = [
     "Params",
     "Sequences",
     "State",
+    "act",
     "collect",
     "evaluate",
     "init",
+    "initial_carry",
     "loss",
     "make_policy",
     "step",
@@ -41,17 +49,96 @@ __all__ = [
 ]
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(base.Config):
+    """PPO's hyperparameters, beside `total_steps`, `num_envs` and `rollout_length`.
+
+    Every float may be a traced scalar, so `vmap` can sweep it.
+
+    Attributes:
+        epochs: the number of passes over each rollout.
+        minibatches: the number of gradient steps in an epoch. It must divide
+            `num_envs * rollout_length`, and with a recurrent network `num_envs`.
+        hidden_sizes: the widths of the default network's hidden layers.
+        head: any head that fits the actions. None is the default of `policy.for_actions`.
+        network: the actor's network, which may be recurrent. None is `networks.Mlp(hidden_sizes)`.
+        critic_network: the critic's network, which has parameters of its own. None is `network`.
+        shared_log_std: whether the head's `log_std` is a learned vector, the same in every state,
+            in place of outputs of the network.
+        normalize_obs: whether the networks get observations less their running mean, divided by
+            their running standard deviation.
+        normalize_rewards: whether rewards are divided by the running standard deviation of the
+            discounted return, before `reward_scale` is applied.
+        optimizer: a function from the learning rate, which it gets as a schedule, to an optax
+            transformation, such as `optax.adamw`. None is Adam.
+        learning_rate: the initial learning rate, which falls linearly to zero; or an optax
+            schedule of the number of gradient steps, which is used as it is.
+        max_grad_norm: the norm to which each network's gradient is clipped; `inf` for no limit.
+        gamma: the discount.
+        lam: the lambda of generalized advantage estimation.
+        clip: how far the probability ratio may fall below 1, and rise above it.
+        clip_high: how far the ratio may rise above 1, if that differs from `clip`.
+        value_clip: how far a value may move in an update, or None for no limit.
+        entropy_weight: the weight of the entropy bonus.
+        reward_scale: a factor for the rewards that are learned from. Reported returns are unscaled.
+    """
+
+    epochs: int = 4
+    minibatches: int = 8
+    hidden_sizes: tuple[int, ...] = (64, 64)
+    head: heads.Head | None = None
+    network: networks.Network | networks.RecurrentNetwork | None = None
+    critic_network: networks.Network | networks.RecurrentNetwork | None = None
+    shared_log_std: bool = False
+    normalize_obs: bool = True
+    normalize_rewards: bool = True
+    optimizer: Callable[[optax.Schedule], optax.GradientTransformation] | None = None
+    learning_rate: float | optax.Schedule = 2e-3
+    max_grad_norm: float = 0.5
+    gamma: float = 0.99
+    lam: float = 0.95
+    clip: float = 0.2
+    clip_high: float | None = None
+    value_clip: float | None = None
+    entropy_weight: float = 0.01
+    reward_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_parts()
+        self.check_counts("epochs", "minibatches")
+        self.check_flags("shared_log_std", "normalize_obs", "normalize_rewards")
+        self.check_floats("gamma", "lam", most=1)
+        self.check_floats("learning_rate", "entropy_weight", "reward_scale")
+        self.check_limits("max_grad_norm", "clip", "clip_high", "value_clip")
+        if (rows := self.num_envs if self.recurrent else self.batch_size) % self.minibatches:
+            name = "num_envs" if self.recurrent else "num_envs * rollout_length"
+            why = ", since a recurrent network trains on whole sequences" * self.recurrent
+            raise ValueError(
+                f"ppo.Config: minibatches must divide {name} = {rows}{why}, got {self.minibatches}"
+            )
+
+    @property
+    def recurrent(self) -> bool:
+        """Whether the actor or the critic has a carry."""
+        return any(networks.Stepper(x).recurrent for x in (self.network, self.critic_network))
+
+    @property
+    def batch_size(self) -> int:
+        """The number of environment steps in one update."""
+        return self.num_envs * self.rollout_length
+
+
 class Params(NamedTuple):
     """The parameters that PPO learns.
 
     Attributes:
-        actor: the parameters of the policy network, or a `policy.Actor` that holds them beside
-            running statistics or a shared `log_std`.
-        critic: the parameters of the value network.
+        actor: the policy network's parameters, with the running statistics.
+        critic: the value network's parameters.
     """
 
-    actor: Any
-    critic: Any
+    actor: Actor
+    critic: PyTree
 
 
 class State(NamedTuple):
@@ -71,7 +158,9 @@ class State(NamedTuple):
 
 
 class Metrics(NamedTuple):
-    """The scalar metrics of one update. The last five are means over its gradient steps.
+    """The scalar metrics of one update. Each name in the environment's `info` adds a field.
+
+    The losses, the entropy, the KL, the fraction and the norm are means over its gradient steps.
 
     Attributes:
         steps: the environment steps so far.
@@ -83,6 +172,9 @@ class Metrics(NamedTuple):
         entropy: the policy's entropy, in nats, with actions in the environment's units.
         approx_kl: an estimate of KL(rollout policy || current policy).
         clip_fraction: the fraction of probability ratios outside the clip range.
+        episode_length: the mean length of the episodes of `episode_return`.
+        explained_variance: how much of the variance of the value targets the critic foresaw.
+        gradient_norm: the norm of both networks' gradient, before clipping.
     """
 
     steps: jax.Array
@@ -93,22 +185,58 @@ class Metrics(NamedTuple):
     entropy: jax.Array
     approx_kl: jax.Array
     clip_fraction: jax.Array
+    episode_length: jax.Array
+    explained_variance: jax.Array
+    gradient_norm: jax.Array
+
+
+class Batch(NamedTuple):
+    """The steps of a rollout. `Sequences` is the same type.
+
+    The leading axes are `[rollout_length, num_envs]` from `collect`. In a minibatch they are `[B]`,
+    or with a recurrent network `[rollout_length, B]`.
+
+    Attributes:
+        obs: the observations.
+        legal: the masks of legal actions, or None.
+        action: the actions taken.
+        log_prob: their log-probabilities under the policy that took them.
+        value: the critic's values of `obs` at the time of the rollout.
+        advantage: the generalized advantage estimates, not yet normalized.
+        raw_action: the actions' `policy.Draw.raw_action`, which is what `loss` scores.
+        ended: whether each step ended its episode. Only a recurrent network needs it.
+        carry: with a recurrent network, the actor's and the critic's carries before the first step,
+            with a time axis of length 1.
+    """
+
+    obs: PyTree
+    legal: PyTree
+    action: PyTree
+    log_prob: jax.Array
+    value: jax.Array
+    advantage: jax.Array
+    raw_action: PyTree
+    ended: jax.Array | None = None
+    carry: tuple[PyTree, PyTree] | None = None
+
+    @property
+    def first_carry(self) -> tuple[PyTree, PyTree]:
+        """`carry` without its time axis."""
+        return jax.tree.map(lambda x: x[0], self.carry or (None, None))
+
+    def transposed(self) -> "Batch":
+        """Return the same steps, with the axes of time and of the environments exchanged."""
+        return jax.tree.map(lambda x: x.swapaxes(0, 1), self)
+
+
+Sequences = Batch
 
 
 @mappable
 def train(
     key: random.Key, env: Env, config: Config, *, mesh: Mesh | None = None
 ) -> tuple[State, Metrics]:
-    """Train an agent from scratch: call `init`, and then `step` `config.updates` times.
-
-    Args:
-        key: a JAX key or a `Stream`, which is passed to `init` and to every `step`.
-        env: the environment. It is static under `jit`.
-        config: the hyperparameters. They are static under `jit`.
-        mesh: a mesh with `Auto` axes to train on several devices, or None for one device.
-
-    Returns:
-        The final `State`, and `Metrics` whose fields are `[config.updates]`.
+    """Return the `State` after `init` and `config.updates` steps, and each `step`'s `Metrics`.
 
     Examples:
         `vmap` trains several seeds at once, and gives metrics of shape `[seeds, updates]`:
@@ -119,205 +247,168 @@ def train(
         >>> jax.eval_shape(jax.vmap(train), keys)[1].episode_return.shape
         (3, 2)
     """
-    task: dict[str, Any] = {"env": env, "config": config, "mesh": mesh}
-    state = init(key, **task)
-    return lax.scan(lambda state, _: step(key, state, **task), state, length=config.updates)
+    update = functools.partial(step, key, env=env, config=config, mesh=mesh)
+    state = init(key, env, config, mesh=mesh)
+    return lax.scan(lambda state, _: update(state), state, length=config.updates)
 
 
 def make_policy(env: Env, config: Config) -> Policy:
-    """Make the `Policy` that turns the actor's outputs into a distribution over actions.
-
-    Args:
-        env: the environment, whose `action_spec` is used.
-        config: the hyperparameters, whose `head`, `network` and `shared_log_std` are used.
-
-    Returns:
-        A `Policy`, to use with `state.params.actor`.
-
-    Raises:
-        ValueError: if the head does not fit the action space.
-    """
-    spec = _shared.action_spec(env)
+    """Return the `Policy` that turns `state.params.actor` into a distribution over actions."""
+    check(env)
     return for_actions(
-        spec, config.head, network=config.network, shared_log_std=config.shared_log_std
+        env.action_spec, config.head, network=config.network, shared_log_std=config.shared_log_std
     )
 
 
 @mappable
 def init(key: random.Key, env: Env, config: Config, *, mesh: Mesh | None = None) -> State:
-    """Initialize the networks and the optimizer, and reset the environments.
-
-    Args:
-        key: a JAX key or a `Stream`.
-        env: the environment. It is static under `jit`.
-        config: the hyperparameters. They are static under `jit`.
-        mesh: a mesh with `Auto` axes to train on several devices, or None for one device.
-
-    Returns:
-        The `State` before the first update.
-    """
-    _check_mesh(mesh, config)
+    """Return the `State` before the first update: new networks, and environments just reset."""
     actor_key, critic_key, env_key = random.split(key, 3)
-    policy, critic = make_policy(env, config), _ppo_critic.network(config)
-    carries = (_any_network.initial_carry(x, config.num_envs) for x in (policy.network, critic))
-    envs = _shared.reset(env_key, env, config, tuple(carries) if config.recurrent else None)
-    actor = _shared.init_actor("ppo", actor_key, policy, envs.timestep.obs, config)
-    inputs = _actor.normalized(actor, envs.timestep.obs)
-    params = Params(actor, _any_network.init("ppo: the critic", critic, critic_key, inputs, 1))
-    optimiser = _optimiser(config).init(_shared.trainable(params))
-    return _shard_state(State(params, optimiser, envs, jnp.int32(0)), mesh)
+    policy, critic = make_policy(env, config), _critic(config)
+    envs = rollout.reset(env_key, env, config.num_envs)
+    actor = policy.init(
+        actor_key,
+        envs.timestep.obs,
+        hidden_sizes=config.hidden_sizes,
+        normalize_obs=config.normalize_obs,
+        normalize_rewards=config.normalize_rewards,
+    )
+    inputs = normalization.standardize(actor.obs_statistics, envs.timestep.obs)
+    params = Params(actor, critic.init(critic_key, inputs, 1))
+    if config.recurrent:
+        carries = (network.initial_carry(config.num_envs) for network in (policy, critic))
+        envs = envs._replace(carry=tuple(carries))
+    optimiser = descent.init(_optimiser(config, 0), params)
+    return _placed(State(params, optimiser, envs, jnp.int32(0)), mesh)
 
 
 @mappable
 def step(
     key: random.Key, state: State, env: Env, config: Config, *, mesh: Mesh | None = None
 ) -> tuple[State, Metrics]:
-    """Run one update: collect a rollout, and train on it for `config.epochs` epochs.
+    """Return the `State` and the `Metrics` after one rollout and `config.epochs` epochs on it.
 
-    Args:
-        key: a JAX key or a `Stream`. The update count is folded into it, so the same key can be
-            passed to every call.
-        state: the state from `init` or from the previous `step`.
-        env: the environment. It is static under `jit`.
-        config: the hyperparameters. They are static under `jit`.
-        mesh: a mesh with `Auto` axes to train on several devices, or None for one device.
-
-    Returns:
-        The next `State`, and this update's `Metrics`, which are scalars.
+    The update count is folded into `key`, so the same key can be passed to every call.
     """
-    policy = make_policy(env, config)
     rollout_key, shuffle_key = random.split(random.fold_in(key, state.updates))
     envs, batch, observed = _collect(rollout_key, state, env, config, mesh)
     # Every device holds the whole rollout, so that the minibatches are those of one device.
-    batch = _placement.replicate(batch, mesh)
+    batch = descent.replicate(batch, mesh)
     # A row to shuffle is one step, or for a recurrent network all the steps of one environment.
-    steps = lazy.of(batch.transposed()) if config.recurrent else lazy.of(batch, batch_axes=2)
-    # `mean_grad` may cut a minibatch into chunks, which sequences and random draws would notice.
-    has_plain_rows = not config.recurrent and heads.traits_of(policy.head).has_entropy
-    grad: Any = mean_grad if has_plain_rows else jax.grad
+    rows = lazy.of(batch.transposed()) if config.recurrent else lazy.of(batch, batch_axes=2)
+    policy, optimiser = make_policy(env, config), _optimiser(config, state.updates)
 
-    def gradient_step(key: random.Key, carry: Any, rows: lazy.Tensor) -> tuple[Any, Any]:
-        params, optimiser = carry
-        minibatch = _placement.split(lazy.materialize(rows), mesh)
+    def learn(key: random.Key, carry: PyTree, rows: lazy.Tensor) -> tuple[PyTree, jax.Array]:
+        params, moments = carry
+        minibatch = descent.shard(lazy.materialize(rows), mesh, "a minibatch's size")
         minibatch = minibatch.transposed() if config.recurrent else minibatch
         key = random.fold_in(key, rows.ids[0])  # No two minibatches of an epoch share a row.
+        gradients, terms = _gradients(key, params, minibatch, policy, config)
+        gradients = descent.replicate(descent.trainable(gradients), mesh)
+        # Clipped together, a large value error would shrink the actor's gradient too.
+        clipped, norms = zip(*(_clipped(x, config.max_grad_norm) for x in gradients), strict=True)
+        carry = descent.step(optimiser, params, Params(*clipped), moments)
+        return carry, jnp.stack([*terms, jnp.hypot(*norms)])
 
-        def of_rows(params: Params, rows: tuple[Any, jax.Array]) -> Any:
-            return loss(params, rows[0], policy, config, key=key, advantage=rows[1])
-
-        advantage = _normalized(minibatch.advantage)
-        gradients, metrics = grad(of_rows, has_aux=True)(params, (minibatch, advantage))
-        gradients = _placement.replicate(_shared.trainable(gradients), mesh)
-        clipped = Params(*(_clip_norm(part, config.max_grad_norm) for part in gradients))
-        return _shared.descend(_optimiser(config), params, clipped, optimiser), jnp.stack(metrics)
-
-    def epoch(carry: tuple[Params, optax.OptState], key: Any) -> tuple[Any, Any]:
-        minibatches = lazy.minibatches(key, steps, len(steps) // config.minibatches)
-        return minibatches.scan(functools.partial(gradient_step, key), carry)
+    def epoch(carry: PyTree, key: random.Key) -> tuple[PyTree, jax.Array]:
+        minibatches = lazy.minibatches(key, rows, len(rows) // config.minibatches)
+        return minibatches.scan(functools.partial(learn, key), carry)
 
     keys = random.split(shuffle_key, config.epochs)
-    (params, optimiser), per_step = lax.scan(epoch, (state.params, state.optimiser), keys)
+    (params, moments), terms = lax.scan(epoch, (state.params, state.optimiser), keys)
     # The statistics change only now, so that training saw the inputs that the rollout did.
-    params = params._replace(actor=_actor.with_statistics(params.actor, observed))
-    updates = state.updates + 1
-    metrics = Metrics(*_shared.update_metrics(config.steps_after(updates), envs, per_step.T))
-    state = _shard_state(State(params, optimiser, envs, updates), mesh)
-    return state, _placement.replicate(metrics, mesh)
+    params = params._replace(actor=params.actor._replace(**observed))
+    state = _placed(State(params, moments, envs, state.updates + 1), mesh)
+
+    steps = config.steps_after(state.updates)
+    names = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "gradient_norm")
+    figures = dict(zip(names, terms.mean((0, 1)), strict=True), steps=steps)
+    targets = batch.value + batch.advantage
+    figures["explained_variance"] = descent.explained_variance(batch.value, targets)
+    metrics = base.as_metrics(Metrics, figures, envs.metrics(steps.dtype))
+    return state, descent.replicate(metrics, mesh)
+
+
+def act(
+    key: random.Key | None,
+    params: Params,
+    obs: PyTree,
+    legal: PyTree,
+    env: Env,
+    config: Config,
+    *,
+    carry: PyTree = None,
+) -> PyTree:
+    """Return `Agent.act`'s actions for `params`, `obs` and `legal`, and any next `carry`."""
+    return make_policy(env, config).act(key, params.actor, obs, legal, carry)
+
+
+def initial_carry(batch_size: int, config: Config) -> PyTree:
+    """Return the actor's memory at the start of `batch_size` episodes, or None if it has none."""
+    return networks.Stepper(config.network).initial_carry(batch_size)
 
 
 @mappable
 def evaluate(
     key: random.Key, state: State, env: Env, config: Config, *, episodes: int = 100
 ) -> jax.Array:
-    """Run the policy with greedy actions on new episodes.
-
-    Args:
-        key: a JAX key or a `Stream`, for the environments.
-        state: the agent's state. Only `state.params` is read.
-        env: the environment. It is static under `jit`.
-        config: the hyperparameters. They are static under `jit`.
-        episodes: the number of episodes, which run in parallel.
-
-    Returns:
-        The undiscounted return of each episode, `[episodes]`.
-    """
-    return _shared.evaluate_greedy(key, env, make_policy(env, config), state.params.actor, episodes)
+    """Return the undiscounted returns of `episodes` new episodes with greedy actions."""
+    return make_policy(env, config).evaluate(key, state.params.actor, env, episodes)
 
 
 @mappable
 def collect(
     key: random.Key, state: State, env: Env, config: Config, *, mesh: Mesh | None = None
-) -> tuple[rollout.Envs, Batch | Sequences]:
-    """Collect one rollout with the current policy, and compute its advantages.
-
-    Args:
-        key: a JAX key or a `Stream`, for the actions and the environments.
-        state: the agent's state.
-        env: the environment. It is static under `jit`.
-        config: the hyperparameters. They are static under `jit`.
-        mesh: a mesh with `Auto` axes to train on several devices, or None for one device.
-
-    Returns:
-        The environments after the rollout, and a `Batch` of `[rollout_length, num_envs, ...]`.
-        With a recurrent network, it is `Sequences`.
-    """
+) -> tuple[rollout.Envs, Batch]:
+    """Return the environments after one rollout, and its `Batch` with the advantages."""
     return _collect(key, state, env, config, mesh)[:2]
 
 
 def _collect(
     key: random.Key, state: State, env: Env, config: Config, mesh: Mesh | None
-) -> tuple[rollout.Envs, Any, Any]:
-    """`collect`, and the actor with this rollout added to its statistics."""
-    _check_mesh(mesh, config)
-    units = Units(make_policy(env, config))
-    draws = draws_of(units.inner.head)
+) -> tuple[rollout.Envs, Batch, dict[str, PyTree]]:
+    """`collect`, and the actor's statistics with this rollout added."""
+    policy, actor = make_policy(env, config), state.params.actor
 
-    def act(loop: tuple[Any, Any], keys: Any) -> tuple[Any, Any]:
+    def advance(loop: tuple[rollout.Envs, PyTree], keys: PyTree) -> tuple[PyTree, PyTree]:
         (envs, carry), (action_key, env_key) = loop, keys
         obs, legal = envs.timestep.obs, envs.timestep.legal
-        params, carry = units.inner.step(state.params.actor, obs, legal, carry)
-        draw = draws.sample(action_key, params)
-        action = units.to_env(draws.to_action(params, draw))
-        # The loss calls `log_prob` too, so that each ratio starts at 1.
-        stored = (obs, legal, action, draw, draws.log_prob(params, draw) - units.log_scale)
-        envs = _placement.split(rollout.step(env_key, env, envs, action), mesh)
-        after = envs.timestep
-        ended = jnp.logical_or(after.terminated, after.truncated)
-        carry = _any_network.reset(config.network, carry, ended)
-        outcome = (after.reward, after.terminated, after.truncated, after.final_obs)
-        return (envs, carry), (stored, outcome)
+        draw, carry = policy.sample(action_key, actor, obs, legal, carry)
+        envs = descent.shard(rollout.step(env_key, env, envs, draw.action), mesh)
+        return (envs, policy.stepper.reset(carry, envs.ended)), (obs, legal, draw, envs.timestep)
 
     keys = tuple(random.split(part, config.rollout_length) for part in random.split(key))
-    actor_carry, critic_carry = carries = getattr(state.envs, "carry", None) or (None, None)
-    (envs, actor_carry), (stored, outcomes) = lax.scan(act, (state.envs, actor_carry), keys)
-    obs, legal, action, draw, log_prob = stored
-    rewards, terminated, truncated, final_obs = outcomes
-    ended = jnp.logical_or(terminated, truncated)
-    critic_carry, (values, next_values) = _ppo_critic.of_rollout(
-        state.params, obs, final_obs, critic_carry, ended, config
+    actor_carry, critic_carry = state.envs.carry or (None, None)
+    (envs, actor_carry), steps = lax.scan(advance, (state.envs, actor_carry), keys)
+    obs, legal, (action, raw_action, log_prob), after = steps
+    ended = jnp.logical_or(after.terminated, after.truncated)
+    critic_carry, (values, next_values) = _rollout_values(
+        state.params, (obs, after.final_obs), critic_carry, ended, config
     )
-    observed, envs = _shared.observe(state.params.actor, envs, obs, rewards, ended, config.gamma)
+    of_returns, envs = normalization.update_returns(
+        actor.return_statistics, envs, after.reward, ended, config.gamma
+    )
+    discounts = jnp.where(after.terminated, 0, config.gamma)
+    rewards = normalization.scale_rewards(of_returns, after.reward, discounts)
     advantages = returns.gae(
-        rewards=config.reward_scale * _actor.scaled_rewards(observed, rewards),
+        rewards=config.reward_scale * rewards,
         values=values,
         next_values=next_values,
-        terminated=terminated,
-        truncated=truncated,
+        terminated=after.terminated,
+        truncated=after.truncated,
         gamma=config.gamma,
         lam=config.lam,
     )
-    batch = Batch(obs, legal, action, log_prob, values, advantages)
-    draw = draw if units.rescales or heads.traits_of(units.inner.head).raw else None
-    if config.recurrent:
-        first = jax.tree.map(lambda x: x[None], carries)
-        envs = envs._replace(carry=(actor_carry, critic_carry))
-        return envs, Sequences(*batch, draw, ended, first), observed
-    return envs, batch if draw is None else with_draw(batch, draw), observed
+    first = jax.tree.map(lambda x: x[None], state.envs.carry)
+    envs = envs._replace(carry=(actor_carry, critic_carry) if config.recurrent else None)
+    batch = Batch(obs, legal, action, log_prob, values, advantages, raw_action, ended, first)
+    of_obs = normalization.update(actor.obs_statistics, obs)
+    return envs, batch, {"obs_statistics": of_obs, "return_statistics": of_returns}
 
 
 def loss(
     params: Params,
-    batch: Batch | Sequences,
+    batch: Batch,
     policy: Policy,
     config: Config,
     *,
@@ -329,10 +420,9 @@ def loss(
     Args:
         params: the parameters to differentiate.
         batch: a minibatch of steps from `collect`, with arrays `[B, ...]`. With a recurrent
-            network, it is `Sequences` of some of the environments, `[rollout_length, B, ...]`.
+            network, it is the sequences of some of the environments, `[rollout_length, B, ...]`.
         policy: the result of `make_policy`.
-        config: the hyperparameters.
-        key: a JAX key or a `Stream`, needed only to estimate an entropy that has no closed form.
+        key: needed only to estimate an entropy that has no closed form.
         advantage: the normalized advantages, if `batch` is only a part of the minibatch that they
             were normalized over. None normalizes `batch.advantage`.
 
@@ -340,77 +430,106 @@ def loss(
         The scalar loss, and the scalars `(policy_loss, value_loss, entropy, approx_kl,
         clip_fraction)` that `Metrics` describes.
     """
+    if config.recurrent and (batch.ended is None or batch.carry is None):
+        raise TypeError("ppo.loss: a recurrent network needs the batch's ended and carry")
+    actor_carry, critic_carry = batch.first_carry
+    ended = batch.ended if config.recurrent else None
+    taken = batch.obs, batch.legal, batch.action, batch.raw_action
+    log_prob, entropy = policy.score(params.actor, *taken, carry=actor_carry, ended=ended, key=key)
     advantage = _normalized(batch.advantage) if advantage is None else advantage
-    log_prob, entropy = _log_prob_and_entropy(key, params.actor, batch, policy)
-    entropy = entropy.mean()
     clip_high = config.clip if config.clip_high is None else config.clip_high
     policy_loss = losses.ppo_policy(
         log_prob, batch.log_prob, advantage, clip=config.clip, clip_high=clip_high
     ).mean()
+
+    inputs = normalization.standardize(params.actor.obs_statistics, batch.obs)
+    if ended is None:
+        values = _critic(config).apply(params.critic, inputs)[0]
+    else:
+        values = _critic(config).unroll(params.critic, inputs, critic_carry, ended)
+    targets = batch.value + batch.advantage
     value_loss = losses.ppo_value(
-        _ppo_critic.of_minibatch(params, batch, config),
-        batch.value + batch.advantage,
-        old_values=batch.value,
-        clip=config.value_clip,
+        values[..., 0], targets, old_values=batch.value, clip=config.value_clip
     ).mean()
 
     approx_kl = losses.kl_k3(batch.log_prob, log_prob).mean()
     change = jnp.expm1(log_prob - batch.log_prob)
     clip_fraction = ((change < -config.clip) | (change > clip_high)).mean(dtype=jnp.float32)
-    metrics = (policy_loss, value_loss, entropy, approx_kl, clip_fraction)
-    return policy_loss + value_loss - config.entropy_weight * entropy, metrics
+    metrics = (policy_loss, value_loss, entropy.mean(), approx_kl, clip_fraction)
+    return policy_loss + value_loss - config.entropy_weight * entropy.mean(), metrics
+
+
+def _gradients(
+    key: random.Key, params: Params, batch: Batch, policy: Policy, config: Config
+) -> tuple[Params, tuple[jax.Array, ...]]:
+    def of_row(params: Params, row: tuple[Batch, jax.Array]) -> PyTree:
+        batch, advantage = jax.tree.map(lambda x: x[None], row)
+        return loss(params, batch, policy, config, advantage=advantage)
+
+    # Sequences are not rows, and an estimated entropy needs other noise in each row.
+    if config.recurrent or not heads.traits_of(policy.head).has_entropy:
+        return jax.grad(loss, has_aux=True)(params, batch, policy, config, key=key)
+    rows = batch, _normalized(batch.advantage)
+    return mean_grad(of_row, has_aux=True, per_row=True)(params, rows)
+
+
+def _rollout_values(
+    params: Params, obs: tuple[PyTree, PyTree], carry: PyTree, ended: jax.Array, config: Config
+) -> tuple[PyTree, tuple[jax.Array, jax.Array]]:
+    """The critic's carry after a rollout, and its values of the observations and the final ones."""
+    critic = _critic(config)
+
+    def value(obs: PyTree, carry: PyTree) -> tuple[jax.Array, PyTree]:
+        inputs = normalization.standardize(params.actor.obs_statistics, obs)
+        outputs, carry = critic.apply(params.critic, inputs, carry)
+        return outputs[:, 0], carry
+
+    def one_step(carry: PyTree, now: PyTree) -> tuple[PyTree, tuple[jax.Array, jax.Array]]:
+        (obs, final_obs), ended = now
+        values, carry = value(obs, carry)
+        # A final observation belongs to the old episode, so it is valued before the reset.
+        return critic.reset(carry, ended), (values, value(final_obs, carry)[0])
+
+    def many_steps(obs: PyTree) -> jax.Array:
+        # The environments lead, since they may be sharded.
+        rows = jax.tree.map(lambda x: lax.collapse(x.swapaxes(0, 1), 0, 2), obs)
+        return value(rows, None)[0].reshape(ended.shape[1], -1).T
+
+    if critic.recurrent:
+        return lax.scan(one_step, carry, (obs, ended))
+    count = math.gcd(config.rollout_length, config.minibatches)  # For about a minibatch's memory.
+    parts = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), obs)
+    found = lax.map(lambda both: tuple(map(many_steps, both)), parts)
+    return None, jax.tree.map(lambda x: x.reshape(ended.shape), found)
+
+
+def _critic(config: Config) -> networks.Stepper:
+    choices = (config.critic_network, config.network, networks.Mlp(config.hidden_sizes))
+    return networks.Stepper(next(x for x in choices if x is not None), "the critic's network")
 
 
 def _normalized(advantage: jax.Array) -> jax.Array:
     return returns.normalize(advantage, epsilon=1e-8)
 
 
-def _log_prob_and_entropy(
-    key: random.Key | None, actor: Any, batch: Any, policy: Policy
-) -> tuple[jax.Array, jax.Array]:
-    def distribution(policy: Policy) -> Any:
-        if isinstance(batch, Sequences):
-            return policy.unroll(actor, batch.obs, batch.legal, batch.first_carry[0], batch.ended)
-        return policy.params(actor, batch.obs, batch.legal)
-
-    def entropy(params: Any) -> jax.Array:
-        if heads.traits_of(head := units.inner.head).has_entropy:
-            return head.entropy(params)
-        if key is None:
-            raise TypeError("ppo.loss: this head's entropy must be estimated, so pass key=")
-        return heads.estimate_entropy(head, key, params, samples=2)  # Each is the other's baseline.
-
-    units = Units(policy)
-    if (draw := getattr(batch, "draw", None)) is None:
-        params = distribution(policy)
-        return policy.head.log_prob(params, batch.action), entropy(params)
-    params = distribution(units.inner)
-    log_prob = draws_of(units.inner.head).log_prob(params, draw)
-    return log_prob - units.log_scale, entropy(params) + units.log_scale
+def _clipped(gradient: PyTree, limit: float) -> tuple[PyTree, jax.Array]:
+    flat, unflatten = ravel_pytree(gradient)  # One vector makes fewer kernels.
+    norm = jnp.linalg.norm(flat.astype(jnp.float32))
+    return unflatten(jnp.where(norm < limit, flat, flat / norm * limit).astype(flat.dtype)), norm
 
 
-def _check_mesh(mesh: Mesh | None, config: Config) -> None:
-    if config.recurrent:
-        rows = {"num_envs / minibatches": config.num_envs // config.minibatches}
-    else:
-        rows = {"a minibatch's size": config.batch_size // config.minibatches}
-    _placement.check_mesh(mesh, {"num_envs": config.num_envs, **rows})
-
-
-def _shard_state(state: State, mesh: Mesh | None) -> State:
-    shared = _placement.replicate(state._replace(envs=None), mesh)  # type: ignore[arg-type]
-    return shared._replace(envs=_placement.split(state.envs, mesh))
-
-
-def _clip_norm(gradient: Any, limit: float) -> Any:
-    # Clipped together, a large value error would shrink the actor's gradient too.
-    clip = optax.flatten(optax.clip_by_global_norm(limit))  # One vector makes fewer kernels.
-    return clip.update(gradient, optax.EmptyState())[0] if jax.tree.leaves(gradient) else gradient
-
-
-def _optimiser(config: Config) -> optax.GradientTransformation:
+def _optimiser(config: Config, updates: jax.Array | int) -> optax.GradientTransformation:
     rate, gradient_steps = config.learning_rate, config.updates * config.epochs * config.minibatches
-    schedule = rate if callable(rate) else optax.linear_schedule(rate, 0.0, gradient_steps)
-    if config.optimizer is None:
-        return optax.adam(schedule, eps=1e-5)
-    return _shared.own_optimizer("ppo", config, schedule)
+    if callable(rate):
+        schedule = rate
+    elif gradient_steps < 2**31:
+        schedule = optax.linear_schedule(rate, 0.0, gradient_steps)
+    else:  # optax cannot count that far, so the rate falls once an update.
+        left = jnp.maximum(1 - updates / float(config.updates), 0)
+        schedule = optax.constant_schedule(rate * left)
+    return (config.optimizer or functools.partial(optax.adam, eps=1e-5))(schedule)
+
+
+def _placed(state: State, mesh: Mesh | None) -> State:
+    params, optimiser, updates = descent.replicate((*state[:2], state.updates), mesh)
+    return State(params, optimiser, descent.shard(state.envs, mesh), updates)

@@ -1,101 +1,102 @@
-"""Run many copies of an environment in parallel, and track their episode returns."""
+"""Run many copies of an environment in parallel, and keep the results of their episodes.
+
+- `key`: a JAX key or a `Stream`, for the environments.
+- `env`: the environment to make copies of.
+"""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from policysample import random
-from policysample.envs import Env, Timestep
+from policysample._core.errors import named, type_error, value_error
+from policysample._core.types import DTypeLike, PyTree
+from policysample.envs import Env, Timestep, check, random_action
 
-__all__ = ["Envs", "EnvsWithMemory", "evaluate", "reset", "step"]
+__all__ = ["Envs", "evaluate", "reset", "step"]
 
 
 class Envs(NamedTuple):
-    """A batch of `N` environments, with their episode statistics.
+    """A batch of `N` environments. `step` leaves the last two fields to the agent.
 
     Attributes:
         state: the environments' states, a pytree of `[N, ...]`.
         timestep: their latest `Timestep`, with arrays `[N, ...]`.
         running_return: the sum of the rewards so far in each current episode, `[N]`.
         last_return: the return of each environment's last finished episode, `[N]`.
-        episodes: the number of episodes that each has finished, `[N]`.
+        episodes: the number of episodes that each has finished, `[N]`. It stops at 2^31 - 1.
+        running_length: the steps so far in each current episode, `[N]`.
+        last_length: the steps of each last finished episode, `[N]`. It is not positive if unknown.
+        last_info: each value of `Timestep.info` at the end of that episode, as float32 `[N]`.
+        discounted_return: the sums of `normalization.update_returns`, `[N]`.
+        carry: a recurrent agent's memory of each current episode, a pytree of `[N, ...]`, or None.
     """
 
-    state: Any
+    state: PyTree
     timestep: Timestep
     running_return: jax.Array
     last_return: jax.Array
     episodes: jax.Array
+    running_length: jax.Array
+    last_length: jax.Array
+    last_info: dict[str, jax.Array]
+    discounted_return: jax.Array
+    carry: PyTree = None
+
+    @property
+    def ended(self) -> jax.Array:
+        """Whether the latest step ended each environment's episode, `[N]`."""
+        return jnp.logical_or(self.timestep.terminated, self.timestep.truncated)
 
     def mean_return(self) -> jax.Array:
-        """Average `last_return` over the environments that have finished an episode.
-
-        Returns:
-            A scalar, which is NaN until an episode has ended.
-        """
+        """Return the mean of `last_return` where an episode has ended, or NaN until one has."""
         return self.last_return.mean(where=self.episodes > 0)
 
+    def metrics(self, dtype: DTypeLike = jnp.int32) -> dict[str, jax.Array]:
+        """Return the count of `episodes`, in this `dtype`, and means over the last ones, or NaN.
 
-class EnvsWithMemory(NamedTuple):
-    """What an agent's state holds in place of `Envs` if it is recurrent or normalizes rewards.
-
-    `step` takes it as it takes `Envs`, and leaves the last two fields to the agent.
-
-    Attributes:
-        state: as in `Envs`, like the next four.
-        timestep: the latest `Timestep`.
-        running_return: the sum of the rewards so far in each current episode.
-        last_return: the return of each last finished episode.
-        episodes: the number of finished episodes.
-        carry: a recurrent agent's memory of each current episode, a pytree of `[N, ...]`, or None.
-        discounted_return: the discounted sum of each current episode's rewards, `[N]`, or None.
-    """
-
-    state: Any
-    timestep: Timestep
-    running_return: jax.Array
-    last_return: jax.Array
-    episodes: jax.Array
-    carry: Any = None
-    discounted_return: Any = None
-
-    mean_return = Envs.mean_return  # type: ignore[misc]
+        The means are `episode_return`, `episode_length` and each name in the `info`.
+        """
+        metrics = {
+            "episodes": self.episodes.sum(dtype=dtype),
+            "episode_return": self.mean_return(),
+            "episode_length": self.last_length.mean(dtype=jnp.float32, where=self.last_length > 0),
+        }
+        if taken := sorted(self.last_info.keys() & {"steps", *metrics}):
+            with named("rollout.Envs.metrics"):
+                raise value_error(f"an info may not be named {taken[0]!r}, which is a metric")
+        return metrics | {k: x.mean(where=self.episodes > 0) for k, x in self.last_info.items()}
 
 
 def reset(key: random.Key, env: Env, count: int) -> Envs:
-    """Start a batch of environments.
-
-    Args:
-        key: a JAX key or a `Stream`. Environment `i` starts the same way whatever `count` is.
-        env: the environment to make copies of.
-        count: the number of copies.
-
-    Returns:
-        An `Envs` with arrays `[count, ...]`.
+    """Return `count` new environments. Each starts the same way whatever `count` is.
 
     Examples:
         >>> ps.agents.rollout.reset(jax.random.key(0), ps.envs.CartPole(), 8).timestep.obs.shape
         (8, 4)
     """
+    check(env)
     state, timestep = jax.vmap(env.reset)(random.split(key, count))
-    zeros = jnp.zeros(count, jnp.float32)
-    return Envs(state, timestep, zeros, zeros, jnp.zeros(count, jnp.int32))
+    if timestep.info is None and not type(env).__module__.startswith("policysample."):
+
+        def info(state: PyTree) -> dict[str, jax.Array] | None:
+            return env.step(key, state, random_action(key, env.action_spec))[1].info
+
+        # An environment that is written by hand may give its info from `step` alone.
+        like = jax.eval_shape(jax.vmap(info), state)
+        timestep = timestep._replace(info=jax.tree.map(jnp.zeros_like, like))
+    with named("rollout.reset"):
+        _check(timestep)
+    zeros, none = jnp.zeros(count, jnp.float32), jnp.zeros(count, jnp.int32)
+    last_info = dict.fromkeys(timestep.info or (), zeros)
+    return Envs(state, timestep, zeros, zeros, none, none, none, last_info, zeros)
 
 
-def step(key: random.Key, env: Env, envs: Envs, actions: Any) -> Envs:
-    """Take one action in each environment. One whose episode ends starts a new episode.
-
-    Args:
-        key: a JAX key or a `Stream`.
-        env: the environment that was given to `reset`.
-        envs: the batch of `N` environments.
-        actions: an action for each, `[N, ...]`.
-
-    Returns:
-        The `Envs` after the step.
+def step(key: random.Key, env: Env, envs: Envs, actions: PyTree) -> Envs:
+    """Return the `envs` after `actions`, `[N, ...]`. One whose episode ends starts a new one.
 
     Examples:
         >>> env, key = ps.envs.CartPole(), jax.random.key(0)
@@ -105,33 +106,39 @@ def step(key: random.Key, env: Env, envs: Envs, actions: Any) -> Envs:
     """
     keys = random.split(key, len(envs.episodes))
     state, timestep = jax.vmap(env.step)(keys, envs.state, actions)
-    ended = jnp.logical_or(timestep.terminated, timestep.truncated)
-    total = envs.running_return + timestep.reward.astype(jnp.float32)
+    with named("rollout.step"):
+        _check(timestep)
+    envs = envs._replace(state=state, timestep=timestep)
+    total, length = envs.running_return + jnp.float32(timestep.reward), envs.running_length + 1
+    ended, info = envs.ended, timestep.info or {}
+
+    def if_ended(now: jax.Array, before: jax.Array) -> jax.Array:
+        return jnp.where(ended, now.astype(before.dtype), before)
+
     return envs._replace(
-        state=state,
-        timestep=timestep,
         running_return=jnp.where(ended, 0, total),
-        last_return=jnp.where(ended, total, envs.last_return),
-        episodes=envs.episodes + ended.astype(jnp.int32),
+        last_return=if_ended(total, envs.last_return),
+        episodes=if_ended(jnp.minimum(envs.episodes, 2**31 - 2) + 1, envs.episodes),
+        running_length=jnp.where(ended, 0, length),
+        last_length=if_ended(length, envs.last_length),
+        last_info=jax.tree.map(if_ended, info, envs.last_info),
     )
 
 
 def evaluate(
     key: random.Key,
     env: Env,
-    act: Callable[..., Any],
+    act: Callable[..., PyTree],
     *,
     episodes: int = 100,
     max_steps: int = 100_000,
-    carry: Any = None,
+    carry: PyTree = None,
 ) -> jax.Array:
     """Run a policy for whole episodes, in parallel.
 
     Only the first episode of each environment counts, so short episodes get no extra weight.
 
     Args:
-        key: a JAX key or a `Stream`, for the environments.
-        env: the environment.
         act: a function from a `Timestep` of arrays `[episodes, ...]` to actions `[episodes, ...]`.
         episodes: the number of episodes.
         max_steps: an episode that has not ended after this many steps counts its rewards so far.
@@ -148,11 +155,11 @@ def evaluate(
         True
     """
 
-    def unfinished(loop: tuple[jax.Array, Envs, Any, jax.Array]) -> jax.Array:
+    def unfinished(loop: tuple[jax.Array, Envs, PyTree, jax.Array]) -> jax.Array:
         time, envs, _, _ = loop
         return (time < max_steps) & (envs.episodes == 0).any()
 
-    def advance(loop: tuple[jax.Array, Envs, Any, jax.Array]) -> tuple[Any, ...]:
+    def advance(loop: tuple[jax.Array, Envs, PyTree, jax.Array]) -> tuple[PyTree, ...]:
         time, envs, memory, returns = loop
         actions, memory = (
             (act(envs.timestep), None) if carry is None else act(envs.timestep, memory)
@@ -163,3 +170,17 @@ def evaluate(
 
     envs = reset(key, env, episodes)
     return lax.while_loop(unfinished, advance, (jnp.int32(0), envs, carry, envs.running_return))[3]
+
+
+def _check(timestep: Timestep) -> None:
+    info = {} if timestep.info is None else timestep.info
+    if not isinstance(info, dict) or not all(str(name).isidentifier() for name in info):
+        raise type_error(f"info must be a dict whose keys are identifiers, got {info!r}")
+    scalars = {name: getattr(timestep, name) for name in ("reward", "terminated", "truncated")}
+    for name, x in (scalars | {f"info[{name!r}]": x for name, x in info.items()}).items():
+        if getattr(x, "ndim", None) != 1:
+            found = jax.tree.map(lambda x: x.shape[1:], x)
+            raise value_error(
+                f"an environment's {name} must be a scalar, got shape {found}; "
+                "a value for each of several agents is not supported"
+            )

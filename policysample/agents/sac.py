@@ -1,27 +1,36 @@
 """Soft actor-critic, with twin critics and a learned temperature (Haarnoja et al., 2018).
 
-`env` and `config` are static: `jax.jit(sac.train, static_argnums=(1, 2))`.
+It imports public names only, so copy it. The functions share these arguments:
+
+- `key`: a JAX key or a `Stream`.
+- `state`: the `State` from `init` or from the previous `step`.
+- `env`: the environment. Like `config`, it is static: `jax.jit(sac.train, static_argnums=(1, 2))`.
+- `config`: the hyperparameters.
 """
 
-from typing import Any, NamedTuple
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jax.flatten_util import ravel_pytree
 
 from policysample import heads, losses, mappable, random, replay
-from policysample.agents import _actor, _any_network, _boxes, _shared, rollout
-from policysample.agents._sac_config import Config
-from policysample.agents._units import Units, log_volume, to_unit
-from policysample.agents.policy import Policy, for_actions
-from policysample.envs import Box, Env
+from policysample.agents import base, descent, networks, normalization, rollout
+from policysample.agents.base import PyTree
+from policysample.agents.policy import Actor, Policy, for_actions
+from policysample.envs import Box, Env, check
 
 __all__ = [
     "Config",
     "Metrics",
     "Params",
     "State",
+    "act",
     "evaluate",
     "init",
     "loss",
@@ -30,21 +39,118 @@ __all__ = [
     "train",
 ]
 
-_Critics = tuple[Any, Any]
+_Critics = tuple[PyTree, PyTree]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(base.Config):
+    """SAC's hyperparameters, beside `total_steps` and `num_envs`.
+
+    Every float may be a traced scalar, so `vmap` can sweep it.
+
+    Attributes:
+        rollout_length: the number of steps in each environment for one update, which gives one row
+            of metrics.
+        gradient_steps: the number of gradient steps after each step of the environments.
+        warmup_steps: the number of steps over all environments that `init` takes with the
+            untrained policy.
+        capacity: the number of steps in the replay buffer, over all environments.
+        batch_size: the number of transitions in a gradient step.
+        n_step: the number of rewards in a target before it bootstraps.
+        hidden_sizes: the widths of the default network's hidden layers.
+        head: a continuous head that keeps to the bounds. None is `policy.for_actions`'s default.
+        network: the actor's network. None is `networks.Mlp(hidden_sizes, "relu")`.
+        critic_network: each critic's network, which gets `(obs, action)` with the action's bounds
+            scaled to [-1, 1]. None is `network`.
+        normalize_obs: whether the networks get observations less their running mean, divided by
+            their running standard deviation.
+        normalize_rewards: whether rewards are divided by the running standard deviation of the
+            discounted return, before `reward_scale` is applied.
+        optimizer: a function from the learning rate to an optax transformation, such as
+            `optax.adamw`. None is Adam.
+        learning_rate: the learning rate of the networks and the temperature, or an optax schedule
+            of the number of gradient steps.
+        gamma: the discount.
+        tau: how far the target critics move toward the critics in a gradient step.
+        initial_alpha: the initial entropy temperature.
+        target_entropy: the entropy to aim for in each dimension of the action, measured with its
+            bounds scaled to [-1, 1].
+        reward_scale: a factor for the rewards that are learned from. Reported returns are unscaled.
+
+    Examples:
+        >>> ps.agents.sac.Config(total_steps=2000).updates
+        4
+    """
+
+    total_steps: int = 20_000
+    num_envs: int = 1
+    rollout_length: int = 250
+    gradient_steps: int = 1
+    warmup_steps: int = 1000
+    capacity: int = 250_000
+    batch_size: int = 128
+    n_step: int = 1
+    hidden_sizes: tuple[int, ...] = (64, 64)
+    head: heads.Head | None = None
+    network: networks.Network | None = None
+    critic_network: networks.Network | None = None
+    normalize_obs: bool = True
+    normalize_rewards: bool = True
+    optimizer: Callable[[optax.ScalarOrSchedule], optax.GradientTransformation] | None = None
+    learning_rate: float | optax.Schedule = 1e-3
+    gamma: float = 0.99
+    tau: float = 0.005
+    initial_alpha: float = 0.1
+    target_entropy: float = -1.0
+    reward_scale: float = 1.0
+
+    # A run gives it to an MLP that is chosen by name.
+    mlp_activation: ClassVar[str] = "relu"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_parts()
+        self.check_counts("gradient_steps", "warmup_steps", "batch_size", "n_step")
+        # Room for a window even if every step is cut off, and so takes a spare row.
+        self.check_counts("capacity", least=16 * self.n_step * self.num_envs)
+        self.check_flags("normalize_obs", "normalize_rewards")
+        self.check_floats("gamma", "tau", most=1)
+        self.check_floats("learning_rate", "reward_scale")
+        self.check_floats("initial_alpha", least=1e-30, most=1e30)
+        self.check_floats("target_entropy", least=-math.inf)
+        if self.steps_after(self.updates) > self.num_envs * 2**30:
+            raise ValueError(
+                "sac.Config: a replay buffer takes 2**30 steps of each environment, so "
+                f"total_steps of {self.total_steps} needs num_envs above {self.total_steps >> 30}"
+            )
+        for name in ("network", "critic_network"):
+            if networks.Stepper(getattr(self, name)).recurrent:
+                raise ValueError(
+                    f"sac.Config: {name} is recurrent, but SAC learns from single transitions; "
+                    "use a feedforward network, or ppo"
+                )
+
+    @property
+    def warmup_length(self) -> int:
+        """The warm-up steps in each environment, which are enough for one n-step window."""
+        return max(-(-self.warmup_steps // self.num_envs), self.n_step)
+
+    def steps_after(self, updates: Any) -> Any:
+        """Return the environment steps of the warm-up and of this many `updates`."""
+        return super().steps_after(updates) + self.num_envs * self.warmup_length
 
 
 class Params(NamedTuple):
     """The parameters that SAC learns.
 
     Attributes:
-        actor: the parameters of the policy network, or a `policy.Actor` that holds them beside
-            running statistics.
+        actor: the policy network's parameters, with the running statistics.
         critics: the parameters of each of the two Q-networks. Their input is `(obs, action)`, with
             the action's bounds scaled to [-1, 1].
         log_alpha: the logarithm of the entropy temperature, a scalar.
     """
 
-    actor: Any
+    actor: Actor
     critics: _Critics
     log_alpha: jax.Array
 
@@ -70,7 +176,9 @@ class State(NamedTuple):
 
 
 class Metrics(NamedTuple):
-    """The scalar metrics of one update. The last four are means over its gradient steps.
+    """The scalar metrics of one update. Each name in the environment's `info` adds a field.
+
+    Those that are not about steps or episodes are means over its gradient steps.
 
     Attributes:
         steps: the environment steps so far.
@@ -82,6 +190,9 @@ class Metrics(NamedTuple):
         entropy: an estimate of the policy's entropy, in nats, with actions in the environment's
             units.
         alpha: the entropy temperature.
+        episode_length: the mean length of the episodes of `episode_return`.
+        explained_variance: how much of the variance of a batch's targets the first critic foresaw.
+        gradient_norm: the norm of the gradient of all the parameters.
     """
 
     steps: jax.Array
@@ -91,57 +202,31 @@ class Metrics(NamedTuple):
     actor_loss: jax.Array
     entropy: jax.Array
     alpha: jax.Array
-
-
-class _ActionBounds(optax.EmptyState):
-    """Static data in the optimizer's state, from which `checkpoint.load` converts old critics."""
-
-    boxes: tuple[Box, ...] | None = None
-
-    @classmethod
-    def of(cls, boxes: Any, _leaves: Any = ()) -> "_ActionBounds":
-        state = cls()
-        state.boxes = boxes
-        return state
-
-
-jax.tree_util.register_pytree_node(_ActionBounds, lambda x: ((), x.boxes), _ActionBounds.of)
+    episode_length: jax.Array
+    explained_variance: jax.Array
+    gradient_norm: jax.Array
 
 
 @mappable
 def train(key: random.Key, env: Env, config: Config) -> tuple[State, Metrics]:
-    """Train an agent from scratch: call `init`, and then `step` `config.updates` times.
-
-    Args:
-        key: a JAX key or a `Stream`, which is passed to `init` and to every `step`.
-        env: the environment. It is static under `jit`.
-        config: the hyperparameters. They are static under `jit`.
-
-    Returns:
-        The final `State`, and `Metrics` whose fields are `[config.updates]`.
-    """
+    """Return the `State` after `init` and `config.updates` steps, and each `step`'s `Metrics`."""
     state = init(key, env, config)
     return lax.scan(lambda state, _: step(key, state, env, config), state, length=config.updates)
 
 
 def make_policy(env: Env, config: Config) -> Policy:
-    """Make the `Policy` that turns the actor's outputs into a distribution over actions.
-
-    Args:
-        env: the environment, whose `action_spec` is used.
-        config: the hyperparameters, whose `head` and `network` are used.
-
-    Returns:
-        A `Policy`, to use with `state.params.actor`.
+    """Return the `Policy` that turns `state.params.actor` into a distribution over actions.
 
     Raises:
         ValueError: if the actions are not continuous, or the head does not fit them, keep to
             their bounds, or have reparameterized draws.
     """
-    if not all(isinstance(spec, Box) for spec in jax.tree.leaves(_shared.action_spec(env))):
+    check(env)
+    if not all(isinstance(spec, Box) for spec in jax.tree.leaves(env.action_spec)):
         raise ValueError(f"sac: the actions must be continuous, got {env.action_spec}; use ppo")
+    activation = getattr(jax.nn, config.mlp_activation)
     policy = for_actions(
-        env.action_spec, config.head, activation=jax.nn.relu, network=config.network
+        env.action_spec, config.head, activation=activation, network=config.network
     )
     if not heads.traits_of(policy.head).reparameterized:
         raise ValueError(
@@ -156,89 +241,68 @@ def make_policy(env: Env, config: Config) -> Policy:
 
 @mappable
 def init(key: random.Key, env: Env, config: Config) -> State:
-    """Initialize the networks, and fill the replay buffer with the untrained policy's warm-up.
-
-    Args:
-        key: a JAX key or a `Stream`.
-        env: the environment. It is static under `jit`.
-        config: the hyperparameters. They are static under `jit`.
-
-    Returns:
-        The `State` before the first update.
-    """
+    """Return the `State` before the first update, with the untrained policy's warm-up stored."""
     policy = make_policy(env, config)
     actor_key, *critic_keys, env_key, warmup_key = random.split(key, 5)
-    envs = _shared.reset(env_key, env, config)
-    actor = _shared.init_actor("sac", actor_key, policy, envs.timestep.obs, config)
-    action = jax.tree.map(jnp.zeros_like, jax.eval_shape(policy.greedy, actor, envs.timestep))
-    inputs = _actor.normalized(actor, envs.timestep.obs), Units(policy).env_to_unit(action)
-    critic = _shared.critic_network(config, "relu")
-    first, second = (
-        _any_network.init("sac: the critic", critic, k, inputs, 1) for k in critic_keys
+    envs = rollout.reset(env_key, env, config.num_envs)
+    actor = policy.init(
+        actor_key,
+        obs := envs.timestep.obs,
+        hidden_sizes=config.hidden_sizes,
+        normalize_obs=config.normalize_obs,
+        normalize_rewards=config.normalize_rewards,
     )
+    action = jax.tree.map(jnp.zeros_like, jax.eval_shape(policy.greedy, actor, envs.timestep))
+    inputs = normalization.standardize(actor.obs_statistics, obs), policy.to_unit(action)
+    first, second = (_critic(config).init(key, inputs, 1) for key in critic_keys)
     params = Params(actor, (first, second), jnp.log(jnp.float32(config.initial_alpha)))
 
-    buffer = replay.init(obs=envs.timestep.obs, action=action, capacity=config.capacity)
-    optimiser = _optimiser(config).init(_shared.trainable(params))
-    if config.optimizer is None and not callable(config.learning_rate):
-        boxes = tuple(_boxes.between(*_boxes.bounds(box)) for box in jax.tree.leaves(policy.spec))
-        optimiser = (optimiser[0], _ActionBounds.of(boxes))
+    buffer = replay.init(obs=obs, action=action, capacity=config.capacity)
+    optimiser = descent.init(_optimiser(config), params)
     state = State(params, params.critics, optimiser, envs, buffer, jnp.int32(0))
     keys = random.split(warmup_key, config.warmup_length)
-    state, seen = lax.scan(lambda state, key: _act(key, state, env, policy), state, keys)
-    return _observe(state, seen, config)
+    state = _observed(*lax.scan(lambda state, key: _explore(key, state, env, config), state, keys))
+    return state._replace(target_critics=state.params.critics)
 
 
 @mappable
 def step(key: random.Key, state: State, env: Env, config: Config) -> tuple[State, Metrics]:
-    """Run one update: `config.rollout_length` times, step the environments and then learn.
+    """Return the `State` and the `Metrics` after `rollout_length` steps, each with its learning.
 
-    Args:
-        key: a JAX key or a `Stream`. The update count is folded into it, so the same key can be
-            passed to every call.
-        state: the state from `init` or from the previous `step`.
-        env: the environment. It is static under `jit`.
-        config: the hyperparameters. They are static under `jit`.
-
-    Returns:
-        The next `State`, and this update's `Metrics`, which are scalars.
+    The update count is folded into `key`, so the same key can be passed to every call.
     """
     policy = make_policy(env, config)
 
-    def act_and_learn(state: State, key: Any) -> tuple[State, Any]:
-        act_key, learn_key = random.split(key)
-        state, seen = _act(act_key, state, env, policy)
+    def explore_and_learn(state: State, key: random.Key) -> tuple[State, PyTree]:
+        explore_key, learn_key = random.split(key)
+        state, obs = _explore(explore_key, state, env, config)
         keys = random.split(learn_key, config.gradient_steps)
-        state, metrics = lax.scan(lambda state, k: _learn(k, state, policy, config), state, keys)
-        return state, (seen, metrics)
+        state, terms = lax.scan(lambda state, key: _learn(key, state, policy, config), state, keys)
+        return state, (obs, terms)
 
     keys = random.split(random.fold_in(key, state.updates), config.rollout_length)
-    state, (seen, per_step) = lax.scan(act_and_learn, state, keys)
-    state, updates = _observe(state, seen, config), state.updates + 1
-    metrics = Metrics(*_shared.update_metrics(config.steps_after(updates), state.envs, per_step))
-    # A NaN observation could lie in a large buffer for long before a batch holds it.
-    has_nan = jnp.stack([jnp.isnan(x).any() for x in jax.tree.leaves(seen[0])]).any()
-    metrics = metrics._replace(critic_loss=jnp.where(has_nan, jnp.nan, metrics.critic_loss))
-    return state._replace(updates=updates), metrics
+    state, (obs, terms) = lax.scan(explore_and_learn, state, keys)
+    state = _observed(state, obs)._replace(updates=state.updates + 1)
+
+    steps = config.steps_after(state.updates)
+    names = ("critic_loss", "actor_loss", "entropy", "alpha", "explained_variance", "gradient_norm")
+    figures = dict(zip(names, terms.mean((0, 1)), strict=True), steps=steps)
+    return state, base.as_metrics(Metrics, figures, state.envs.metrics(steps.dtype))
+
+
+def act(
+    key: random.Key | None, params: Params, obs: PyTree, legal: None, env: Env, config: Config
+) -> PyTree:
+    """Return `Agent.act`'s actions for `params`, `obs` and `legal`."""
+    return make_policy(env, config).act(key, params.actor, obs, legal)
 
 
 @mappable
 def evaluate(
     key: random.Key, state: State, env: Env, config: Config, *, episodes: int = 100
 ) -> jax.Array:
-    """Run the policy with greedy actions on new episodes.
-
-    Args:
-        key: a JAX key or a `Stream`, for the environments.
-        state: the agent's state. Only `state.params` is read.
-        env: the environment. It is static under `jit`.
-        config: the hyperparameters. They are static under `jit`.
-        episodes: the number of episodes, which run in parallel.
-
-    Returns:
-        The undiscounted return of each episode, `[episodes]`.
-    """
-    return _shared.evaluate_greedy(key, env, make_policy(env, config), state.params.actor, episodes)
+    """Return the undiscounted returns of `episodes` new episodes with greedy actions."""
+    return make_policy(env, config).evaluate(key, state.params.actor, env, episodes)
 
 
 def loss(
@@ -255,56 +319,67 @@ def loss(
 
     Args:
         params: the parameters to differentiate.
-        key: a JAX key or a `Stream`, for the actions that are sampled.
         target_critics: the target networks.
         batch: transitions from `ps.replay.sample`, with arrays `[B, ...]`.
         policy: the result of `make_policy`.
-        config: the hyperparameters.
 
     Returns:
         The scalar loss, and the scalars `(critic_loss, actor_loss, entropy, alpha)` that `Metrics`
         describes.
     """
+    total, terms = _loss(params, key, target_critics, batch, policy, config)
+    return total, terms[:4]
+
+
+def _loss(
+    params: Params,
+    key: random.Key,
+    target_critics: _Critics,
+    batch: replay.Batch,
+    policy: Policy,
+    config: Config,
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    """`loss`, with the explained variance as a last term."""
     now_key, next_key = random.split(key)
-    alpha, units = jnp.exp(params.log_alpha), Units(policy)
-    inner, network = units.inner, _shared.critic_network(config, "relu")
+    actor, alpha = params.actor, jnp.exp(params.log_alpha)
 
-    def q_values(critics: _Critics, obs: Any, action: Any) -> list[jax.Array]:
-        inputs = _actor.normalized(params.actor, obs), action
-        return [_any_network.apply(network, critic, inputs, None)[0][:, 0] for critic in critics]
+    def q_values(critics: _Critics, obs: PyTree, action: PyTree) -> list[jax.Array]:
+        inputs = normalization.standardize(actor.obs_statistics, obs), action
+        return [_critic(config).apply(critic, inputs)[0][:, 0] for critic in critics]
 
-    def act(key: Any, actor: Any, critics: _Critics, obs: Any) -> tuple[jax.Array, jax.Array]:
-        action, log_prob = inner.head.sample_and_log_prob(key, inner.params(actor, obs, None))
-        values = q_values(lax.stop_gradient(critics), obs, to_unit(inner.spec, action))
+    def sampled(key: random.Key, actor: Actor, critics: _Critics, obs: PyTree) -> PyTree:
         # In other units, the entropy bonus would be a reward or a penalty for staying alive.
-        return log_prob + log_volume(inner.spec), jnp.minimum(*values)
+        action, log_prob = policy.sample_unit(key, actor, obs)
+        return log_prob, jnp.minimum(*q_values(lax.stop_gradient(critics), obs, action))
 
-    fixed_actor = lax.stop_gradient(params.actor)
-    next_log_prob, next_q = act(next_key, fixed_actor, target_critics, batch.next_obs)
+    fixed = lax.stop_gradient(actor)
+    next_log_prob, next_q = sampled(next_key, fixed, target_critics, batch.next_obs)
+    rewards = normalization.scale_rewards(actor.return_statistics, batch.reward, batch.discount)
     targets = losses.sac_target(
-        rewards=config.reward_scale * _actor.scaled_rewards(params.actor, batch.reward),
+        rewards=config.reward_scale * rewards,
         next_q=next_q,
         next_log_prob=next_log_prob,
         terminated=batch.terminated,
         gamma=batch.discount,
         alpha=alpha,
     )
-    first, second = q_values(params.critics, batch.obs, units.env_to_unit(batch.action))
+    taken = policy.to_unit(batch.action)
+    first, second = q_values(params.critics, batch.obs, taken)
     critic_loss = (losses.sac_critic(first, targets) + losses.sac_critic(second, targets)).mean()
 
-    log_prob, q = act(now_key, params.actor, params.critics, batch.obs)
+    log_prob, q = sampled(now_key, actor, params.critics, batch.obs)
     actor_loss = losses.sac_actor(log_prob, q, alpha=alpha).mean()
-    target = config.target_entropy * _dimensions(units)
+    target = config.target_entropy * sum(x.shape[-1] for x in jax.tree.leaves(taken))
     alpha_loss = losses.sac_temperature(params.log_alpha, log_prob, target_entropy=target).mean()
-    entropy = log_volume(inner.spec) + units.log_scale - log_prob.mean()
-    return critic_loss + actor_loss + alpha_loss, (critic_loss, actor_loss, entropy, alpha)
+    entropy, fit = policy.log_volume - log_prob.mean(), descent.explained_variance(first, targets)
+    return critic_loss + actor_loss + alpha_loss, (critic_loss, actor_loss, entropy, alpha, fit)
 
 
-def _act(key: random.Key, state: State, env: Env, policy: Policy) -> tuple[State, Any]:
-    action_key, env_key = random.split(key)
-    obs, units = state.envs.timestep.obs, Units(policy)
-    params = units.inner.params(state.params.actor, obs, None)
-    action = units.to_env(units.inner.head.sample(action_key, params))
+def _explore(key: random.Key, state: State, env: Env, config: Config) -> tuple[State, PyTree]:
+    """One step of the environments into the buffer, and the observations before and after it."""
+    (action_key, env_key), actor = random.split(key), state.params.actor
+    obs = state.envs.timestep.obs
+    action = make_policy(env, config).sample(action_key, actor, obs, None)[0].action
     envs = rollout.step(env_key, env, state.envs, action)
     after = envs.timestep
     buffer = replay.add(
@@ -316,35 +391,48 @@ def _act(key: random.Key, state: State, env: Env, policy: Policy) -> tuple[State
         truncated=after.truncated,
         final_obs=after.final_obs,
     )
-    seen = obs, after.reward, jnp.logical_or(after.terminated, after.truncated)
-    return state._replace(envs=envs, buffer=buffer), seen
+    # A task's first reward must be in the statistics before a batch divides by them.
+    statistics, envs = normalization.update_returns(
+        actor.return_statistics, envs, after.reward[None], envs.ended[None], config.gamma
+    )
+    params = state.params._replace(actor=actor._replace(return_statistics=statistics))
+    return state._replace(params=params, envs=envs, buffer=buffer), (obs, after.final_obs)
 
 
-def _observe(state: State, seen: tuple[Any, jax.Array, jax.Array], config: Config) -> State:
-    actor, envs = _shared.observe(state.params.actor, state.envs, *seen, config.gamma)
-    return state._replace(params=state.params._replace(actor=actor), envs=envs)
+def _observed(state: State, seen: tuple[PyTree, PyTree]) -> State:
+    """Add the observations of `_explore` to the statistics."""
+    actor, _, log_alpha = state.params
+    actor = actor._replace(obs_statistics=normalization.update(actor.obs_statistics, seen[0]))
+    # A NaN observation could lie in a large buffer for long before a batch holds it.
+    has_nan = jnp.stack([jnp.isnan(x).any() for x in jax.tree.leaves(seen)]).any()
+    log_alpha = jnp.where(has_nan, jnp.nan, log_alpha)
+    return state._replace(params=state.params._replace(actor=actor, log_alpha=log_alpha))
 
 
-def _learn(key: random.Key, state: State, policy: Policy, config: Config) -> tuple[State, Any]:
+def _learn(
+    key: random.Key, state: State, policy: Policy, config: Config
+) -> tuple[State, jax.Array]:
     batch_key, loss_key = random.split(key)
-    window: dict[str, Any] = {"gamma": config.gamma, "n_step": config.n_step}
-    batch = replay.sample(batch_key, state.buffer, config.batch_size, **window)
-    gradients, metrics = jax.grad(loss, has_aux=True)(
+    batch = replay.sample(
+        batch_key, state.buffer, config.batch_size, gamma=config.gamma, n_step=config.n_step
+    )
+    gradients, terms = jax.grad(_loss, has_aux=True)(
         state.params, loss_key, state.target_critics, batch, policy, config
     )
-    gradients = _shared.trainable(gradients)
-    params, optimiser = _shared.descend(
-        _optimiser(config), state.params, gradients, state.optimiser
-    )
+    norm = jnp.linalg.norm(ravel_pytree(descent.trainable(gradients))[0])
+    params, optimiser = descent.step(_optimiser(config), state.params, gradients, state.optimiser)
     targets = optax.incremental_update(params.critics, state.target_critics, config.tau)
-    return state._replace(params=params, target_critics=targets, optimiser=optimiser), metrics
+    state = state._replace(params=params, target_critics=targets, optimiser=optimiser)
+    return state, jnp.stack([*terms, norm])
 
 
-def _dimensions(units: Units) -> int:
-    return sum(box.size for box in jax.tree.leaves(units.inner.spec))
+def _critic(config: Config) -> networks.Stepper:
+    default = networks.Mlp(config.hidden_sizes, config.mlp_activation)
+    choices = (config.critic_network, config.network, default)
+    return networks.Stepper(next(x for x in choices if x is not None), "the critic's network")
 
 
 def _optimiser(config: Config) -> optax.GradientTransformation:
     if config.optimizer is not None:
-        return _shared.own_optimizer("sac", config, config.learning_rate)
+        return config.optimizer(config.learning_rate)
     return optax.flatten(optax.adam(config.learning_rate))  # One vector makes fewer kernels.

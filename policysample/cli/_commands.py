@@ -1,7 +1,7 @@
 """Each command as a call of `ps.agents`, and its result in words."""
 
 import argparse
-from collections.abc import Sequence
+import math
 from typing import Any
 
 from policysample import agents
@@ -10,7 +10,7 @@ from policysample.cli import _settings
 
 def train(options: argparse.Namespace) -> None:
     """`policysample train`."""
-    config_type = getattr(agents, options.agent).Config
+    config_type = agents.find(options.agent).Config
     network = [("network", options.network)] if options.network else []
     settings = _settings.read(options.agent, config_type, [*options.set, *network])
     flags = _given(options, "num_envs", "head", "seed", "seeds")
@@ -20,7 +20,7 @@ def train(options: argparse.Namespace) -> None:
         options.env,
         sweep=_settings.read_sweep(options.sweep) or None,
         **_given(options, "out", "resume", "overwrite", "checkpoint_seconds", "tensorboard"),
-        **_given(options, "devices", "deterministic"),
+        **_given(options, "devices", "deterministic", "eval_every", "eval_episodes", "init_from"),
         **(settings | flags | steps),
     )
     print(f"{_report(run.summary)}; see {run.folder}")
@@ -28,7 +28,7 @@ def train(options: argparse.Namespace) -> None:
 
 def evaluate(options: argparse.Namespace) -> None:
     """`policysample eval`."""
-    shared = _given(options, "seed", "env", "head", "network")
+    shared = _given(options, "seed", "best", "agent", "env", "head", "network")
     member = _given(options, "seed_index", "sweep_index")
     if member and not options.watch:
         raise agents.RunError(f"`{min(member)}` needs --watch; without it, all are evaluated")
@@ -47,15 +47,25 @@ def _given(options: argparse.Namespace, *names: str) -> dict[str, Any]:
 def _report(summary: dict[str, Any]) -> str:
     episodes = f"over {summary['eval_episodes']} greedy episodes"
     if not summary["sweep"]:
-        return f"eval_return {_mean(summary['eval_returns'])} {episodes}"
+        return f"eval_return {_result(summary)} {episodes}"
     rows = [[*summary["sweep"], "eval_return"]]
     for result in summary["sweep_results"]:
-        rows += [[*(str(result[name]) for name in summary["sweep"]), _mean(result["eval_returns"])]]
+        rows += [[*(str(result[name]) for name in summary["sweep"]), _result(result)]]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
     return "\n".join([*lines, f"each {episodes}"])
 
 
-def _mean(returns: Sequence[float]) -> str:
-    spread = f" (seeds from {min(returns):.2f} to {max(returns):.2f})" if len(returns) > 1 else ""
-    return f"{sum(returns) / len(returns):.2f}{spread}"
+def _result(result: dict[str, Any]) -> str:
+    returns = [x for x in result["eval_returns"] if not math.isnan(x)]
+    if not returns:
+        return "diverged"
+    # Enough digits for rewards in any units.
+    digits = max(2, 2 - math.floor(math.log10(min(max(map(abs, returns)) or 1, 1))))
+    error = max(x for x in [*result["eval_stderrs"], 0] if not math.isnan(x))
+    notes = [f"standard error {error:.2g}"] * (error > 0)
+    if len(returns) > 1:
+        notes.append(f"seeds from {min(returns):.{digits}f} to {max(returns):.{digits}f}")
+    if lost := len(result["eval_returns"]) - len(returns):
+        notes.append(f"without {lost} that diverged")
+    return f"{result['eval_return']:.{digits}f}" + f" ({'; '.join(notes)})" * bool(notes)

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import policysample
 from policysample import envs, heads
-from policysample.agents import ppo, sac
+from policysample.agents import base, find
 
 MAX_ENVS = 65536
 _HEADS = [name for name in heads.__all__ if inspect.ismodule(getattr(heads, name))]
@@ -43,19 +43,19 @@ def _add_train(commands: Any) -> list[argparse.Action]:
         description="Train an agent, and write its checkpoint, metrics, curve and summary.",
         allow_abbrev=False,
     )
-    train.add_argument("agent", choices=["ppo", "sac"])
+    train.add_argument("agent", help=", ".join([*base.BUILT_IN, "or your own as module:name"]))
     others = "gymnax:NAME, pgx:NAME, brax:NAME, brax:NAME:BACKEND, or your own as module:name"
     train.add_argument("env", help=", ".join([*envs.names(), others]))
     count = functools.partial(_add_count, train)
     earlier_run = train.add_mutually_exclusive_group()
     steps, num_envs = (
-        f"(default: {getattr(ppo.Config, name)} for ppo, {getattr(sac.Config, name)} for sac)"
+        f"(default: {', '.join(f'{getattr(find(x).Config, name)} for {x}' for x in base.BUILT_IN)})"
         for name in ("total_steps", "num_envs")
     )
     return [
         count("--seed", 0, 2**64 - 1, "decides every random draw (default: 0)"),
         count("--seeds", 1, 1024, "train this many seeds at once, counting from --seed"),
-        count("--steps", 1, ppo.MAX_STEPS, f"environment steps, rounded up to updates {steps}"),
+        count("--steps", 1, base.MAX_STEPS, f"environment steps, rounded up to updates {steps}"),
         count("--num-envs", 1, MAX_ENVS, f"environments that run side by side {num_envs}"),
         *_add_parts(train),
         train.add_argument(
@@ -74,8 +74,13 @@ def _add_train(commands: Any) -> list[argparse.Action]:
             metavar="NAME=A,B,C",
             help="train with each value of a float field at once; several sweeps make a grid",
         ),
+        count("--eval-every", 1, base.MAX_STEPS, "evaluate after this many steps, again and again"),
+        count("--eval-episodes", 1, MAX_ENVS, "in each evaluation (default: 100)"),
+        train.add_argument(
+            "--init-from", type=_folder, metavar="DIR", help="start from this run's parameters"
+        ),
         train.add_argument("--tensorboard", action="store_true", help="also log to TensorBoard"),
-        count("--devices", 1, MAX_ENVS, "share ppo's work among this many devices", default=1),
+        count("--devices", 1, MAX_ENVS, "share the work among this many devices", default=1),
         train.add_argument(
             "--deterministic",
             action="store_true",
@@ -101,8 +106,10 @@ def _add_eval(commands: Any) -> list[argparse.Action]:
     command.add_argument("folder", type=_folder, metavar="DIR", help="the run's folder")
     many_or_one = command.add_mutually_exclusive_group()
     return [
-        _add_count(many_or_one, "--episodes", 1, MAX_ENVS, "for each seed (default: 100)"),
-        _add_count(command, "--seed", 0, 2**63, "decides the episodes (default: the run's seed)"),
+        _add_count(many_or_one, "--episodes", 1, MAX_ENVS, "for each seed (default: the run's)"),
+        _add_count(command, "--seed", 0, 2**63, "decides the episodes (default: the run's)"),
+        command.add_argument("--best", action="store_true", help="take the best of --eval-every"),
+        command.add_argument("--agent", metavar="NAME", help="the run's own, as module:name"),
         command.add_argument("--env", metavar="NAME", help="the run's own, as module:name"),
         *_add_parts(command),
         many_or_one.add_argument(

@@ -15,9 +15,10 @@ _NETWORK_FIELDS = ("network", "critic_network")
 
 def read(agent: str, config: type, settings: Sequence[tuple[str, str]]) -> dict[str, Any]:
     """The value of each `(name, text)`. The last one of a name wins."""
-    fields = _fields(config) | {name: [str] for name in (*_NETWORK_FIELDS, "optimizer")}
+    code = [name for name in (*_NETWORK_FIELDS, "optimizer") if hasattr(config, name)]
+    fields = _fields(config) | {name: [str] for name in code}
     for network in (networks.Mlp, networks.Conv, networks.Gru):
-        for field in _NETWORK_FIELDS:
+        for field in (name for name in code if name in _NETWORK_FIELDS):
             fields |= {f"{field}.{name}": types for name, types in _fields(network).items()}
     if unknown := [name for name, _ in settings if name not in fields]:
         choices = ", ".join(fields)
@@ -69,12 +70,13 @@ def _value(name: str, types: list[Any], text: str) -> Any:
 
 
 def _integer(text: str) -> int:
-    return whole_number(text, -(2**31), 2**31 - 1)
+    return whole_number(text, -(2**63), 2**63 - 1)
 
 
 def _integers(text: str) -> tuple[int, ...]:
     inside = text[1:-1] if text[:1] + text[-1:] in ("()", "[]") else text
-    return tuple(map(_integer, inside.strip().removesuffix(",").split(","))) if inside else ()
+    parts = inside.strip().removesuffix(",").split(",") if inside else ()
+    return tuple(whole_number(part, -(2**31), 2**31 - 1) for part in parts)
 
 
 def _triples(text: str) -> tuple[tuple[int, ...], ...]:
@@ -83,7 +85,7 @@ def _triples(text: str) -> tuple[tuple[int, ...], ...]:
 
 
 _READERS: dict[Any, tuple[str, Callable[[str], Any]]] = {
-    int: ("a whole number below 2**31", _integer),
+    int: ("a whole number", _integer),
     float: ("a number", float),
     tuple[int, ...]: ("whole numbers below 2**31, with commas between them", _integers),
     tuple[tuple[int, int, int], ...]: ("channels,size,stride for each layer", _triples),

@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import policysample as ps
 from policysample.envs import Box, Discrete, MultiBinary, MultiDiscrete, Timestep
 
+RAW = {"normalize_obs": False, "normalize_rewards": False}
+
 
 class Custom(types.SimpleNamespace):
     """A user's head: the functions of `head`, but for these. None leaves one out."""

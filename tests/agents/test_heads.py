@@ -9,7 +9,7 @@ import pytest
 
 import policysample as ps
 from policysample.agents import networks, ppo, sac
-from policysample.agents.policy import for_actions
+from policysample.agents.policy import Actor, for_actions
 from policysample.envs import Box, Discrete
 from policysample.heads import Traits
 from tests.agents import tasks, test_ppo, test_sac
@@ -83,7 +83,7 @@ def test_bounds_masks_and_fixed_dimensions_reach_the_parts_of_a_mixture():
     box = Box(2, (10.0, 7.0), (20.0, 7.0))
     spec = {"a": Discrete(2), "b": box, "c": box, "d": Box(1, 3.0, 3.0)}
     policy = for_actions(spec, ps.Mixture(ps.Composite(parts), 2))
-    actor = [networks.Layer(np.zeros((1, 18), np.float32), np.zeros(18, np.float32))]
+    actor = Actor([networks.Layer(np.zeros((1, 18), np.float32), np.zeros(18, np.float32))])
     legal = dict.fromkeys(spec) | {"a": np.array([[False, True]])}
     mode = quick_jit(lambda: policy.head.mode(policy.params(actor, np.ones((1, 1), "f4"), legal)))()
     assert_close(np.concatenate([x.ravel() for x in mode.values()]), [1, 15, 7, 0, 0, 3])
@@ -102,6 +102,6 @@ def test_what_a_head_declares_is_believed():
 
 def test_a_mask_needs_a_head_that_declares_one():
     policy = for_actions(Discrete(2), define(from_noise=lambda x, noise: (x + noise).argmax(-1)))
-    actor, obs = [networks.Layer(np.zeros((1, 2)), np.zeros(2))], np.zeros((1, 1))
+    actor, obs = Actor([networks.Layer(np.zeros((1, 2)), np.zeros(2))]), np.zeros((1, 1))
     with raises(TypeError, "<head mine> declares no mask"):
         jax.eval_shape(lambda: policy.params(actor, obs, np.ones((1, 2), bool)))

@@ -65,7 +65,7 @@ class Sum:
 
 @pytest.mark.slow
 def test_a_carry_outlasts_a_rollout_and_never_an_episode():
-    options = {"num_envs": 16, "rollout_length": 5, "gamma": 0.5, "lam": 0, "reward_scale": 1}
+    options = {"num_envs": 16, "rollout_length": 5, "gamma": 0.5, "lam": 0, **tasks.RAW}
     task = Clock(), ppo.Config(network=Sum(), **options)
 
     @quick_jit
@@ -110,4 +110,4 @@ def test_one_network_alone_may_be_recurrent(name):
 def test_a_recurrent_policy_needs_its_carry():
     policy = ps.agents.policy.for_actions(Discrete(2), network=Sum())
     with raises(TypeError, "needs a carry; use Policy.step"):
-        policy.params(np.ones(2), np.ones(3), None)
+        policy.params(ps.agents.policy.Actor(np.ones(2)), np.ones(3), None)

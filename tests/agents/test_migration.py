@@ -1,4 +1,4 @@
-"""SAC's critics in a file of format 1 took actions in the environment's units."""
+"""States in older formats. In format 1, SAC's critics took actions in the environment's units."""
 
 import jax
 import numpy as np
@@ -6,14 +6,22 @@ import pytest
 from safetensors.numpy import load_file
 
 import policysample as ps
-from policysample.agents import checkpoint, sac
+from policysample.agents import checkpoint, ppo, rollout, sac
 from policysample.envs import Box
-from tests.agents.tasks import InUnits
+from tests.agents.tasks import RAW, InUnits
 from tests.cli.runs import VERSION_1
-from tests.support import assert_close, assert_equal, assert_trees_close, inf, normals, raises
+from tests.support import (
+    assert_close,
+    assert_equal,
+    assert_trees_close,
+    inf,
+    normals,
+    quick_jit,
+    raises,
+)
 
 KEY, STORED = ps.random.stream(0), VERSION_1 / "sac" / "checkpoint.safetensors"
-CONFIG = sac.Config(hidden_sizes=(4,), capacity=300, warmup_steps=8)
+CONFIG = sac.Config(hidden_sizes=(4,), capacity=300, warmup_steps=8, **RAW)
 
 
 def q_values(critic, *inputs):
@@ -47,20 +55,51 @@ def test_the_stored_critics_keep_their_q_values(like, tmp_path):
     assert_trees_close(checkpoint.load(tmp_path / "again", like), state, 0)
 
 
-def test_parameters_alone_need_the_action_spec(like):
-    bare = {"state": {"params": like.params}}
-    old = load_file(STORED)["state/params/critics/1/0/weights"]
+def test_a_file_that_no_run_wrote_needs_the_action_spec(like, tmp_path, monkeypatch):
+    monkeypatch.setattr(checkpoint, "FORMAT_VERSION", 1)
+    checkpoint.save(tmp_path / "own", saved := checkpoint.arrays(STORED, "state/params/"))
 
     def weights(**options):
-        loaded = checkpoint.load(STORED, bare, partial=True, **options)
-        return loaded["state"]["params"].critics[1][0].weights
+        return checkpoint.load(tmp_path / "own", like.params, **options).critics[1][0].weights
 
-    assert_equal(weights(action_spec=Box(1, -2.0, 2.0)), old * [[1], [1], [1], [2]])
-    with pytest.warns(UserWarning, match="pass action_spec") as caught:
-        assert_equal(weights(), old)
-    assert caught[0].filename == __file__
-    with raises(TypeError, "action_spec must be made of Box"):
-        weights(action_spec=ps.envs.Discrete(2))
+    expected = saved["critics/1/0/weights"] * [[1], [1], [1], [2]]
+    assert_equal(weights(action_spec=Box(1, -2.0, 2.0)), expected)
+    for wrong in (None, ps.envs.Discrete(2)):
+        with raises(TypeError, "checkpoint.load", "pass action_spec=env.action_spec"):
+            weights(action_spec=wrong)
+
+
+def test_a_state_that_was_saved_with_the_old_defaults_opens_with_the_new(tmp_path, monkeypatch):
+    old = load_file(VERSION_1 / "ppo" / "checkpoint.safetensors")
+    task = (
+        ps.envs.CartPole(),
+        ppo.Config(total_steps=96, num_envs=4, rollout_length=8, hidden_sizes=(4,)),
+    )
+    state, metrics = jax.eval_shape(lambda: ppo.train(KEY, *task))
+    batch = jax.eval_shape(lambda state: ppo.collect(KEY, state, *task)[1], state)
+    old |= {
+        f"batch/{name}": np.ones(x.shape, x.dtype)
+        for name, x in zip(batch._fields, batch[:6], strict=False)
+        if x
+    }
+    monkeypatch.setattr(checkpoint, "FORMAT_VERSION", 2)
+    checkpoint.save(tmp_path / "old", old)
+    found = checkpoint.load(tmp_path / "old", {"state": state, "metrics": metrics, "batch": batch})
+
+    actor, moments = found["state"].params.actor, found["state"].optimiser[0]
+    assert (actor.obs_statistics, actor.return_statistics) == (None, None)
+    assert_equal(actor.network[1].weights, old["state/params/actor/1/weights"])
+    assert_equal(moments.nu.actor.network[0].bias, old["state/optimiser/0/nu/actor/0/bias"])
+    assert_equal(found["batch"].raw_action, old["batch/action"])
+    assert_equal(found["metrics"].entropy, old["metrics/entropy"])
+    assert np.isnan(found["metrics"].gradient_norm).all()
+    # The episodes that were under way have no known length, and the later ones have.
+    envs, lengths, step = found["state"].envs, [], quick_jit(rollout.step, static_argnums=1)
+    for t in range(30):
+        envs = step(ps.random.stream(t), task[0], envs, np.zeros(4, int))
+        lengths.append(envs.metrics()["episode_length"])
+    assert np.isnan(lengths[7])
+    assert lengths[-1] == envs.mean_return() < 12
 
 
 def test_shifted_nested_bounds_and_several_seeds(tmp_path, monkeypatch):
@@ -93,7 +132,7 @@ def test_shifted_nested_bounds_and_several_seeds(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint, "FORMAT_VERSION", 1)
     checkpoint.save(tmp_path / "old", state._replace(params=old, optimiser=optimiser))
 
-    new = jax.device_get(checkpoint.load(tmp_path / "old", like))
+    new = jax.device_get(checkpoint.load(tmp_path / "old", like, action_spec=env.action_spec))
     for seed in (0, 1):
         found, before = (
             jax.tree.map(lambda x, i=seed: x[i], p.critics[1]) for p in (new.params, old)

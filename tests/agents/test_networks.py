@@ -116,7 +116,7 @@ def equinox_mlp(key, obs, outputs):
 @pytest.mark.slow
 def test_a_flax_and_an_equinox_network_train(tmp_path):
     networks = {"network": from_flax(flax_mlp), "critic_network": from_equinox(equinox_mlp)}
-    config = dataclasses.replace(test_ppo.SMALL, **networks, total_steps=30 * 256)
+    config = dataclasses.replace(test_ppo.SMALL, **networks, **tasks.RAW, total_steps=30 * 256)
     state, metrics = test_ppo.train(KEY, tasks.MaskedChoice(), config)
     assert metrics.episode_return[0] < 0.7 < 0.9 < metrics.episode_return[-1]
     assert metrics.value_loss[-1] < 0.02 < metrics.value_loss[0]
@@ -176,6 +176,18 @@ def test_wrapped_modules_may_be_recurrent():
     assert jax.tree.map(np.shape, state.envs.carry) == (((32, 3), (32, 3)), (32, 4))
 
 
+def flax_dropout(outputs):
+    return nn.Sequential([nn.Dropout(0.1, deterministic=False), nn.Dense(outputs)])
+
+
+def equinox_dropout(key, obs, outputs):
+    return eqx.nn.Sequential([eqx.nn.Dropout(0.1), equinox_mlp(key, obs, outputs)])
+
+
+def equinox_batch_norm(key, obs, outputs):
+    return eqx.nn.Sequential([eqx.nn.BatchNorm(3, "i", mode="ema"), equinox_mlp(key, obs, outputs)])
+
+
 class Squeezed(Mlp):
     def apply(self, params, obs):
         return super().apply(params, obs)[:, 0]
@@ -203,7 +215,7 @@ class Unhashable(Mlp):
 @pytest.mark.parametrize(
     ("agent", "changes", "error", "message"),
     [
-        (ppo, {"critic_network": Squeezed()}, ValueError, "ppo: the critic's network must return"),
+        (ppo, {"critic_network": Squeezed()}, ValueError, "the critic's network must return"),
         (sac, {"network": Squeezed()}, ValueError, "[B, outputs] = (1, 2), got (1,)"),
         (ppo, {"network": from_flax(nn.Dense(5))}, ValueError, "= (32, 2), got (32, 5)"),
         (ppo, {"network": Forgetful()}, ValueError, "must return (outputs, carry)"),
@@ -214,6 +226,14 @@ class Unhashable(Mlp):
         (ppo, {"network": Mlp}, TypeError, "must be an object with init and apply"),
         (ppo, {"network": nn.Dense(2)}, TypeError, "wrap it with networks.from_flax"),
         (ppo, {"network": from_flax(lambda _: nn.BatchNorm(False))}, ValueError, "batch_stats"),
+        (ppo, {"network": from_flax(flax_dropout)}, ValueError, "dropout and batch statistics"),
+        (ppo, {"network": from_equinox(equinox_dropout)}, ValueError, "the module has a Dropout"),
+        (
+            ppo,
+            {"network": from_equinox(equinox_batch_norm)},
+            ValueError,
+            "batch statistics are not",
+        ),
         (ppo, {"network": Gru(), "num_envs": 4}, ValueError, "must divide num_envs = 4"),
         (sac, {"network": Gru()}, ValueError, "sac.Config: network is recurrent"),
         (sac, {"critic_network": Gru()}, ValueError, "critic_network is recurrent"),

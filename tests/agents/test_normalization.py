@@ -9,10 +9,12 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from jax.flatten_util import ravel_pytree
 
 import policysample as ps
-from policysample.agents import _statistics, ppo, sac
+from policysample.agents import normalization, ppo, rollout, sac
 from policysample.envs import Box, Timestep
+from tests.agents import tasks
 from tests.agents.test_units import CONFIGS
 from tests.support import assert_close, assert_equal, assert_trees_close, normals, quick_jit
 
@@ -21,16 +23,16 @@ KEY = ps.random.stream(0)
 
 @jax.jit
 def add_batches(statistics, batches):
-    return lax.scan(lambda found, x: (_statistics.update(found, x), None), statistics, batches)[0]
+    return lax.scan(lambda found, x: (normalization.update(found, x), None), statistics, batches)[0]
 
 
 def test_statistics_agree_with_float64_and_a_constant_feature_gives_zero():
     x = np.float32(normals(50, 7, 4) * [1000, 1e-9, 0, 0] + [1e4, 1e-8, 12345.678, 0])
-    found = add_batches(jax.jit(_statistics.init)(x[0]), x)
+    found = add_batches(jax.jit(normalization.init)(x[0]), x)
     rows = np.float64(x).reshape(-1, 4)
     assert found.count == len(rows)
     assert_equal(found.variance[2:], [0, 0])
-    standard = jax.jit(_statistics.standardize)(found, x).reshape(-1, 4)
+    standard = jax.jit(normalization.standardize)(found, x).reshape(-1, 4)
     assert_close(standard[:, :2], (rows - rows.mean(0))[:, :2] / rows.std(0)[:2], 1e-5)
     assert_equal(standard[:, 2:], np.zeros((len(rows), 2)))
 
@@ -39,11 +41,69 @@ def test_statistics_still_move_after_a_billion_steps():
     # Each batch moves the count, the mean and the variance by less than half of float32's spacing.
     count, mean, variance = before = np.float32([1e9, 1e4, 1e6])
     x = 12000 + 1000 * normals(200_000, 4)
-    found = add_batches(_statistics.Statistics(*before, (np.float32(0),) * 3), x)
+    found = add_batches(normalization.Statistics(*before, (np.float32(0),) * 3), x)
     x, weight = np.float64(x), x.size / (float(count) + x.size)
     shift = x.mean() - mean
     moves = x.size, weight * shift, weight * (x.var() + (1 - weight) * shift**2 - variance)
     assert_close(np.float64(found[:3]) - before, moves, 1e-3)
+
+
+def test_returns_are_summed_as_a_plain_loop_would_and_the_best_policy_stays():
+    rewards, ended, before = 100 + normals(7, 3), normals(7, 3, seed=1) > -1, normals(3, seed=2)
+
+    def scaled(rewards):
+        envs = rollout.reset(KEY, ps.envs.CartPole(), 3)._replace(discounted_return=before)
+        first = normalization.init(jnp.zeros(1))
+        statistics, envs = normalization.update_returns(first, envs, rewards, ended, 0.01)
+        return statistics, envs, normalization.scale_rewards(statistics, rewards, 0.01 * ~ended)
+
+    statistics, envs, found = quick_jit(scaled)(rewards)
+    totals, total = [], np.float64(before)
+    for reward, end in zip(rewards, ended, strict=True):
+        totals.append(0.01 * total + reward)
+        total = np.where(end, 0, totals[-1])
+    assert_close(envs.discounted_return, total)
+    assert_close(statistics[:3], (21, np.mean(totals), np.var(totals)), 1e-4)
+    # Every return, of one step or of two, loses one and the same constant.
+    std, offset = np.std(totals), np.mean(totals) - 5 * np.std(totals)
+    assert_close(found[ended], (rewards[ended] - offset) / std, 1e-3)
+    first = ~ended[:-1] & ended[1:]
+    assert first.any()
+    of_two = [(x[:-1] + 0.01 * x[1:])[first] for x in (found, np.float64(rewards))]
+    assert_close(of_two[0], (of_two[1] - offset) / std, 1e-3)
+
+
+@dataclasses.dataclass(frozen=True)
+class Paid(tasks.Bandit):
+    """The best action is 0.5, whatever the bounds and however the rest is paid."""
+
+    action_spec: Box
+    scale: object
+    bonus: object
+
+    def reward(self, sign, action):
+        return self.scale * (self.bonus - (action[0] - 0.5) ** 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("agent", "bound", "tolerance", "payments"),
+    [
+        (ppo, 1, 0.1, PAYMENTS := [(1, 20), (1e-6, -3000)]),
+        (sac, 1, 0.1, PAYMENTS),
+        (sac, 100, 2, [(1, 0)]),
+    ],
+)
+def test_default_settings_find_the_best_action(agent, bound, tolerance, payments):
+    @jax.jit
+    def best(scale, bonus):
+        env = Paid(Box(1, -bound, bound), scale, bonus)
+        config = agent.Config(total_steps=50_000 if agent is ppo else 6000)
+        params = agent.train(KEY, env, config)[0].params
+        return agent.act(None, params, jnp.array([[-1.0], [1.0]]), None, env, config)
+
+    for payment in payments:
+        assert abs(best(*map(np.float32, payment)) - 0.5).max() < tolerance
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,5 +167,6 @@ def test_the_statistics_are_those_of_every_step_whatever_the_optimizer_does():
 )
 def test_a_nan_observation_shows_in_its_update(agent, normalizes, bad_step):
     # The second update acts on it: PPO's takes steps 2 and 3, and SAC's follow a warm-up.
-    _, metrics = trainer(agent, normalizes)(1.0, 0.0, bad_step)
-    assert_equal(np.isfinite(metrics[3:]).all(0)[:2], [True, False])
+    state, metrics = trainer(agent, normalizes)(1.0, 0.0, bad_step)
+    assert np.isfinite([x[0] for x in metrics[3:7]]).all()
+    assert not np.isfinite(ravel_pytree(state.params)[0]).all()

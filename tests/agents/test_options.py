@@ -1,6 +1,7 @@
 """Sweeps, optimizers, schedules, a shared log_std, and heads with no closed-form entropy."""
 
 import dataclasses
+import typing
 
 import jax
 import jax.numpy as jnp
@@ -36,11 +37,13 @@ def test_a_member_of_a_sweep_over_every_float_equals_the_single_run(agent):
 
     floats = FLOATS[agent]
     assert floats.keys() == {
-        x.name for x in dataclasses.fields(agent.Config) if "float" in str(x.type)
+        x.name
+        for x in dataclasses.fields(agent.Config)
+        if float in (x.type, *typing.get_args(x.type))
     }
     found = quick_jit(jax.vmap(run))({name: np.float32([x / 2, x]) for name, x in floats.items()})
     assert_trees_close(jax.tree.map(lambda x: x[1], found), quick_jit(lambda: run(floats))(), 1e-4)
-    assert not np.allclose(*found[0].actor[0].weights, atol=1e-3)
+    assert not np.allclose(*found[0].actor.network[0].weights, atol=1e-3)
 
 
 @pytest.mark.slow
@@ -53,7 +56,7 @@ def test_an_optimizer_gets_the_schedule_as_it_is(agent):
     options = {"optimizer": ignoring_gradients, "learning_rate": lambda step: 0.5 + step}
     config = dataclasses.replace(CONFIGS[agent], **options)
     state, _ = quick_jit(lambda key: agent.train(key, ENV, config))(KEY)
-    assert_equal(state.params.actor[0].bias, np.full(4, -0.5 - 1.5))  # Two gradient steps.
+    assert_equal(state.params.actor.network[0].bias, np.full(4, -0.5 - 1.5))  # Two gradient steps.
 
 
 @pytest.mark.parametrize(
@@ -76,13 +79,14 @@ def test_a_concrete_array_is_a_number():
         ({"learning_rate": np.ones(3)}, TypeError, "must be a scalar, got shape (3,); to sweep"),
         ({"optimizer": optax.adam(0.1)}, TypeError, "optimizer must be a function from"),
         ({"optimizer": lambda rate: None}, TypeError, "must return an optax transformation"),
+        ({"optimizer": lambda rate: optax.lbfgs()}, TypeError, "needs the loss's value is not"),
         ({"normalize_obs": "no"}, TypeError, "normalize_obs must be True or False"),
         ({"shared_log_std": True}, ValueError, "needs a head whose parameters have a log_std"),
     ],
 )
 def test_bad_options(changes, error, message):
     with raises(error, message):
-        jax.eval_shape(lambda: ppo.init(KEY, ps.envs.CartPole(), ppo.Config(**changes)))
+        jax.eval_shape(lambda: ppo.train(KEY, ps.envs.CartPole(), ppo.Config(**changes)))
 
 
 def test_a_shared_log_std_takes_the_place_of_outputs():
@@ -137,7 +141,7 @@ def test_ppos_loss_asks_for_a_key_when_it_needs_one():
         return ppo.loss(state.params, batch, ppo.make_policy(*task), task[1], **key)[0]
 
     assert jax.eval_shape(loss, key=KEY).shape == ()
-    with raises(TypeError, "ppo.loss", "pass key="):
+    with raises(TypeError, "must be estimated, so pass key="):
         jax.eval_shape(loss)
 
 
@@ -163,6 +167,10 @@ def test_a_minibatch_in_chunks_gives_the_update_of_a_whole_one(monkeypatch):
         return quick_jit(lambda key: ppo.train(key, ps.envs.CartPole(), config))(jax.random.key(0))
 
     state, metrics = trained()
-    monkeypatch.setattr(ppo, "mean_grad", jax.grad)
+
+    def of_the_whole(key, params, batch, policy, config):
+        return jax.grad(ppo.loss, has_aux=True)(params, batch, policy, config)
+
+    monkeypatch.setattr(ppo, "_gradients", of_the_whole)
     whole, of_whole = trained()
     assert_trees_close((state.params, metrics), (whole.params, of_whole), 1e-5)

@@ -4,7 +4,7 @@ import pytest
 
 import policysample as ps
 from policysample.agents import networks
-from policysample.agents.policy import for_actions
+from policysample.agents.policy import Actor, for_actions
 from policysample.envs import Box, Discrete, MultiBinary, MultiDiscrete
 from tests.agents.tasks import Custom, forwarding
 from tests.support import assert_close, inf, normals, quick_jit, raises
@@ -16,7 +16,7 @@ def shapes_of_params(spec, legal):
     policy = for_actions(spec)
 
     def params(key):
-        return policy.params(networks.init(key, (1, policy.output_size)), OBS, legal)
+        return policy.params(policy.init(key, OBS, hidden_sizes=()), OBS, legal)
 
     return jax.eval_shape(params, ps.random.stream(0))
 
@@ -30,7 +30,7 @@ def test_the_default_head_suits_the_bounds():
     ("spec", "head", "error", "message"),
     [
         (Box(2, 0.0, inf), ps.beta, ValueError, "does not fit"),
-        (Box(1, 0.0, inf), forwarding(ps.tanh_normal), ValueError, "needs two finite bounds"),
+        (Box(1, 0.0, 1.0), forwarding(ps.normal), ValueError, "unexpected keyword argument"),
         (MultiBinary(2), ps.normal, ValueError, "does not fit"),
         (Discrete(2), "categorical", TypeError, "head must be one such as ps.normal"),
         (3, None, TypeError, "spec must be made of Discrete"),
@@ -70,7 +70,7 @@ def test_a_network_is_the_plain_formula(outputs):
 
 def greedy(spec, head, output=0.0):
     policy = for_actions(spec, head)
-    actor = [networks.Layer(np.zeros((1, n := policy.output_size)), np.full(n, output))]
+    actor = Actor([networks.Layer(np.zeros((1, n := policy.output_size)), np.full(n, output))])
     return quick_jit(lambda actor: policy.head.mode(policy.params(actor, OBS[:1], None)))(actor)
 
 
@@ -78,19 +78,19 @@ def test_bounds_reach_a_head_through_its_keywords():
     head, box = forwarding(ps.tanh_normal), Box(1, 10.0, 20.0)
     assert greedy(box, head) == 15
     assert greedy({"a": box}, ps.Composite({"a": head}))["a"] == 15
-    assert greedy(box, forwarding(ps.normal), 3.0) == 3
+    assert greedy(box, Custom(ps.normal), 3.0) == 3
     whole = Custom(ps.Composite({"a": ps.beta, "b": ps.categorical}))
     assert greedy({"a": box, "b": Discrete(2)}, whole)["a"] == 15
 
 
-def test_a_head_that_drops_a_bound_does_not_keep_to_the_bounds():
+def test_a_head_with_no_traits_keeps_to_the_bounds_that_its_signature_takes():
     def keeps(from_output):
         head = Custom(ps.tanh_normal, from_output=from_output)
         return for_actions(Box(1, 10.0, 20.0), head).keeps_to_bounds
 
     plain = ps.tanh_normal.from_output
     assert jax.eval_shape(lambda: np.zeros(int(keeps(lambda *a, **kw: plain(*a, **kw))))).size == 1
-    assert not keeps(lambda flat, size, **kw: plain(flat, size))
+    assert not keeps(lambda flat, size: plain(flat, size))
     assert not keeps(lambda flat, size, low=None: plain(flat, size, low=low, high=99))
 
 

@@ -4,10 +4,12 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import policysample as ps
 from policysample.agents import networks, ppo, rollout
+from policysample.agents.policy import Actor
 from tests.agents import tasks
 from tests.heads.subjects import SUBJECTS
 from tests.support import assert_close, assert_equal, assert_trees_close, quick_jit, raises
@@ -19,7 +21,6 @@ SMALL = ppo.Config(
     minibatches=2,
     hidden_sizes=(16,),
     learning_rate=1e-2,
-    reward_scale=1.0,
 )
 
 
@@ -71,7 +72,7 @@ def test_learns_with_a_users_head_over_a_dict():
 
 @pytest.mark.slow
 def test_a_time_limit_bootstraps():
-    state, _ = train(KEY, tasks.Endless(), dataclasses.replace(SMALL, gamma=0.5))
+    state, _ = train(KEY, tasks.Endless(), dataclasses.replace(SMALL, gamma=0.5, **tasks.RAW))
     assert_close(networks.apply(state.params.critic, jnp.array([[1.0], [-1.0]])), [[2], [2]], 0.02)
 
 
@@ -110,12 +111,50 @@ def test_x64_widens_nothing(name):
         assert shapes() == expected
 
 
+@pytest.mark.slow
+def test_the_metrics_of_the_critic_and_the_gradient_are_their_formulas():
+    env, config = ps.envs.CartPole(), dataclasses.replace(SMALL, epochs=1, minibatches=1)
+
+    def run(key):
+        state = ppo.init(key, env, config)
+        batch = ppo.collect(ps.random.split(ps.random.fold_in(key, 0))[0], state, env, config)[1]
+        rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
+        policy = ppo.make_policy(env, config)
+        gradient = jax.grad(ppo.loss, has_aux=True)(state.params, rows, policy, config)[0]
+        return rows, gradient, ppo.step(key, state, env, config)[1]
+
+    rows, gradient, metrics = jax.tree.map(np.float64, quick_jit(run)(KEY))
+    explained = 1 - rows.advantage.var() / (rows.value + rows.advantage).var()
+    norm = np.sqrt(sum((x**2).sum() for x in jax.tree.leaves(gradient)))
+    assert_close([metrics.explained_variance, metrics.gradient_norm], [explained, norm], 1e-4)
+
+
+@pytest.mark.slow
+def test_a_run_of_a_trillion_steps_counts_them_and_lowers_its_rate():
+    def ones(rate):
+        constant = optax.stateless(lambda gradients, _: jax.tree.map(jnp.ones_like, gradients))
+        return optax.chain(constant, optax.scale_by_learning_rate(rate))
+
+    env = ps.envs.CartPole(time_limit=2)
+    config = ppo.Config(total_steps=1e12, rollout_length=32, hidden_sizes=(), optimizer=ones)
+
+    def late(key):
+        state = ppo.init(key, env, config)
+        envs = state.envs._replace(episodes=jnp.full(32, 2**31 - 3))
+        return ppo.step(
+            key, state._replace(updates=jnp.int32(3 * config.updates // 4), envs=envs), env, config
+        )
+
+    state, metrics = quick_jit(late)(KEY)
+    assert_close([metrics.steps, metrics.episodes, metrics.episode_return], [7.5e11, 2**36, 2])
+    assert_close(state.params.critic[0].bias, [-32 * config.learning_rate / 4])
+
+
 def test_equal_advantages_teach_nothing():
     policy, zeros = ppo.make_policy(tasks.MaskedChoice(), SMALL), np.zeros(512, np.float32)
-    params = ppo.Params(*([networks.Layer(np.zeros((1, n)), np.zeros(n))] for n in (3, 1)))
-    batch = ppo.Batch(
-        zeros[:, None], None, zeros.astype(int), zeros - np.log(3), zeros, zeros + 9.7
-    )
+    actor, critic = ([networks.Layer(np.zeros((1, n)), np.zeros(n))] for n in (3, 1))
+    params, action = ppo.Params(Actor(actor), critic), zeros.astype(int)
+    batch = ppo.Batch(zeros[:, None], None, action, zeros - np.log(3), zeros, zeros + 9.7, action)
     assert quick_jit(lambda *args: ppo.loss(*args, policy, SMALL))(params, batch)[1][0] == 0
 
 
@@ -134,7 +173,15 @@ def test_evaluation_counts_each_first_episode_whole():
     ("changes", "error", "message"),
     [
         ({"num_envs": 0}, ValueError, "num_envs must lie in [1,"),
-        ({"total_steps": 1e5}, TypeError, "total_steps must be an integer"),
+        ({"total_steps": 100.5}, TypeError, "total_steps must be an integer"),
+        ({"total_steps": 10**12 + 1}, ValueError, "total_steps must lie in [1, 1000000000000]"),
+        ({"epochs": True}, TypeError, "ppo.Config: epochs must be a number, got True"),
+        ({"gamma": True}, TypeError, "gamma must be a number, got True"),
+        ({"hidden_sizes": (8, True)}, TypeError, "hidden_sizes takes only integers"),
+        *(
+            ({name: 0}, ValueError, f"{name} of 0 would stop learning; for no limit, use inf")
+            for name in ("max_grad_norm", "clip", "clip_high", "value_clip")
+        ),
         ({"gamma": 1.5}, ValueError, "gamma must lie in [0, 1]"),
         ({"clip": float("nan")}, ValueError, "clip must lie in"),
         ({"minibatches": 3}, ValueError, "minibatches must divide"),

@@ -58,7 +58,7 @@ class Endless(tasks.Endless):
 
 @pytest.mark.slow
 def test_a_time_limit_bootstraps_for_each_seed():
-    config = dataclasses.replace(SMALL, gamma=0.5, initial_alpha=1e-8, n_step=2)
+    config = dataclasses.replace(SMALL, gamma=0.5, initial_alpha=1e-8, n_step=2, **tasks.RAW)
     train = quick_jit(jax.vmap(lambda key: sac.train(key, Endless(), config)[0]))
     states = train(ps.random.split(KEY))
     inputs = states.buffer.steps.action[:, :8, 0]
@@ -84,6 +84,7 @@ def test_x64_widens_nothing():
         ("CartPole-v1", {}, "actions must be continuous"),
         ("Pendulum-v1", {"head": ps.normal}, "must keep to the bounds"),
         ("Pendulum-v1", {"capacity": 10}, "capacity must lie in [16,"),
+        ("Pendulum-v1", {"total_steps": 10**12}, "needs num_envs above 931"),
         ("Pendulum-v1", {"initial_alpha": 0}, "initial_alpha must lie in"),
     ],
 )

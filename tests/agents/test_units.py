@@ -10,9 +10,10 @@ from scipy import stats
 
 import policysample as ps
 from policysample.agents import networks, ppo, sac
+from policysample.agents.policy import Actor
 from policysample.envs import Box
-from tests.agents.tasks import InUnits, MoveAndAim, forwarding
-from tests.support import assert_close, assert_equal, assert_trees_close, inf, quick_jit
+from tests.agents.tasks import RAW, InUnits, MoveAndAim, forwarding
+from tests.support import assert_close, assert_equal, assert_trees_close, inf, quick_jit, raises
 
 KEY, LARGEST = ps.random.stream(0), float(np.finfo(np.float32).max)
 TINY = {"total_steps": 1, "num_envs": 8, "rollout_length": 2, "hidden_sizes": (4,)}
@@ -70,25 +71,24 @@ def test_a_part_may_have_no_free_dimension(agent):
 
     state, metrics = first_update(agent, WithConstant((UNIT.action_spec, Box(2, 0.1, 0.1))))
     assert np.isfinite(metrics).all()
-    assert state.params.actor[-1].bias.shape == (4,)
+    assert state.params.actor.network[-1].bias.shape == (4,)
 
 
 def rollout_at(means, env, steps):
     """PPO's batches under a policy with these means and a std of 1, and the loss's derivative."""
-    config = ppo.Config(num_envs=steps, rollout_length=1, hidden_sizes=(), entropy_weight=0)
+    config = ppo.Config(num_envs=steps, rollout_length=1, hidden_sizes=(), entropy_weight=0, **RAW)
     policy = ppo.make_policy(env, config)
 
     def run(mean):
         state = ppo.init(KEY, env, config)
-        actor = [networks.Layer(np.zeros((1, 2), np.float32), mean * np.float32([1, 0]))]
+        actor = Actor([networks.Layer(np.zeros((1, 2), np.float32), mean * np.float32([1, 0]))])
         params = state.params._replace(actor=actor)
         batch = ppo.collect(KEY, state._replace(params=params), env, config)[1]
         batch = jax.tree.map(lambda x: x[0], batch)
         # With each ratio at 2, k3's derivative is the mean derivative of the log-probability.
-        moved = batch._replace(log_prob=batch.log_prob - np.log(2))
+        moved = ppo.Batch(**batch._asdict() | {"log_prob": batch.log_prob - np.log(2)})
         slope = jax.grad(lambda params: ppo.loss(params, moved, policy, config)[1][3])(params)
-        rebuilt = ppo.loss(params, ppo.Batch(*batch), policy, config)[1][3]
-        return batch, slope.actor[0].bias[0], rebuilt
+        return batch, slope.actor.network[0].bias[0], ppo.loss(params, batch, policy, config)[1][3]
 
     return quick_jit(jax.vmap(run))(np.float32(means))
 
@@ -96,23 +96,46 @@ def rollout_at(means, env, steps):
 @pytest.mark.slow
 def test_ppo_scores_the_value_before_tanh():
     means = np.array([0.0, 7, 12, 20])
-    batch, slopes, rebuilt_kl = rollout_at(means, InUnits(Box(1, 10.0, 20.0)), 4096)
+    batch, slopes, kl = rollout_at(means, InUnits(Box(1, 10.0, 20.0)), 4096)
     assert (abs(slopes) < 4.5 / np.sqrt(4096)).all()
     assert_close(slopes, np.full(4, slopes[0]), 1e-5)  # The noise is the same for each mean.
 
-    assert batch._fields == ("obs", "legal", "action", "log_prob", "value", "advantage")
     assert_equal(batch.action[3], np.full((4096, 1), 20))
     x = (np.float64(batch.action[0, :, 0]) - 15) / 5
     assert_close(batch.log_prob[0], stats.norm.logpdf(np.arctanh(x)) - np.log(5 - 5 * x * x), 1e-3)
-    assert rebuilt_kl[0] < 1e-8
-    assert batch._replace(action=batch.action).draw is None
+    assert kl.max() < 1e-8
 
 
-def test_a_nested_action_keeps_its_draws_and_a_discrete_one_needs_none():
-    def batch(env, head=None):
-        task = env, dataclasses.replace(CONFIGS[ppo], head=head)
+def test_an_action_that_its_raw_action_does_not_give_is_marked():
+    policy, obs = ppo.make_policy(MoveAndAim(), CONFIGS[ppo]), np.float32([[1], [-1], [1], [1]])
+
+    def scores(key):
+        actor = policy.init(key, obs)
+        draw, _ = policy.sample(key, actor, obs, None)
+        move, aim = draw.action["move"], draw.action["aim"]
+        action = {"move": move.at[1].set((move[1] + 1) % 3), "aim": aim.at[2, 1].add(1e-3)}
+
+        def total(actor):
+            log_prob = policy.score(actor, obs, None, action, draw.raw_action)[0]
+            return log_prob[2], log_prob
+
+        return draw.log_prob, *jax.grad(total, has_aux=True)(actor)
+
+    expected, gradient, found = quick_jit(scores)(KEY)
+    assert_close(found, expected * np.array([1, np.nan, np.nan, 1]))
+    assert np.isnan(gradient.network[-1].bias).any()
+    with raises(ps.CheckError, "action is not the one that raw_action gives, in row 1"):
+        ps.checked(quick_jit(scores))(KEY)
+
+
+def test_every_rollout_is_one_type_with_plain_fields():
+    def batch(env, **changes):
+        task = env, dataclasses.replace(CONFIGS[ppo], **changes)
         return jax.eval_shape(lambda: ppo.collect(KEY, ppo.init(KEY, *task), *task)[1])
 
-    assert batch(UNIT, FORWARDING).draw.shape == (2, 8, 2)
-    assert (nested := batch(MoveAndAim())).draw == nested.action
-    assert type(batch(ps.envs.CartPole())) is ppo.Batch
+    batches = batch(UNIT, head=FORWARDING), batch(MoveAndAim()), batch(UNIT, network=networks.Gru())
+    for found in batches:
+        assert type(found) is ppo.Batch is ppo.Sequences
+        assert found.raw_action == found.action
+    with raises(TypeError, "raw_action"):
+        ppo.Batch(*batches[0][:6])

@@ -1,9 +1,8 @@
-import functools
 import sys
 
 import pytest
 
-from policysample.agents._runs import _programs
+from policysample.agents._runs import _programs, _reports, _train
 
 _PROGRAMS = {}
 
@@ -16,21 +15,19 @@ def _work_in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def compiles_once(monkeypatch):
-    """Runs with the same settings share their compiled programs, as no real runs can."""
-    compile = _programs.compile_all
+    """Runs with the same settings share their traced and compiled programs, as no real runs can."""
 
-    @functools.wraps(compile)
-    def cached(experiment, *options):
-        key = (
-            experiment.seed,
-            experiment.seeds,
-            experiment.env,
-            experiment.config,
-            str(experiment.sweep),
-        )
+    def cached(experiment, **options):
+        stored = {**experiment.stored, "init_from": None}
+        key = (id(experiment.agent), experiment.env, experiment.config, str(stored), str(options))
         if key not in _PROGRAMS:
-            _PROGRAMS[key] = compile(experiment, *options)
+            _PROGRAMS[key] = _programs.Programs(experiment, **options)
         return _PROGRAMS[key]
 
-    monkeypatch.setattr(_programs, "compile_all", cached)
-    return cached
+    monkeypatch.setattr(_train, "Programs", cached)
+
+
+@pytest.fixture
+def no_curve(monkeypatch):
+    """Drawing takes longer than all the rest of a tiny run."""
+    monkeypatch.setattr(_reports, "write_curve", lambda *_: None)

@@ -4,7 +4,7 @@ import csv
 from pathlib import Path
 
 # Runs as each format version wrote them. They must open in every release, and are never remade.
-VERSION_1, VERSION_2 = (Path(__file__).parent / f"version{n}" for n in (1, 2))
+VERSION_1, VERSION_2, VERSION_3 = (Path(__file__).parent / f"version{n}" for n in (1, 2, 3))
 TINY = ["--set", "hidden_sizes=4", "--set", "rollout_length=8"]
 RUNS = {
     "ppo": ["train", "ppo", "CartPole-v1", "--num-envs", "4", *TINY],
@@ -26,13 +26,16 @@ EVERY_OPTION = [
     *("--set", "normalize_obs=true", "--set", "normalize_rewards=true"),
     *("--set", "shared_log_std=true", "--set", "optimizer=tests.cli.own:optimizer"),
 ]
-# As the stored PPO run goes on, so that one compiled program serves both.
+OWN_AGENT = [
+    *("train", "examples:actor_critic", "CartPole-v1", "--num-envs", "2", "--steps", "192"),
+    *("--sweep", "learning_rate=1e-2,1e-3", "--eval-every", "64", "--eval-episodes", "5"),
+]
 SHORT = [*RUNS["ppo"], "--steps", "192"]
 
 
-def rows(folder):
-    return list(csv.DictReader(Path(folder, "metrics.csv").read_text().splitlines()))
+def rows(folder, name="metrics.csv"):
+    return list(csv.DictReader(Path(folder, name).read_text().splitlines()))
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}

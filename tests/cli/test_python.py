@@ -17,13 +17,13 @@ from tensorboardX.proto.event_pb2 import Event
 
 import policysample as ps
 from policysample.agents import RunError, checkpoint, ppo
-from policysample.agents._runs import _plan
+from policysample.agents._runs import _experiment, _record
 from policysample.cli import main
 from tests.cli import own
 from tests.cli.runs import SHORT, VERSION_1, VERSION_2, contents, rows
 from tests.support import assert_close, assert_equal, assert_trees_close, normals, raises
 
-pytestmark = pytest.mark.usefixtures("compiles_once")
+pytestmark = pytest.mark.usefixtures("compiles_once", "no_curve")
 TINY = {"num_envs": 4, "hidden_sizes": (4,), "rollout_length": 8, "total_steps": 192}
 
 
@@ -50,6 +50,8 @@ def test_the_call_gives_what_the_command_does_in_any_thread(capsys):
     assert run.summary.items() <= json.loads(contents(run.folder)["summary.json"]).items()
     assert_equal(np.transpose(seen), run.metrics)
     assert run.state.updates == len(seen) == 6
+    assert type(run.metrics) is type(seen[0]) is ppo.Metrics
+    assert len(repr(run)) < 300
     assert main([*SHORT, "--out", "command"]) == 0
     assert rows("command") == rows(run.folder)
 
@@ -60,6 +62,11 @@ def test_a_callback_can_stop_a_run_and_tensorboard_gets_each_update_once():
         if metrics.steps == 96:
             raise StopIteration
 
+    others = [Path("run/tensorboard", x, "events.out.tfevents.1.host") for x in ("", "other")]
+    others.append(Path("run/tensorboard/copy/events.out.tfevents.1.host.policysample"))
+    for path in others:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
     options = {"out": "run", "tensorboard": True}
     with pytest.raises(StopIteration):
         ps.agents.train("ppo", "CartPole-v1", callback=stop, **options, **TINY)
@@ -69,17 +76,30 @@ def test_a_callback_can_stop_a_run_and_tensorboard_gets_each_update_once():
     assert_close(scalars("run/tensorboard", "entropy"), expected)
     assert main([*SHORT, "--out", "run", "--overwrite"]) == 0
     assert not scalars("run/tensorboard", "entropy")
+    assert all(path.exists() for path in others)
 
 
 @pytest.mark.parametrize(
     ("arguments", "fragment"),
     [
-        ({"agent": "dqn"}, "'ppo' or 'sac'"),
+        ({"agent": "nothing"}, "choose from ppo, sac"),
         ({"env": gymnasium.make("CartPole-v1")}, "docs/gymnasium.md"),
         ({"env": gymnasium.make_vec("CartPole-v1")}, "docs/gymnasium.md"),
         ({"env": ps.envs.CartPole}, "pass an instance"),
         ({"config": ps.agents.sac.Config()}, "must be a ppo.Config"),
-        ({"steps": 5}, "ppo has no 'steps' (choose from total_steps"),
+        ({"step": 5}, "ppo has no 'step' (choose from total_steps"),
+        ({"steps": 5, "total_steps": 6}, "total_steps is both set and in steps"),
+        ({"eval_every": 0}, "eval_every must be at least 1"),
+        ({"eval_episodes": True}, "`eval_episodes` must be a whole number"),
+        ({"max_grad_norm": 0}, "for no limit, use inf"),
+        ({"sweep": {"clip": [0, 0.1]}}, "for no limit, use inf"),
+        ({"init_from": VERSION_1 / "ppo"}, "float32[4, 4], where float32[4, 64] is needed"),
+        ({"init_from": VERSION_1 / "sac", "hidden_sizes": (4,)}, "`init_from` does not fit"),
+        ({"init_from": VERSION_2 / "every_option"}, "has 2 seeds and swept values"),
+        (
+            {"init_from": VERSION_1 / "ppo", "hidden_sizes": (4,), "normalize_obs": True},
+            "keep its networks and its normalization",
+        ),
         ({"seed": -1}, "seed must be at least 0"),
         ({"seeds": 1.5}, "seeds must be a static integer"),
         ({"head": "gaussian"}, "or module:name, got 'gaussian'"),
@@ -116,7 +136,10 @@ def test_a_member_of_a_sweep_equals_its_single_run(capsys):
     loaded = ps.agents.load("sweep", seed_index=1, sweep_index=1)
     assert_trees_close(loaded.actor, run.state.params.actor, 1e-5)
 
-    results = json.loads(Path("sweep/summary.json").read_text())["sweep_results"]
+    summary = json.loads(Path("sweep/summary.json").read_text())
+    assert summary["eval_return"] is None
+    assert not summary["config"].keys() & {"gamma", "learning_rate"}
+    results = summary["sweep_results"]
     assert_close(results[1]["eval_returns"][1], run.summary["eval_return"], 0.01)
     assert table[0] == ["learning_rate", "gamma", "eval_return"]
     assert table[2][:3] == ["0.01", "0.5", f"{results[1]['eval_return']:.2f}"]
@@ -153,6 +176,8 @@ def test_a_policy_takes_one_observation_or_many_with_masks_and_keys():
             policy.act(wrong)
     with raises(ValueError, "one mask [size] for each observation"):
         policy.act(obs[0], legal=np.ones((50, 2)))
+    with raises(RunError, "`best` needs evaluations"):
+        ps.agents.load(VERSION_1 / "ppo", best=True)
     with raises(RunError, "`seed_index` must be from 0 to 0"):
         ps.agents.load(VERSION_1 / "ppo", seed_index=1)
 
@@ -182,7 +207,7 @@ def test_a_recurrent_policy_takes_and_returns_its_carry():
 
 
 @pytest.mark.parametrize("field", ["env", "head", "network"])
-def test_a_file_never_decides_what_is_imported(field, capsys):
+def test_a_file_never_decides_what_is_imported(field, capsys, monkeypatch):
     Path(f"own_{field}.py").write_text(
         "import policysample as ps\n"
         "env, head, network = ps.envs.CartPole, ps.categorical, ps.agents.networks.Mlp((4,))"
@@ -190,7 +215,9 @@ def test_a_file_never_decides_what_is_imported(field, capsys):
     name, path = f"own_{field}:{field}", Path("checkpoint.safetensors")
     about = checkpoint.metadata(VERSION_1 / "ppo" / path)
     (about["experiment"] if field == "env" else about["experiment"]["config"])[field] = name
+    monkeypatch.setattr(checkpoint, "FORMAT_VERSION", 2)
     checkpoint.save(path, load_file(VERSION_1 / "ppo" / path), about)
+    monkeypatch.setattr(checkpoint, "FORMAT_VERSION", 3)
     sys.path.insert(0, "")
     with raises(RunError, f"its own {field}, {name}", f"name it again with `{field}`"):
         ps.agents.load(".")
@@ -213,17 +240,18 @@ def test_a_file_never_decides_what_is_imported(field, capsys):
         ("head", "define"),
     ],
 )
-def test_no_other_stored_name_is_looked_up(field, stored):
+@pytest.mark.parametrize("is_marked", [False, True])
+def test_no_other_stored_name_is_looked_up(field, stored, is_marked):
     Path("planted.py").write_text("raise SystemExit")
-    saved = checkpoint.metadata(VERSION_1 / "ppo/checkpoint.safetensors")["experiment"]
-    saved["config"][field] = stored
-    with raises(RunError, field if isinstance(stored, str) else "must be"):
-        _plan.plan("ppo", {}, saved)
+    saved = _record.describe(VERSION_1 / "ppo/checkpoint.safetensors")["experiment"]
+    saved["config"][field], saved["own"] = stored, [field] * is_marked
+    with raises(RunError, field if is_marked or isinstance(stored, str) else "must be"):
+        _experiment.plan({}, saved)
 
 
 def test_a_suites_environment_is_stored_by_name_or_by_what_sets_it_apart():
     def stored(env):
-        return _plan.plan("ppo", {"env": env}, None).stored["env"]
+        return _experiment.plan({"agent": "ppo", "env": env}, None).stored["env"]
 
     env = ps.envs.Gymnax("Acrobot-v1")
     assert stored(env) == "gymnax:Acrobot-v1"

@@ -14,15 +14,26 @@ from safetensors.numpy import load_file
 
 import policysample as ps
 from policysample.cli import main
-from tests.cli.runs import EVERY_OPTION, RUNS, SHORT, VERSION_1, VERSION_2, contents, rows
+from tests.cli.runs import (
+    EVERY_OPTION,
+    OWN_AGENT,
+    RUNS,
+    VERSION_1,
+    VERSION_2,
+    VERSION_3,
+    contents,
+    rows,
+)
 from tests.support import assert_close, assert_equal
+
+pytestmark = pytest.mark.usefixtures("no_curve")
 
 # The command, in a process that is killed between an update's row of metrics and its checkpoint.
 KILLED = """
 import runpy, signal, sys
-from policysample.agents._runs import _programs
-last = int(sys.argv.pop())
-_programs.require_finite = lambda _, done, __: done == last and signal.raise_signal(signal.SIGKILL)
+from policysample.agents._runs._record import Record
+last, save = int(sys.argv.pop()), Record.save
+Record.save = lambda x, path: signal.raise_signal(9) if len(x.metrics) > last else save(x, path)
 runpy.run_module("policysample", run_name="__main__")
 """
 
@@ -31,12 +42,12 @@ runpy.run_module("policysample", run_name="__main__")
 @pytest.mark.parametrize(
     ("flags", "updates"),
     # By its 50th update, SAC's buffer has wrapped.
-    [(SHORT, 3), ([*RUNS["sac"], "--steps", "640"], 50), (EVERY_OPTION, 3)],
-    ids=["ppo", "sac", "every_option"],
+    [(OWN_AGENT, 3), ([*RUNS["sac"], "--steps", "640"], 50), (EVERY_OPTION, 3)],
+    ids=["own_agent", "sac", "every_option"],
 )
 def test_a_killed_run_ends_as_an_uninterrupted_one(flags, updates, compiles_once):
     killed = [*flags, "--out", "a b/killed", "--checkpoint-seconds", "0", "--resume"]
-    members, again = (2, flags[-2:]) if flags is EVERY_OPTION else (1, [])
+    members, again = (1 if flags[1] == "sac" else 2), flags[-2:] * (flags is EVERY_OPTION)
     path = os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])
     command = [sys.executable, "-c", KILLED, *killed, str(updates)]
     process = subprocess.run(command, env=os.environ | {"PYTHONPATH": path})
@@ -47,11 +58,21 @@ def test_a_killed_run_ends_as_an_uninterrupted_one(flags, updates, compiles_once
     assert main([*flags, "--out", "whole"]) == 0
     summary = json.loads(Path("a b/killed/summary.json").read_text())
     assert summary["resumed_at_step"] == int(rows("whole")[members * updates - 1]["steps"])
-    assert log.read_bytes() == Path("whole/metrics.csv").read_bytes()
+    tables = [
+        {k: x for k, x in contents(out).items() if ".csv" in k} for out in (log.parent, "whole")
+    ]
+    assert tables[0] == tables[1]
     found, expected = (load_file(f"{out}/checkpoint.safetensors") for out in (log.parent, "whole"))
     assert found.keys() == expected.keys()
     for name in expected:
         assert_equal(found[name], expected[name])
+
+
+def assert_goes_on(stored, folder, steps):
+    before, after = rows(stored), rows(folder)
+    assert [{name: row[name] for name in before[0]} for row in after[: len(before)]] == before
+    assert after[-1]["steps"] == steps
+    assert after[-1].get("gradient_norm") != "nan"
 
 
 @pytest.mark.parametrize(
@@ -69,8 +90,11 @@ def test_a_stored_run_opens_whole(stored, agent, capsys, compiles_once):
     assert contents(folder) == before
     longer = str(2 * summary["steps"])
     assert main([*RUNS[agent][:3], "--out", folder, "--resume", "--steps", longer]) == 0
-    assert Path(folder, "metrics.csv").read_bytes().startswith(before["metrics.csv"])
-    assert rows(folder)[-1]["steps"] == longer
+    assert_goes_on(stored / agent, folder, longer)
+    config = json.loads(Path(folder, "summary.json").read_text())["config"]
+    assert config.items() >= (summary["config"] | {"total_steps": int(longer)}).items()
+    assert not config["normalize_obs"]
+    assert not config["normalize_rewards"]
     if agent == "sac":
         # The targets have hardly moved, but version 1 had weights for a torque in [-2, 2].
         old, new = (load_file(f"{x}/checkpoint.safetensors") for x in (stored / agent, folder))
@@ -79,15 +103,25 @@ def test_a_stored_run_opens_whole(stored, agent, capsys, compiles_once):
 
 
 @pytest.mark.slow
-def test_a_stored_run_with_every_option_opens_whole(compiles_once):
-    folder = shutil.copytree(VERSION_2 / "every_option", Path("run"))
-    summary, before = json.loads((folder / "summary.json").read_text()), contents(folder)
+@pytest.mark.parametrize("stored", [VERSION_2, VERSION_3])
+def test_a_stored_run_with_every_option_opens_whole(stored, compiles_once):
+    folder = shutil.copytree(stored / "every_option", Path("run"))
+    summary = json.loads((folder / "summary.json").read_text())
     found = ps.agents.evaluate(folder, env="tests.cli.own:Camera")
     assert_close(found["eval_returns"], summary["eval_returns"], 1e-3)
     again = [*EVERY_OPTION[:3], *EVERY_OPTION[-2:], "--steps", "96"]
     assert main([*again, "--out", "run", "--resume"]) == 0
-    assert contents(folder)["metrics.csv"].startswith(before["metrics.csv"])
-    assert rows(folder)[-1]["steps"] == "96"
+    assert_goes_on(stored / "every_option", folder, "96")
+
+
+@pytest.mark.slow
+def test_a_stored_run_of_ones_own_agent_opens_whole(compiles_once):
+    stored, folder = VERSION_3 / "own_agent", shutil.copytree(VERSION_3 / "own_agent", "run")
+    found = ps.agents.evaluate(folder, agent=OWN_AGENT[1], best=True)["eval_returns"]
+    curves = np.reshape([float(row["eval_return"]) for row in rows(folder, "eval.csv")], (-1, 2))
+    assert_close(found, curves.max(0), 0.02)
+    assert main([*OWN_AGENT, "--out", folder, "--resume"]) == 0
+    assert_goes_on(stored, folder, "192")
 
 
 @pytest.mark.slow
@@ -129,7 +163,10 @@ def test_a_run_goes_on_only_in_its_own_environment(capsys):
     assert "the checkpoint is of ppo on CartPole-v1" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("command", [["eval", "run"], [*RUNS["ppo"], "--resume", "--out", "run"]])
+@pytest.mark.parametrize(
+    "command",
+    [["eval", "run"], *([*RUNS["ppo"], x, "--out", "run"] for x in ("--resume", "--overwrite"))],
+)
 @pytest.mark.parametrize("is_deleted", [False, True])
 def test_a_broken_run_is_left_as_it_is(command, is_deleted, capsys):
     path = Path(shutil.copytree(VERSION_1 / "ppo", "run"), "checkpoint.safetensors")

@@ -10,10 +10,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
-from policysample.agents._runs import _folder, _plan, _programs, _progress, _train
+from policysample.agents._runs import _experiment, _folder, _record, _reports, _train
+from policysample.agents._runs._programs import Programs
+from policysample.agents._runs._record import Record, Table
 from policysample.cli import main
 from tests.cli.runs import SHORT, VERSION_1, contents, rows
 from tests.support import raises
@@ -21,12 +24,6 @@ from tests.support import raises
 pytestmark = pytest.mark.usefixtures("compiles_once")
 DEFAULT = Path("runs/ppo-CartPole-v1-seed0")
 FILES = {"checkpoint.safetensors", "metrics.csv", "curve.png", "summary.json"}
-
-
-@pytest.fixture
-def no_curve(monkeypatch):
-    """Drawing takes longer than all the rest of a tiny run."""
-    monkeypatch.setattr(_folder, "write_curve", lambda *_: None)
 
 
 def before_call(monkeypatch, module, name, action, number=1):
@@ -42,7 +39,7 @@ def before_call(monkeypatch, module, name, action, number=1):
 
 
 def saved_updates(folder):
-    return _progress.describe(Path(folder, "checkpoint.safetensors"))[1]
+    return _record.describe(Path(folder, "checkpoint.safetensors"))["updates"]
 
 
 def fail():
@@ -52,7 +49,7 @@ def fail():
 @pytest.mark.parametrize(
     ("out", "fragment"),
     [
-        ("old", "--overwrite"),
+        ("old", "holds a summary.json that no checkpoint.safetensors there accounts for"),
         ("old/summary.json", "is a file"),
         ("old/summary.json/x", "is a file"),
     ],
@@ -75,7 +72,7 @@ def test_default_folders_are_numbered():
         assert [first.name, second.name, third.name] == ["run", "run-2", "run-3"]
 
 
-@pytest.mark.parametrize("stage", [(_programs, "compile_all"), (_train, "_advance")])
+@pytest.mark.parametrize("stage", [(_train, "_prepare"), (_reports, "following")])
 @pytest.mark.parametrize("flags", [[], ["--resume"], ["--out", str(DEFAULT)]])
 def test_a_second_run_in_one_folder_is_refused(flags, stage, capsys, monkeypatch, no_curve):
     def start_others():
@@ -92,7 +89,9 @@ def test_a_second_run_in_one_folder_is_refused(flags, stage, capsys, monkeypatch
 
 def test_a_killed_run_leaves_no_lock_and_no_litter():
     Path("run").mkdir()
-    Path("run/checkpoint.safetensors.0a1b2c3d.partial").touch()
+    mine = {"metrics.csv.old.partial", "notes.0a1b2c3d.partial", "eval.csv"}
+    for name in ("checkpoint.safetensors.0a1b2c3d.partial.0a1b2c3d.partial", *mine):
+        Path("run", name).touch()
     hold = "import filelock, sys; (lock := filelock.FileLock(sys.argv[1])).acquire(); input('.')"
     command = [sys.executable, "-c", hold, f"run/{_folder._LOCK}"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
@@ -100,22 +99,50 @@ def test_a_killed_run_leaves_no_lock_and_no_litter():
         assert main([*SHORT, "--out", "run"]) == 1
         process.kill()
     assert main([*SHORT, "--out", "run"]) == 0
-    assert contents("run").keys() == FILES
+    assert contents("run").keys() == FILES | mine
     assert contents("run")["curve.png"].startswith(b"\x89PNG")
 
 
-def test_overwrite_removes_a_runs_files_and_no_others():
-    for name in (*FILES, "notes.txt"):
-        Path(name).touch()
-    _folder.start(Path(), lambda path: path.write_text("new"))
-    assert contents(".") == {"notes.txt": b"", "checkpoint.safetensors": b"new"}
+@pytest.mark.parametrize("flag", ["--overwrite", "--resume"])
+@pytest.mark.parametrize("name", [*sorted(FILES), "eval.csv"])
+def test_a_file_that_no_run_wrote_is_never_replaced(name, flag, capsys):
+    if name == "eval.csv":
+        shutil.copytree(VERSION_1 / "ppo", ".", dirs_exist_ok=True)
+    Path(name).write_text("mine")
+    before = contents(".")
+    assert main([*SHORT, "--eval-every", "64", "--out", ".", flag]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert name in line
+    assert contents(".") == before
 
 
-def test_a_run_that_cannot_start_overwrites_nothing(capsys):
-    Path("summary.json").write_text("mine")
-    assert main([*SHORT, "--set", "hidden_sizes=99999,99999", "--out", ".", "--overwrite"]) == 1
+def test_a_run_is_replaced_only_when_that_is_asked_for(capsys, no_curve):
+    Path(shutil.copytree(VERSION_1 / "sac", "run"), "eval.csv").write_text("mine")
+    assert main([*SHORT, "--out", "run"]) == 1
+    assert "already holds a run; pass --resume or --overwrite" in capsys.readouterr().err
+    assert main([*SHORT, "--out", "run", "--overwrite"]) == 0
+    assert contents("run")["eval.csv"] == b"mine"
+    assert saved_updates("run") == 6
+
+
+def out_of_memory(*_):
+    raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("compile", out_of_memory),
+        ("step", out_of_memory),
+        ("step", lambda _, state, done: (state, {}, {0: "a parameter"})),
+    ],
+)
+def test_overwrite_waits_for_one_finite_update(name, fault, capsys, monkeypatch):
+    before = contents(shutil.copytree(VERSION_1 / "sac", "run"))
+    monkeypatch.setattr(Programs, name, fault)
+    assert main([*SHORT, "--out", "run", "--overwrite"]) == 1
     assert len(capsys.readouterr().err.splitlines()) == 1
-    assert Path("summary.json").read_text() == "mine"
+    assert contents("run") == before
 
 
 def test_overwrite_keeps_the_old_run_if_the_first_write_fails(monkeypatch):
@@ -148,11 +175,12 @@ def test_no_moment_of_an_overwrite_mixes_two_runs_or_shows_half_a_file(monkeypat
 def test_a_failed_write_leaves_the_file_as_it_was(name, monkeypatch):
     Path(name).write_text("old")
     monkeypatch.setattr(os, "fsync", lambda _: fail())
-    experiment = _plan.plan("ppo", {"env": "CartPole-v1"}, None)
+    experiment = _experiment.plan({"agent": "ppo", "env": "CartPole-v1"}, None)
+    record = Record(experiment, None, {}, Table({"steps": np.ones(3)}))
     writers = {
-        "summary.json": lambda: _folder.write_summary(Path(), {}),
-        "curve.png": lambda: _folder.write_curve(Path(), experiment, *np.ones((2, 3))),
-        "metrics.csv": lambda: _folder.metrics_writer(Path(), [], [{}], []).__enter__(),
+        "summary.json": lambda: _reports.write_summary(Path(), {}),
+        "curve.png": lambda: _reports.write_curve(Path(), record),
+        "metrics.csv": lambda: _reports._csv(Path(name), experiment, [], Table()).__enter__(),
     }
     with raises(OSError, "no space left"):
         writers[name]()
@@ -171,8 +199,8 @@ def send(*numbers):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_saves_the_run_and_a_second_does_not_spoil_that(number, monkeypatch, no_curve):
     previous = signal.signal(number, signal.default_int_handler)  # The tests may run under nohup.
-    before_call(monkeypatch, _programs, "require_finite", send(number), 5)
-    before_call(monkeypatch, _progress, "save", send(number, signal.SIGTERM), 2)
+    before_call(monkeypatch, Table, "append", send(number), 5)
+    before_call(monkeypatch, Record, "save", send(number, signal.SIGTERM), 2)
     assert main([*SHORT, "--out", "run"]) == 128 + number
     assert signal.signal(number, previous) is signal.default_int_handler
     assert len(rows("run")) == saved_updates("run") == 5
@@ -183,14 +211,14 @@ def test_a_signal_saves_the_run_and_a_second_does_not_spoil_that(number, monkeyp
 
 def test_a_signal_does_not_wait_for_the_compiler_and_replaces_nothing(monkeypatch):
     before = contents(shutil.copytree(VERSION_1 / "sac", "run"))
-    monkeypatch.setattr(_programs, "compile_all", lambda *_: (send(signal.SIGTERM)(), fail()))
+    monkeypatch.setattr(Programs, "compile", lambda *_: (send(signal.SIGTERM)(), fail()))
     assert main([*SHORT, "--out", "run", "--overwrite"]) == 143
     assert contents("run") == before
 
 
 def test_a_run_under_nohup_outlives_its_terminal(monkeypatch, no_curve):
     previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    before_call(monkeypatch, _train, "_advance", lambda: signal.raise_signal(signal.SIGHUP))
+    before_call(monkeypatch, _reports, "following", lambda: signal.raise_signal(signal.SIGHUP))
     status = main(SHORT)
     signal.signal(signal.SIGHUP, previous)
     assert status == 0

@@ -2,20 +2,22 @@ import csv
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import gymnasium
+import jax
 import pytest
 from gymnax.environments.classic_control import mountain_car
 
 import policysample as ps
 from policysample.agents import ppo
-from policysample.agents._runs import _folder, _plan, _programs
-from policysample.agents.networks import Conv, Gru
+from policysample.agents._runs import _experiment, _programs, _reports
+from policysample.agents.networks import Conv, Gru, Mlp
 from policysample.cli import _settings, main
 from policysample.cli._flags import parse
 from tests.cli import own
-from tests.cli.runs import RUNS, SHORT
+from tests.cli.runs import RUNS
 
 CARTPOLE = ["train", "ppo", "CartPole-v1"]
 
@@ -62,6 +64,10 @@ def test_the_default_sac_run_solves_pendulum():
     ("arguments", "fragment"),
     [
         (["ppo", "cartpole"], "Pendulum-v1, gymnax:NAME"),
+        (["ppo", "Acrobot-v1"], "Did you mean gymnax:Acrobot-v1?"),
+        (["nothing", "CartPole-v1"], "choose from ppo, sac, module:name"),
+        (["ppo", "CartPole-v1", "--set", "max_grad_norm=0"], "for no limit, use inf"),
+        (["sac", "Pendulum-v1", "--devices", "2"], "init and step take mesh="),
         (["sac", "CartPole-v1"], "actions must be continuous"),
         (["ppo", "CartPole-v1", "--head", "normal"], "(choose from categorical)"),
         (["sac", "Pendulum-v1", "--head", "normal"], "from beta, tanh_normal, truncated_normal"),
@@ -126,11 +132,10 @@ def test_a_run_that_cannot_be_gets_one_line(arguments, fragment, capsys, monkeyp
         ([], "train"),
         ([*CARTPOLE, "--head", "gaussian"], "multivariate_normal"),
         ([*CARTPOLE, "--set", "gamma"], "NAME=NUMBER"),
-        (["train", "dqn", "CartPole-v1"], "ppo"),
         ([*CARTPOLE, "--seed", "-1"], "from 0 to 18446744073709551615"),
         ([*CARTPOLE, "--seed", "nan"], "a whole number"),
         ([*CARTPOLE, "--steps", "1.5"], "a whole number"),
-        ([*CARTPOLE, "--steps", "1e999999999"], "from 1 to 1000000000"),
+        ([*CARTPOLE, "--steps", "1e999999999"], "from 1 to 1000000000000"),
         ([*CARTPOLE, "--num-envs", "many\nlines"], "from 1 to 65536"),
         ([*CARTPOLE, "--out", ""], "must name a folder"),
         ([*CARTPOLE, "--num_envs", "4"], "--num-envs"),
@@ -157,7 +162,7 @@ def test_a_64_bit_seed_is_read_exactly():
         ("gamma = 1", 1.0),
         ("learning-rate=.5e-3", 5e-4),
         ("clip_high=none", None),
-        ("total_steps=1e6", 10**6),
+        ("total_steps=1e12", 10**12),
         ("total_steps=1_000", 1000),
         ("epochs=08", 8),
         ("hidden_sizes=8", (8,)),
@@ -173,27 +178,48 @@ def test_a_setting_is_read_by_its_fields_type(setting, expected):
     assert repr(found) == repr(expected)
 
 
+RELU = Mlp((64, 64), "relu")
+
+
 @pytest.mark.parametrize(
-    ("settings", "expected"),
+    ("agent", "settings", "network", "critic_network"),
     [
-        ({}, Gru(size=5)),
-        ({"network": "mlp"}, None),
-        ({"network": "gru", "hidden_sizes": "7"}, Gru(size=5, hidden_sizes=(7,))),
-        ({"network.activation": "elu"}, Gru(size=5, activation="elu")),
+        ("ppo", {"network": "mlp"}, None, None),
+        ("ppo", {"network": "gru", "hidden_sizes": "7"}, Gru(hidden_sizes=(7,)), None),
         (
+            "ppo",
             {"network": "conv", "network.convolutions": "(8,3,1), (4,2,2)"},
             Conv([[8, 3, 1], [4, 2, 2]]),
+            None,
         ),
-        ({"network": "tests.cli.own:Linear"}, own.Linear()),
+        ("ppo", {"network": "tests.cli.own:Linear"}, own.Linear(), None),
+        (
+            "ppo",
+            {"network": "gru", "network.size": "5", "critic_network.activation": "elu"},
+            Gru(5),
+            Gru(5, activation="elu"),
+        ),
+        (
+            "ppo",
+            {"network.activation": "elu", "critic_network.hidden_sizes": "5"},
+            Mlp(activation="elu"),
+            Mlp((5,), "elu"),
+        ),
+        ("sac", {"network.hidden_sizes": "256,256"}, Mlp((256, 256), "relu"), None),
+        ("sac", {"critic_network": "mlp"}, None, RELU),
+        ("sac", {"network": "conv", "critic_network": "mlp"}, Conv(), RELU),
     ],
 )
-def test_a_named_network_keeps_what_is_not_set_of_its_preset(settings, expected, monkeypatch):
-    monkeypatch.setitem(_plan.PRESETS, ("ppo", "CartPole-v1"), {"network": Gru(size=5)})
-    given = _settings.read("ppo", ppo.Config, settings.items()) | {"env": "CartPole-v1"}
-    experiment = _plan.plan("ppo", given, None)
-    assert repr(experiment.config.network) == repr(expected)
+def test_a_setting_of_a_network_changes_no_other(agent, settings, network, critic_network):
+    given = _settings.read(agent, ps.agents.find(agent).Config, settings.items())
+    given |= {"agent": agent, "env": "Pendulum-v1"}
+    experiment = _experiment.plan(given, None)
+    assert (experiment.config.network, experiment.config.critic_network) == (
+        network,
+        critic_network,
+    )
     stored = json.loads(json.dumps(experiment.stored))
-    _plan.require_same(stored, _plan.plan("ppo", given, stored))
+    assert _experiment.plan(given, stored).config == experiment.config
 
 
 @pytest.mark.parametrize(
@@ -221,22 +247,22 @@ def test_a_suite_is_not_blamed_for_a_wrong_name(capsys):
 
 
 @pytest.mark.parametrize("flags", [[], ["--deterministic"]])
-def test_deterministic_reaches_the_compiler_and_the_summary(flags, compiles_once, monkeypatch):
-    monkeypatch.setattr(_programs, "compile_all", spy := Mock(wraps=compiles_once))
-    assert main([*SHORT, *flags, "--out", "run"]) == 0
-    assert spy.call_args.args[1:] == (1, bool(flags))
-    assert json.loads(Path("run/summary.json").read_text())["deterministic"] is bool(flags)
+def test_deterministic_reaches_the_compiler_and_the_summary(flags, monkeypatch, no_curve):
+    given = []
 
-    experiment = _plan.plan("ppo", {"env": "CartPole-v1"}, None)
-    monkeypatch.setattr(_programs, "jax", Mock())
-    compiles_once.__wrapped__(experiment, 1, bool(flags))
+    def jit(function, compiler_options):
+        given.append(compiler_options)
+        return jax.jit(function)
+
+    monkeypatch.setattr(_programs, "jax", SimpleNamespace(**vars(jax) | {"jit": jit}))
+    assert main(["train", "tests.cli.counting", "CartPole-v1", *flags, "--out", "run"]) == 0
+    assert json.loads(Path("run/summary.json").read_text())["deterministic"] is bool(flags)
     repeatable = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0}
-    given = [call.kwargs["compiler_options"] for call in _programs.jax.jit.call_args_list]
     assert given == [repeatable if flags else {}] * 3
 
 
 def test_a_diverged_run_leaves_valid_json():
-    _folder.write_summary(Path(), {"eval_return": float("nan")})
+    _reports.write_summary(Path(), {"eval_return": float("nan")})
     assert json.loads(Path("summary.json").read_text())["eval_return"] is None
 
 

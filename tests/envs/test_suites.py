@@ -40,7 +40,6 @@ def play(env, act, steps, count=1):
     return quick_jit(run)(KEY)
 
 
-@pytest.mark.slow
 def test_gymnax_tells_a_time_limit_from_a_fall():
     inner, params = gymnax.make("CartPole-v1")
     env = ps.envs.Gymnax(inner, params.replace(max_steps_in_episode=9))
@@ -56,7 +55,6 @@ def test_gymnax_tells_a_time_limit_from_a_fall():
     assert_equal(seen.obs[~ended], seen.final_obs[~ended])
 
 
-@pytest.mark.slow
 def test_gymnax_boxes_keep_their_bounds():
     env = ps.envs.make("gymnax:Pendulum-v1")
     assert env.action_spec == ps.envs.Box(1, (-2.0,), (2.0,))

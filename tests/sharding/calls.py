@@ -233,7 +233,9 @@ def of_an_agent(agent, env, **config):
     def call(x):
         key = own_key(x)
         state, metrics = agent.train(key, **task)
+        agent.act(key, state.params, state.envs.timestep.obs, None, **task)
         if agent is ppo:
+            ppo.initial_carry(2, task["config"])
             ppo.collect(key, state, **task)  # Tracing it is enough: `train` runs the same code.
         return state.params, metrics, agent.evaluate(key, state, **task, episodes=2)
 

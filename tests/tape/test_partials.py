@@ -11,6 +11,7 @@ from jax import lax
 import policysample as ps
 from policysample import tape
 from policysample.agents import ppo, sac
+from tests.agents.tasks import RAW
 from tests.support import assert_close, assert_equal, assert_trees_close, normals, quick_jit, raises
 
 KEY = ps.random.stream(0)
@@ -77,7 +78,7 @@ def test_random_programs(seed):
 
 
 def ppo_case():
-    task = ps.envs.CartPole(), ppo.Config(num_envs=4, rollout_length=2, hidden_sizes=(8,))
+    task = ps.envs.CartPole(), ppo.Config(num_envs=4, rollout_length=2, hidden_sizes=(8,), **RAW)
     state = ppo.init(KEY, *task)
     batch = ps.lazy.materialize(ps.lazy.of(ppo.collect(KEY, state, *task)[1], batch_axes=2))
     return state.params, batch
@@ -85,7 +86,7 @@ def ppo_case():
 
 def sac_case():
     state = sac.init(
-        KEY, ps.envs.Pendulum(), sac.Config(capacity=64, warmup_steps=32, hidden_sizes=(8,))
+        KEY, ps.envs.Pendulum(), sac.Config(capacity=64, warmup_steps=32, hidden_sizes=(8,), **RAW)
     )
     return (
         state.params,
@@ -113,7 +114,9 @@ def filled_in(case):
     [(ppo, ps.envs.CartPole(), ppo_case), (sac, ps.envs.Pendulum(), sac_case)],
 )
 def test_the_agents_losses(agent, env, case):
-    config, args = agent.Config(), filled_in(case)
+    config, args = agent.Config(**RAW), filled_in(case)
+    if agent is ppo:
+        args = args[0], args[1]._replace(raw_action=args[1].action)
     loss = functools.partial(agent.loss, policy=agent.make_policy(env, config), config=config)
     t = tape.record(loss, *args, has_aux=True)
     gradients, figures = quick_jit(jax.grad(loss, has_aux=True))(*args)

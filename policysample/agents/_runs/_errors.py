@@ -7,16 +7,14 @@ import sys
 import traceback
 from collections.abc import Iterator
 
+from policysample.agents.checkpoint import CheckpointError
+
 SUITES = ("gymnax", "pgx", "brax")
 _NOT_THE_USERS = {"policysample", "jax", "numpy", "optax", *sys.stdlib_module_names}
 
 
 class RunError(Exception):
     """A run cannot start, go on or be opened as asked. The message says why."""
-
-
-class Interrupted(KeyboardInterrupt):
-    """A signal asked the run to stop. The argument is its number."""
 
 
 def require_extra(extra: str, *packages: str) -> None:
@@ -34,6 +32,8 @@ def bad_input() -> Iterator[None]:
     """Report a failed check of the settings as a `RunError`, with any line of the user's code."""
     try:
         yield
+    except CheckpointError:
+        raise
     except (TypeError, ValueError) as error:
         places = [
             f" (at line {line} of {module})"

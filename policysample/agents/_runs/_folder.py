@@ -1,25 +1,31 @@
-"""The folder that a run leaves behind, and its files."""
+"""The folder that a run holds, in which it replaces and deletes only what a run wrote."""
 
 import contextlib
 import itertools
-import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from policysample._core.files import replacing, sync_folder
+from policysample.agents._runs import _record, _settings
 from policysample.agents._runs._errors import RunError
-from policysample.agents._runs._experiment import Experiment, in_words
+from policysample.agents._runs._record import CHECKPOINT
+from policysample.agents.checkpoint import CheckpointError
 
-FORMAT_VERSION = 1
-_FILES = ("checkpoint.safetensors", "metrics.csv", "curve.png", "summary.json")
-CHECKPOINT, _METRICS, _CURVE, _SUMMARY = _FILES
-TENSORBOARD = "tensorboard"
+METRICS, CURVE, SUMMARY, EVALUATIONS = "metrics.csv", "curve.png", "summary.json", "eval.csv"
+_FILES = (CHECKPOINT, METRICS, CURVE, SUMMARY, EVALUATIONS)
+EVENTS_SUFFIX = ".policysample"
 _LOCK = ".policysample.lock"
 _RUNS = Path("runs")
+_About = dict[str, Any]
+
+
+def name(given: Mapping[str, Any]) -> str:
+    """The default folder's name, from the caller's settings."""
+    agent, env = _settings.name_of(given["agent"]), _settings.described("env", given["env"])
+    task = type(env.value).__name__ if env.is_own else env.stored
+    return re.sub(r"[^\w.-]", "-", f"{agent}-{task}-seed{given.get('seed', 0)}")
 
 
 @contextlib.contextmanager
@@ -42,9 +48,9 @@ def locked(out: Path | None, name: str, resume: bool) -> Iterator[Path]:
             f"{str(folder)!r} is in use by another run; stop that run, or choose another `out`"
         ) from None
     try:
-        for file in _FILES:
-            for partial in folder.glob(f"{file}.*.partial"):  # A run was killed as it wrote.
-                partial.unlink()
+        for path in folder.glob("*.partial"):  # A run was killed as it wrote.
+            if re.sub(r"(\.[0-9a-f]{8}\.partial)+$", "", path.name) in _FILES:
+                path.unlink()
         yield folder
     finally:
         with contextlib.suppress(OSError):
@@ -78,87 +84,60 @@ def _numbered(name: str) -> dict[int, Path]:
     return {int(match[1] or 1): _RUNS / match[0] for match in found if match}
 
 
-def can_resume(folder: Path) -> bool:
-    """Whether it holds a checkpoint. A run writes that first, so no other file comes without it."""
-    present = [name for name in _FILES if (folder / name).exists()]
-    if present and CHECKPOINT not in present:
-        raise RunError(f"{str(folder)!r} holds a run, but no {CHECKPOINT} to resume from")
-    return bool(present)
-
-
-def require_free(folder: Path) -> None:
-    """Refuse a folder that holds a run."""
-    if any((folder / name).exists() for name in _FILES):
+def earlier_run(folder: Path, *, resume: bool, overwrite: bool) -> _About | None:
+    """What the folder's checkpoint says of its run, if it has one that may go on or be replaced."""
+    if not (folder / CHECKPOINT).exists():
+        return None
+    try:
+        about = _record.describe(folder / CHECKPOINT)
+    except (CheckpointError, RunError) as error:
+        if resume:
+            raise
+        raise RunError(f"{error}; remove it yourself, or choose another `out`") from None
+    if not (resume or overwrite):
         raise RunError(
             f"{str(folder)!r} already holds a run; pass `resume` or `overwrite`, "
             "or choose another `out`"
         )
+    return about
 
 
-def start(folder: Path, save: Callable[[Path], None]) -> None:
-    """Replace any run in `folder` with the checkpoint that `save` writes. Other files are kept.
+def require_room(folder: Path, stored: Mapping[str, Any], earlier: _About | None) -> None:
+    """Refuse to replace a file that the earlier run did not write. A checkpoint comes first."""
+    for file in _files_of(stored):
+        if file not in _files_of(earlier and earlier["experiment"]) and (folder / file).exists():
+            raise RunError(
+                f"{str(folder)!r} holds a {file} that no {CHECKPOINT} there accounts for, and a "
+                "run replaces only its own files; move it, or choose another `out`"
+            )
+
+
+def _files_of(stored: Mapping[str, Any] | None) -> tuple[str, ...]:
+    return () if stored is None else _FILES if stored.get("eval_every") else _FILES[:-1]
+
+
+def start(folder: Path, save: Callable[[Path], None], earlier: _About | None) -> None:
+    """Replace the earlier run with the checkpoint that `save` writes.
 
     The old checkpoint goes last. So a crash leaves files of one run only, and that run can resume.
     """
     with replacing(folder / CHECKPOINT) as partial:
         save(partial)
-        for name in (_SUMMARY, _CURVE, _METRICS):
-            (folder / name).unlink(missing_ok=True)
-        remove_events(folder)
+        if earlier:
+            for file in _files_of(earlier["experiment"])[1:]:
+                (folder / file).unlink(missing_ok=True)
+            remove_events(folder, earlier["experiment"]["sweep"])
         sync_folder(folder)
 
 
-def remove_events(folder: Path) -> None:
-    """Remove the run's TensorBoard files."""
-    for path in (folder / TENSORBOARD).rglob("events.out.tfevents.*"):
-        path.unlink()
+def event_folders(folder: Path, sweep: Mapping[str, list[float]]) -> list[Path]:
+    """Each swept value is one of TensorBoard's runs."""
+    values = [[f"{name}={x}" for x in xs] for name, xs in sweep.items()]
+    return [folder / "tensorboard" / ",".join(point) for point in itertools.product(*values)]
 
 
-@contextlib.contextmanager
-def metrics_writer(
-    folder: Path, columns: Sequence[str], members: Sequence[dict[str, Any]], earlier: Sequence[Any]
-) -> Iterator[Callable[[Any], object]]:
-    """Start `metrics.csv` with the earlier updates, and yield a function that adds one more."""
-
-    def lines(metrics: Sequence[Any]) -> bytes:
-        rows = zip(*map(np.atleast_1d, metrics), *labels, strict=True)
-        return "".join(",".join(map(str, row)) + "\n" for row in rows).encode()
-
-    labels = [[member[name] for member in members] for name in members[0]]
-    header = (",".join([*columns, *members[0]]) + "\n").encode()
-    with replacing(folder / _METRICS) as partial:
-        partial.write_bytes(b"".join([header, *map(lines, earlier)]))
-        (folder / _SUMMARY).unlink(missing_ok=True)  # It would describe an earlier end of this run.
-    with (folder / _METRICS).open("ab") as file:
-
-        def append(metrics: Sequence[Any]) -> None:
-            file.write(lines(metrics))
-            file.flush()
-
-        yield append
-
-
-def write_curve(folder: Path, experiment: Experiment, steps: Any, returns: Any) -> None:
-    """Plot the training returns, `[members, updates]`, with a curve for each swept value."""
-    from matplotlib.figure import Figure
-
-    from policysample import plot
-
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    ax = figure.subplots()
-    band = "mean, from the lowest seed to the highest" if experiment.seeds > 1 else None
-    for point, xs, ys in zip(
-        experiment.points, experiment.by_point(steps), experiment.by_point(returns), strict=True
-    ):
-        plot.learning_curve(xs, ys, label=in_words(point) or band, ax=ax)
-    ax.set_title(experiment.title, parse_math=False)
-    with replacing(folder / _CURVE) as partial:
-        figure.savefig(partial, format="png", dpi=120)
-
-
-def write_summary(folder: Path, summary: dict[str, Any]) -> None:
-    """Write `summary.json`. JSON has no NaN, so a number that is not finite becomes null."""
-    finite = json.loads(json.dumps(summary), parse_constant=lambda _: None)
-    text = json.dumps({"format_version": FORMAT_VERSION, **finite}, indent=2)
-    with replacing(folder / _SUMMARY) as partial:
-        partial.write_text(text + "\n", encoding="utf-8")
+def remove_events(folder: Path, sweep: Mapping[str, list[float]]) -> None:
+    """Remove the TensorBoard files of a run with this sweep."""
+    for place in event_folders(folder, sweep):
+        for path in place.glob(f"events.out.tfevents.*{EVENTS_SUFFIX}"):
+            path.unlink()

@@ -1,93 +1,214 @@
-"""A trained policy, from a run's folder."""
+"""Open a stored run: to act with it, test it, watch it, or start another from it."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
-from policysample.agents import checkpoint, networks
-from policysample.agents._runs import _folder, _names, _plan, _progress
+from policysample import envs, random
+from policysample._core.types import PyTree
+from policysample.agents import base, checkpoint
+from policysample.agents._runs import _experiment, _probes, _programs, _record, _reports, _settings
 from policysample.agents._runs._errors import RunError, bad_input, require_extra, suite_errors
 from policysample.agents._runs._experiment import Experiment
-from policysample.agents._runs._trained import TrainedPolicy
-from policysample.envs import Env
+from policysample.agents._runs._trained import OfAgent, TrainedPolicy
 from policysample.heads import Head
-
-# Acting needs none of these, so the user's own need not be named again.
-_STAND_INS = {"critic_network": networks.Mlp(), "optimizer": None, "learning_rate": 0.0}
 
 
 def load(
     folder: str | os.PathLike[str],
     *,
+    best: bool = False,
     seed_index: int = 0,
     sweep_index: int = 0,
-    env: Env | str | None = None,
-    network: Any = None,
+    agent: base.Agent | str | None = None,
+    env: envs.Env | str | None = None,
+    network: object = None,
     head: Head | str | None = None,
+    **own: object,
 ) -> TrainedPolicy:
     """Load the policy in a run's last checkpoint. It needs the `train` extra.
 
-    A file never decides what code is imported. If the run used your own environment, network or
-    head, pass it again, as an object or as `"module:name"`.
+    A file never decides what code is imported. If the run used your own agent, environment,
+    network or head, pass it again, as an object or as `"module:name"`.
 
     Args:
         folder: the run's folder, or its checkpoint.
+        best: whether to take the best of the evaluations during training, in place of the last.
         seed_index: which of the run's seeds to load, counting from 0.
         sweep_index: which row of a sweep's results to load, counting from 0.
-        env: the run's own environment.
+        agent: the run's own agent.
+        env: the run's own environment, or another that fits.
         network: the run's own network.
         head: the run's own head.
+        **own: any other code in the run's `Config` that its `act` needs.
 
     Returns:
         A `TrainedPolicy`.
 
     Raises:
-        RunError: if the run's own code is not given, or an index is out of range.
+        RunError: if the run's own code is not given or does something else, or an index is out of
+            range.
         checkpoint.CheckpointError: if the file is damaged, or does not fit the code that is given.
-
-    Examples:
-        >>> policy = ps.agents.load("runs/first")  # doctest: +SKIP
-        >>> print(policy.act([0.0, 0.0, 0.1, 0.5]))  # doctest: +SKIP
-        1
     """
-    experiment, _, state = open_run(folder, env=env, network=network, head=head)
-    return member(experiment, state, seed_index, sweep_index)
+    own |= {"agent": agent, "env": env, "network": network, "head": head}
+    experiment, _, params = _open(folder, best=best, **own)
+    return _member(experiment, params, seed_index, sweep_index)
 
 
-def open_run(folder: str | os.PathLike[str], **own: Any) -> tuple[Experiment, int, Any]:
-    """The run, its number of updates, and a state that holds the actor alone.
+def evaluate(
+    folder: str | os.PathLike[str],
+    *,
+    episodes: int | None = None,
+    seed: int | None = None,
+    **own: Any,
+) -> dict[str, Any]:
+    """Run greedy episodes from a run's last checkpoint, as `policysample eval` does.
 
-    So it opens whatever has become of the layout of the environment's state.
+    Nothing is written. With the defaults, it repeats the evaluation at the end of training.
+
+    Args:
+        folder: the run's folder, or its checkpoint.
+        episodes: the number of episodes for each seed and swept value, at most 65536. None takes
+            the run's `eval_episodes`.
+        seed: decides the episodes. None takes those of the run's evaluations.
+        **own: `best` and the run's own code, as `load` takes them.
+
+    Returns:
+        The run's settings and results under the names in `summary.json`, such as `eval_return`.
     """
-    require_extra("train", "safetensors")
-    path = Path(folder).expanduser()
-    path = path / _folder.CHECKPOINT if path.is_dir() else path
-    saved, updates = _progress.describe(path)
-    if unknown := sorted(own.keys() - {"env", "network", "head"}):
-        raise TypeError(f"unexpected argument {unknown[0]!r}; a run takes env, network and head")
-    given = {k: x for k, x in _STAND_INS.items() if _names.is_own(k, saved["config"].get(k))}
-    given |= {name: value for name, value in own.items() if value is not None}
-    experiment = _plan.plan(saved["agent"], given, saved)
+    experiment, about, params = _open(folder, **own)
     with bad_input(), suite_errors(experiment.stored["env"]):
-        like = jax.eval_shape(experiment.mapped(experiment.module.init), experiment.inputs(0))
-    bare = _only(like, params=_only(like.params, actor=like.params.actor))
-    return experiment, updates, checkpoint.load(path, {"state": bare}, partial=True)["state"]
+        episodes = experiment.stored["eval_episodes"] if episodes is None else episodes
+        if (episodes := _experiment.whole_number("episodes", episodes, 1)) > _experiment.MAX_ENVS:
+            raise RunError(f"episodes must be at most {_experiment.MAX_ENVS}, got {episodes}")
+        inputs = experiment.inputs(1, _seed(seed, experiment.stored["eval_seed"]))
+        returns = jax.jit(_programs.evaluation(experiment, episodes, samples=False))(inputs, params)
+    diverged = [] if own.get("best") else about["diverged"]
+    return _reports.summarize(experiment, about["updates"], jax.device_get(returns), diverged)
 
 
-def member(experiment: Experiment, state: Any, seed_index: int, sweep_index: int) -> TrainedPolicy:
+def watch(
+    folder: str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    *,
+    seed: int | None = None,
+    seed_index: int = 0,
+    sweep_index: int = 0,
+    **own: Any,
+) -> float:
+    """Save one greedy episode of a run to look at, as `policysample eval --watch` does.
+
+    Args:
+        folder: the run's folder, or its checkpoint.
+        path: the file to write, of the kind that `ps.envs.save_episode` makes for the environment.
+        seed: decides the episode. None takes the run's seed.
+        seed_index: which of the run's seeds to watch, counting from 0.
+        sweep_index: which row of a sweep's results to watch, counting from 0.
+        **own: `best` and the run's own code, as `load` takes them.
+
+    Returns:
+        The sum of the rewards in the recording, which has at most 1000 steps.
+    """
+    experiment, _, params = _open(folder, **own)
+    trained, carry = _member(experiment, params, seed_index, sweep_index), None
+
+    def act(timestep: envs.Timestep) -> PyTree:
+        nonlocal carry
+        chosen = trained.act(timestep.obs, legal=timestep.legal, carry=carry)
+        action, carry = chosen if trained.recurrent else (chosen, None)
+        return action
+
+    with bad_input(), suite_errors(experiment.stored["env"]):
+        key = random.jax_key(random.stream(_seed(seed, experiment.stored["seed"]), 1))
+        return envs.save_episode(key, experiment.env, act, path)
+
+
+def settings_to_keep(source: str, agent: base.Agent | str) -> dict[str, Any]:
+    """Parameters go with the statistics that they were trained with, or with none."""
+    config = _record.describe(_record.path_of(source))["experiment"]["config"]
+    names = {"normalize_obs", "normalize_rewards"} & config.keys()
+    return {name: config[name] for name in names if hasattr(_settings.find(agent).Config, name)}
+
+
+def params_to_start_from(source: str, experiment: Experiment, like_state: PyTree) -> PyTree:
+    """Another run's parameters for each member: those of its only member, or of the same one."""
+    path, shape = _record.path_of(source), experiment.shape
+    stored = _record.describe(path)["experiment"]
+    members = stored["seeds"] * np.prod([len(x) for x in stored["sweep"].values()], dtype=int)
+    misfit = f"`init_from` does not fit this run: {str(path)!r}"
+    if members > 1 and (members,) != shape:
+        raise RunError(f"{misfit} has {members} seeds and swept values; it needs 1, or this run's")
+    like = like_state if members > 1 else _programs.of_one_member(experiment, like_state)
+    try:
+        params = _record.load_params(path, experiment, like, like.params)
+    except checkpoint.CheckpointError as error:
+        raise RunError(f"`init_from` does not fit this run: {error}") from None
+    counts = len(checkpoint.arrays(path, "state/params/")), len(jax.tree.leaves(like.params))
+    if counts[0] > counts[1] or len(jax.tree.leaves(params)) < counts[1]:
+        raise RunError(
+            f"{misfit} holds {counts[0]} arrays of parameters and statistics, where {counts[1]} "
+            "are needed; keep its networks and its normalization"
+        )
+    return jax.tree.map(lambda x, y: np.broadcast_to(x, y.shape), params, like_state.params)
+
+
+def _open(
+    folder: str | os.PathLike[str], *, best: bool = False, **own: object
+) -> tuple[Experiment, dict[str, Any], PyTree]:
+    """The run, what its checkpoint says of it, and its parameters."""
+    require_extra("train", "safetensors")
+    about = _record.describe(path := _record.path_of(folder))
+    saved, given = about["experiment"], {name: x for name, x in own.items() if x is not None}
+    if unknown := sorted(given.keys() - {"agent", "env", "network", "head", *saved["own"]}):
+        raise TypeError(f"unexpected argument {unknown[0]!r}; a run takes only its own code again")
+    if best and not checkpoint.arrays(path, "evaluations/"):
+        raise RunError("`best` needs evaluations during training, which `eval_every` asks for")
+    experiment = _experiment.plan(given, saved, only_to_act=True)
+    probes = {name: x for name, x in about["probes"].items() if name in given and name != "env"}
+    # Another environment may be meant. An agent's name may differ, as `__main__` does.
+    _experiment.require_same(saved, experiment, {"env", *probes})
+    with bad_input(), suite_errors(experiment.stored["env"]):
+        like = jax.eval_shape(_programs.start(experiment), experiment.inputs(), None)
+        # What stands in for a critic's network has other parameters, which `act` does not read.
+        has_stand_in = "critic_network" in {*saved["own"]} - {*given}
+        wanted = _read_by_act(experiment, like) if has_stand_in else like.params
+        params = _record.load_params(path, experiment, like, wanted, best=best)
+        _probes.require_same(probes, experiment, like, {})
+    return experiment, about, params
+
+
+def _read_by_act(experiment: Experiment, like_state: PyTree) -> PyTree:
+    """`like_state.params`, with None for each leaf that acting does not touch."""
+
+    def act(params: PyTree) -> PyTree:
+        key, carry = jax.random.key(0), _programs.initial_carry(experiment, 1)
+        timestep = jax.vmap(experiment.env.reset)(key[None])[1]
+        inputs = (params, timestep.obs, timestep.legal, carry)
+        return [_programs.act(experiment, x, *inputs) for x in (None, key)]
+
+    jaxpr = jax.make_jaxpr(act)(_programs.of_one_member(experiment, like_state).params).jaxpr
+    read = {id(x) for equation in jaxpr.eqns for x in equation.invars}
+    leaves, structure = jax.tree.flatten(like_state.params)
+    pairs = zip(leaves, jaxpr.invars, strict=True)
+    return jax.tree.unflatten(structure, [x if id(name) in read else None for x, name in pairs])
+
+
+def _member(
+    experiment: Experiment, params: PyTree, seed_index: int, sweep_index: int
+) -> TrainedPolicy:
     """The policy of one seed and one swept value."""
-    counts = {"seed_index": experiment.seeds, "sweep_index": len(experiment.points)}
+    counts = {"seed_index": experiment.stored["seeds"], "sweep_index": len(experiment.points)}
     for (name, count), index in zip(counts.items(), (seed_index, sweep_index), strict=True):
         if index not in range(count):
             raise RunError(f"`{name}` must be from 0 to {count - 1} in this run, got {index!r}")
-    actor, row = state.params.actor, int(sweep_index * experiment.seeds + seed_index)
-    if len(experiment.members) > 1:
-        actor = jax.tree.map(lambda x: x[row], actor)
-    policy = experiment.module.make_policy(experiment.env, experiment.config)
-    return TrainedPolicy(experiment.env, policy, actor)
+    row = int(sweep_index * counts["seed_index"] + seed_index)
+    params = jax.tree.map(lambda x: x[row], params) if experiment.shape else params
+    return OfAgent(experiment.with_values(**experiment.points[int(sweep_index)]), params)
 
 
-def _only(named_tuple: Any, **kept: Any) -> Any:
-    return named_tuple._make(kept.get(name) for name in named_tuple._fields)
+def _seed(seed: int | None, default: Any) -> Any:
+    if seed is not None and _experiment.whole_number("seed", seed, 0) >= 2**64:
+        raise RunError("`seed` must be below 2**64")
+    return default if seed is None else int(seed)

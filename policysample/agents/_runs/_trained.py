@@ -7,12 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from policysample import random
-from policysample.agents.policy import Policy
+from policysample._core.errors import names_errors, type_error, user_code, value_error
+from policysample._core.types import PyTree
+from policysample.agents._runs import _programs
+from policysample.agents._runs._experiment import Experiment
+from policysample.agents.policy import Actor, Policy
 from policysample.envs import Env
 
 
 class TrainedPolicy:
     """A trained actor, with its observation statistics frozen. `load` returns one.
+
+    From `load`, it also has the run's `params` and `config`. It then has `policy` and `actor` only
+    if the agent has `make_policy` and `params.actor`, as the built-in ones do.
 
     Args:
         env: the environment that it was trained on.
@@ -20,27 +27,50 @@ class TrainedPolicy:
         actor: the actor's parameters, `state.params.actor`.
     """
 
-    def __init__(self, env: Env, policy: Policy, actor: Any) -> None:
-        self.env, self.policy, self.actor = env, policy, actor
-        self._obs = jax.eval_shape(env.reset, jax.random.key(0))[1].obs
+    def __init__(self, env: Env, policy: Policy, actor: Actor) -> None:
+        self.policy, self.actor = policy, actor
+        self._start(env, actor)
+
+    def _start(self, env: Env, params: PyTree) -> None:
+        self.env, self._params = env, params
+        self._timestep = jax.eval_shape(env.reset, jax.random.key(0))[1]
+        self._recurrent = jax.eval_shape(lambda: self.initial_carry(1)) is not None
         self._choose = jax.jit(self._on_batch, static_argnums=0)
 
     @property
     def recurrent(self) -> bool:
         """Whether `act` takes and returns a carry."""
-        return hasattr(self.policy.network, "initial_carry")
+        return self._recurrent
 
+    def initial_carry(self, batch_size: int) -> PyTree:
+        """Make the memory with which episodes start.
+
+        Args:
+            batch_size: the number of episodes, `B`.
+
+        Returns:
+            A pytree of `[B, ...]`, or None if the policy is not recurrent.
+        """
+        return self.policy.initial_carry(batch_size)
+
+    @names_errors
     def act(
-        self, obs: Any, *, legal: Any = None, key: random.Key | None = None, carry: Any = None
-    ) -> Any:
+        self,
+        obs: PyTree,
+        *,
+        legal: PyTree = None,
+        key: random.Key | None = None,
+        carry: PyTree = None,
+    ) -> PyTree:
         """Choose an action for one observation, or for each of a batch.
 
         Args:
             obs: an observation as the environment gives it, or a batch of them, `[B, ...]`.
-            legal: the mask of legal actions as in `Timestep.legal`, batched if `obs` is.
+            legal: the mask of legal actions as in `Timestep.legal`, batched if `obs` is. It is
+                required if the environment has masks.
             key: a JAX key or a `Stream` to sample with. None takes the most likely action.
             carry: for a recurrent policy, what the previous call returned. None starts an episode,
-                as do the rows of `policy.initial_carry(B)`.
+                as do the rows of `initial_carry(B)`.
 
         Returns:
             The action, or `(action, carry)` from a recurrent policy. Outside `jit`, actions are
@@ -52,51 +82,74 @@ class TrainedPolicy:
             TypeError: if it holds floats where the environment's holds integers.
         """
         if carry is not None and not self.recurrent:
-            raise TypeError("act: the network is not recurrent, so it takes no carry")
+            raise type_error("the network is not recurrent, so it takes no carry")
         obs, is_batch = self._read(obs)
         legal = jax.tree.map(_array, legal, is_leaf=_is_mask)
-        action, carry = self._choose(is_batch, self.actor, obs, legal, key, carry)
+        if len(jax.tree.leaves(legal)) < len(jax.tree.leaves(self._timestep.legal)):
+            raise value_error("this environment has illegal actions, so pass its mask as legal=")
+        action, carry = self._choose(is_batch, self._params, obs, legal, key, carry)
         return (jax.device_get(action), carry) if self.recurrent else jax.device_get(action)
 
-    def _read(self, obs: Any) -> tuple[Any, bool]:
+    def _read(self, obs: PyTree) -> tuple[PyTree, bool]:
         """`obs` as arrays, and whether it is a batch."""
         structure: Any
-        expected, structure = jax.tree.flatten(self._obs)
-        shapes = jax.tree.map(lambda x: list(x.shape), self._obs)
-        problem = f"act: obs must have the shape {shapes}, or be a batch of those"
+        expected, structure = jax.tree.flatten(self._timestep.obs)
+        shapes = jax.tree.map(lambda x: list(x.shape), self._timestep.obs)
+        problem = f"obs must have the shape {shapes}, or be a batch of those"
         try:
             parts = [_array(x) for x in structure.flatten_up_to(obs)]
         except (TypeError, ValueError) as error:
-            raise ValueError(f"{problem}; {error}") from None
+            raise value_error(f"{problem}; {error}") from None
         batch = parts[0].shape[: parts[0].ndim - expected[0].ndim][:1]
         if any(x.shape != (*batch, *like.shape) for x, like in zip(parts, expected, strict=True)):
-            raise ValueError(
+            raise value_error(
                 f"{problem}, got {structure.unflatten([list(x.shape) for x in parts])}"
             )
         for x, like in zip(parts, expected, strict=True):
             # Pixels that were scaled to [0, 1] would become zeros.
             if jnp.issubdtype(x.dtype, jnp.inexact) and not jnp.issubdtype(like.dtype, jnp.inexact):
-                raise TypeError(f"act: obs must hold {like.dtype} as in training, got {x.dtype}")
+                raise type_error(f"obs must hold {like.dtype} as in training, got {x.dtype}")
         return structure.unflatten(parts), bool(batch)
 
     def _on_batch(
-        self, is_batch: bool, actor: Any, obs: Any, legal: Any, key: Any, carry: Any
-    ) -> tuple[Any, Any]:
-        obs = jax.tree.map(lambda x, like: x.astype(like.dtype), obs, self._obs)
-        legal = jax.tree.map(lambda x: x != 0, legal)  # gymnasium's masks are int8.
+        self, is_batch: bool, params: PyTree, obs: PyTree, legal: PyTree, key: Any, carry: PyTree
+    ) -> tuple[PyTree, PyTree]:
+        obs = jax.tree.map(lambda x, like: x.astype(like.dtype), obs, self._timestep.obs)
         if not is_batch:
             obs, legal, carry = jax.tree.map(lambda x: x[None], (obs, legal, carry))
-        first = self.policy.initial_carry(len(jax.tree.leaves(obs)[0]))
+        first = self.initial_carry(rows := len(jax.tree.leaves(obs)[0]))
         carry = first if carry is None else carry
         # Either would broadcast, and turn one action into many.
-        if any(x.ndim > 2 for x in jax.tree.leaves(legal)):
-            raise ValueError("act: legal must hold one mask [size] for each observation")
+        if any(x.shape[:-1] not in ((), (1,), (rows,)) for x in jax.tree.leaves(legal)):
+            raise value_error("legal must hold one mask [size] for each observation")
         if jax.tree.map(np.shape, carry) != jax.tree.map(np.shape, first):
-            raise ValueError("act: carry must come from a call with as many observations")
-        params, carry = self.policy.step(actor, obs, legal, carry)
-        head = self.policy.head
-        chosen = head.mode(params) if key is None else head.sample(key, params), carry
+            raise value_error("carry must come from a call with as many observations")
+        # gymnasium's masks are int8.
+        legal = jax.tree.map(lambda x: jnp.broadcast_to(x != 0, (rows, x.shape[-1])), legal)
+        with user_code():
+            chosen = self._act(key, params, obs, legal, carry)
         return chosen if is_batch else jax.tree.map(lambda x: x[0], chosen)
+
+    def _act(self, key: Any, params: PyTree, obs: PyTree, legal: PyTree, carry: PyTree) -> PyTree:
+        chosen = self.policy.act(key, params, obs, legal, carry)
+        return chosen if self.recurrent else (chosen, None)
+
+
+class OfAgent(TrainedPolicy):
+    """One that acts through an agent's `act`."""
+
+    def __init__(self, experiment: Experiment, params: PyTree) -> None:
+        self._experiment, self.params, self.config = experiment, params, experiment.config
+        if hasattr(params, "actor") and (make := getattr(experiment.agent, "make_policy", None)):
+            self.policy, self.actor = make(experiment.env, self.config), params.actor
+        self._start(experiment.env, params)
+
+    def initial_carry(self, batch_size: int) -> PyTree:
+        return _programs.initial_carry(self._experiment, batch_size)
+
+    def _act(self, key: Any, params: PyTree, obs: PyTree, legal: PyTree, carry: PyTree) -> PyTree:
+        key = random.jax_key(key) if isinstance(key, random.Stream) else key
+        return _programs.act(self._experiment, key, params, obs, legal, carry)
 
 
 def _is_mask(x: Any) -> bool:

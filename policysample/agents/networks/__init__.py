@@ -1,10 +1,21 @@
-"""Networks for `Config.network` and `Config.critic_network`, and wrappers for your own."""
+"""Networks for `Config.network` and `Config.critic_network`, and wrappers for your own.
+
+Their methods share these arguments:
+
+- `key`: a JAX key or a `Stream`.
+- `obs`: a batch of observations: any pytree of arrays `[B, ...]`.
+- `outputs`: the number of outputs for each observation.
+- `output_scale`: a factor for the last layer's weights.
+- `params`: the parameters from `init`.
+- `carry`: the memory from `initial_carry`, or from the previous step.
+- `ended`: for sequences `[T, B, ...]`, whether each step ended its episode and so its memory.
+"""
 
 from policysample.agents.networks._conv import Conv
 from policysample.agents.networks._gru import Gru
 from policysample.agents.networks._mlp import Activation as Activation
 from policysample.agents.networks._mlp import Layer, Mlp, apply, init
-from policysample.agents.networks._protocol import Network, RecurrentNetwork
+from policysample.agents.networks._protocol import Network, RecurrentNetwork, Stepper
 from policysample.agents.networks._wrappers import from_equinox, from_flax
 
 __all__ = [
@@ -14,6 +25,7 @@ __all__ = [
     "Mlp",
     "Network",
     "RecurrentNetwork",
+    "Stepper",
     "apply",
     "from_equinox",
     "from_flax",

@@ -2,16 +2,17 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from policysample import random
-from policysample.agents._limits import as_sizes, errors_prefixed
+from policysample._core.errors import named, type_error, value_error
+from policysample._core.types import PyTree
+from policysample._kernels.layers import convolve
 from policysample.agents.networks import _mlp
-from policysample.agents.networks._mlp import Activation, Layer
+from policysample.agents.networks._mlp import Activation, Layer, as_sizes
 
 # MinAtar's convolution, and the three of DQN, which need a side of 36 pixels.
 _FOR_BOARDS = ((16, 3, 1),)
@@ -51,66 +52,48 @@ class Conv:
     hidden_sizes: tuple[int, ...] = (64,)
     activation: str | Activation = "relu"
 
-    @errors_prefixed("networks.Conv")
     def __post_init__(self) -> None:
-        _mlp.check_layers(self)
-        if (layers := self.convolutions) is None:
-            return
-        if not isinstance(layers, tuple | list) or not all(
-            isinstance(layer, tuple | list) and len(layer) == 3 for layer in layers
-        ):
-            raise TypeError(
-                f"convolutions must be a tuple of (channels, kernel size, stride), got {layers!r}"
-            )
-        object.__setattr__(self, "convolutions", tuple(as_sizes("convolutions", x) for x in layers))
+        with named("networks.Conv"):
+            _mlp.check_layers(self)
+            if (layers := self.convolutions) is None:
+                return
+            if not isinstance(layers, tuple | list) or not all(
+                isinstance(layer, tuple | list) and len(layer) == 3 for layer in layers
+            ):
+                raise type_error(
+                    f"convolutions must be a tuple of (channels, kernel size, stride), got {layers}"
+                )
+            sizes = tuple(as_sizes("convolutions", layer) for layer in layers)
+        object.__setattr__(self, "convolutions", sizes)
 
-    def init(self, key: random.Key, obs: Any, outputs: int, *, output_scale: float = 1.0) -> Params:
-        """Make the parameters.
-
-        Args:
-            key: a JAX key or a `Stream`.
-            obs: an example batch: a pytree of arrays `[B, ...]`.
-            outputs: the number of outputs for each observation.
-            output_scale: a factor for the last layer's weights.
-
-        Returns:
-            A pytree of float32 arrays.
-
-        Raises:
-            ValueError: if no leaf is an image.
-        """
+    def init(
+        self, key: random.Key, obs: PyTree, outputs: int, *, output_scale: float = 1.0
+    ) -> Params:
+        """Return the parameters, or raise `ValueError` if no leaf is an image."""
         images, others = _images_and_others(obs)
         dense_key, *keys = random.split(key, 1 + len(images))
         stacks, sizes = zip(*map(self._init_stack, keys, images), strict=True)
         widths = (sum(sizes) + _mlp.width(others), *self.hidden_sizes, outputs)
         return Params(list(stacks), _mlp.init(dense_key, widths, output_scale=output_scale))
 
-    def apply(self, params: Params, obs: Any) -> jax.Array:
-        """Run the network on a batch.
-
-        Args:
-            params: the parameters from `init`.
-            obs: a pytree of arrays `[B, ...]`.
-
-        Returns:
-            The outputs, `[B, outputs]`.
-        """
+    def apply(self, params: Params, obs: PyTree) -> jax.Array:
+        """Return the outputs, `[B, outputs]`."""
         (images, others), features = _images_and_others(obs), []
         activation = _mlp.activation_of(self)
         for image, stack in zip(images, params.convolutions, strict=True):
             x = image.astype(jnp.float32) / (255 if image.dtype == jnp.uint8 else 1)
             x = x if x.ndim == 4 else x[..., None]
             for layer, (_, _, stride) in zip(stack, self._layers(image), strict=True):
-                x = activation(_convolve(layer, x, stride))
+                x = activation(convolve(x, *layer, stride))
             features.append(x)
         return _mlp.apply(params.dense, (features, others), activation=activation)
 
-    def _layers(self, image: Any) -> tuple[tuple[int, int, int], ...]:
+    def _layers(self, image: jax.Array) -> tuple[tuple[int, int, int], ...]:
         if self.convolutions is not None:
             return self.convolutions
         return _FOR_BOARDS if min(image.shape[1:3]) < _SCREEN_SIDE else _FOR_SCREENS
 
-    def _init_stack(self, key: random.Key, image: Any) -> tuple[list[Layer], int]:
+    def _init_stack(self, key: random.Key, image: jax.Array) -> tuple[list[Layer], int]:
         """One image's convolutions, and the number of features that they give."""
         sides, depth, stack = image.shape[1:3], math.prod(image.shape[3:]), []
         for i, (channels, size, stride) in enumerate(self._layers(image)):
@@ -119,28 +102,17 @@ class Conv:
             # He's scale, since a rectifier halves the variance.
             (layer,) = _mlp.init(random.fold_in(key, i), shape, output_scale=math.sqrt(2))
             stack.append(layer._replace(weights=layer.weights.reshape(*kernel, depth, channels)))
-            sides = [(side - k) // stride + 1 for side, k in zip(sides, kernel, strict=True)]
+            sides = tuple((side - k) // stride + 1 for side, k in zip(sides, kernel, strict=True))
             depth = channels
         return stack, math.prod(sides) * depth
 
 
-def _images_and_others(obs: Any) -> tuple[list[Any], list[Any]]:
+def _images_and_others(obs: PyTree) -> tuple[list[jax.Array], list[jax.Array]]:
     leaves = jax.tree.leaves(obs)
     if not (images := [x for x in leaves if x.ndim in (3, 4)]):
-        raise ValueError(
-            "networks.Conv: obs must hold an image, [B, height, width, channels] or "
-            f"[B, height, width], got shapes {[x.shape for x in leaves]}; use networks.Mlp"
-        )
+        with named("networks.Conv"):
+            raise value_error(
+                "obs must hold an image, [B, height, width, channels] or [B, height, width], "
+                f"got shapes {[x.shape for x in leaves]}; use networks.Mlp"
+            )
     return images, [x for x in leaves if x.ndim not in (3, 4)]
-
-
-def _convolve(layer: Layer, x: jax.Array, stride: int) -> jax.Array:
-    """On a CPU, the gradient of XLA's own convolution is slow at these sizes."""
-    for axis in (2, 1):
-        size = layer.weights.shape[axis - 1]
-        span = x.shape[axis] - size + 1
-        shifts = [lax.slice_in_dim(x, i, i + span, stride, axis) for i in range(size)]
-        x = jnp.concatenate(shifts, axis=3)
-    weights = layer.weights.reshape(x.shape[3], len(layer.bias))
-    rows = x.reshape(-1, len(weights)) @ weights + layer.bias[None]
-    return rows.reshape(*x.shape[:3], len(layer.bias))

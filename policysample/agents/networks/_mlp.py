@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,8 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from policysample import random
+from policysample._core.errors import named, type_error, value_error
+from policysample._core.types import PyTree
 from policysample._kernels.batches import by_rows
-from policysample.agents._limits import as_sizes, errors_prefixed
 
 Activation = Callable[[jax.Array], jax.Array]
 _ACTIVATIONS = ("tanh", "relu", "elu", "gelu", "silu")
@@ -56,7 +58,7 @@ def init(key: random.Key, sizes: Sequence[int], *, output_scale: float = 1.0) ->
     return layers
 
 
-def apply(layers: Sequence[Layer], obs: Any, *, activation: Activation = jnp.tanh) -> jax.Array:
+def apply(layers: Sequence[Layer], obs: PyTree, *, activation: Activation = jnp.tanh) -> jax.Array:
     """Run a multilayer perceptron on a batch, at JAX's default matrix precision.
 
     Args:
@@ -99,46 +101,28 @@ class Mlp:
     hidden_sizes: tuple[int, ...] = (64, 64)
     activation: str | Activation = "tanh"
 
-    @errors_prefixed("networks.Mlp")
     def __post_init__(self) -> None:
-        check_layers(self)
+        with named("networks.Mlp"):
+            check_layers(self)
 
     def init(
-        self, key: random.Key, obs: Any, outputs: int, *, output_scale: float = 1.0
+        self, key: random.Key, obs: PyTree, outputs: int, *, output_scale: float = 1.0
     ) -> list[Layer]:
-        """Make the parameters.
-
-        Args:
-            key: a JAX key or a `Stream`.
-            obs: an example batch: a pytree of arrays `[B, ...]`.
-            outputs: the number of outputs for each observation.
-            output_scale: a factor for the last layer's weights.
-
-        Returns:
-            The layers.
-        """
+        """Return the layers."""
         return init(key, (width(obs), *self.hidden_sizes, outputs), output_scale=output_scale)
 
-    def apply(self, params: Sequence[Layer], obs: Any) -> jax.Array:
-        """Run the network on a batch.
-
-        Args:
-            params: the layers from `init`.
-            obs: a pytree of arrays `[B, ...]`.
-
-        Returns:
-            The outputs, `[B, outputs]`.
-        """
+    def apply(self, params: Sequence[Layer], obs: PyTree) -> jax.Array:
+        """Return the outputs, `[B, outputs]`."""
         return apply(params, obs, activation=activation_of(self))
 
 
-def joined(obs: Any) -> jax.Array:
+def joined(obs: PyTree) -> jax.Array:
     """All the numbers of each observation, as float32 `[B, width]`."""
     rows = [x.reshape(len(x), math.prod(x.shape[1:])) for x in jax.tree.leaves(obs)]
     return jnp.concatenate([x.astype(jnp.float32) for x in rows], axis=1)
 
 
-def width(obs: Any) -> int:
+def width(obs: PyTree) -> int:
     """How many numbers each observation of a batch holds."""
     return sum(math.prod(x.shape[1:]) for x in jax.tree.leaves(obs))
 
@@ -153,7 +137,19 @@ def check_layers(network: Any) -> None:
     """Check the two fields that every built-in network has."""
     object.__setattr__(network, "hidden_sizes", as_sizes("hidden_sizes", network.hidden_sizes))
     if not (callable(network.activation) or network.activation in _ACTIVATIONS):
-        raise ValueError(
+        raise value_error(
             f"activation must be a function or one of {', '.join(_ACTIVATIONS)}, "
             f"got {network.activation!r}"
         )
+
+
+def as_sizes(name: str, sizes: Sequence[int]) -> tuple[int, ...]:
+    """A tuple of positive integers. A list would be unhashable, so unfit for `static_argnums`."""
+    if not isinstance(sizes, Sequence):
+        raise type_error(f"{name} must be a tuple, got {sizes!r}")
+    for size in sizes:
+        if isinstance(size, bool) or not isinstance(size, numbers.Integral):
+            raise type_error(f"{name} takes only integers, got {size!r}")
+        if size < 1:
+            raise value_error(f"{name} must lie in [1, inf], got {size}")
+    return tuple(sizes)

@@ -7,9 +7,12 @@ from typing import Any
 import jax
 
 from policysample import random
+from policysample._core.errors import named, names_errors, type_error, value_error
+from policysample._core.types import PyTree
 
 
-def from_flax(module: Any, *, initial_carry: Callable[[int], Any] | None = None) -> Any:
+@names_errors
+def from_flax(module: Any, *, initial_carry: Callable[[int], PyTree] | None = None) -> Any:
     """Wrap a Flax Linen module, which takes a batch. `flax.nnx.bridge.to_linen` converts NNX's.
 
     Args:
@@ -27,17 +30,20 @@ def from_flax(module: Any, *, initial_carry: Callable[[int], Any] | None = None)
         >>> config = ps.agents.ppo.Config(network=ps.agents.networks.from_flax(mlp))
     """
     if not callable(module):
-        raise TypeError(f"networks.from_flax: module must be a module or make one, got {module!r}")
+        raise type_error(f"module must be a module or make one, got {module!r}")
     if any(kind.__module__.startswith("flax.nnx") for kind in type(module).__mro__):
-        raise TypeError(
-            "networks.from_flax: an NNX module already has its weights; pass "
+        raise type_error(
+            "an NNX module already has its weights; pass "
             "lambda outputs: flax.nnx.bridge.to_linen(YourModule, outputs)"
         )
     return _Flax(module) if initial_carry is None else _RecurrentFlax(module, initial_carry)
 
 
+@names_errors
 def from_equinox(
-    make: Callable[[jax.Array, Any, int], Any], *, initial_carry: Callable[[int], Any] | None = None
+    make: Callable[[jax.Array, PyTree, int], Any],
+    *,
+    initial_carry: Callable[[int], PyTree] | None = None,
 ) -> Any:
     """Wrap an Equinox module, which takes one observation. All its arrays are trained.
 
@@ -58,8 +64,8 @@ def from_equinox(
     import equinox
 
     if isinstance(make, equinox.Module) or not callable(make):
-        raise TypeError(
-            "networks.from_equinox: make must be a function (key, obs, outputs) that builds the "
+        raise type_error(
+            "make must be a function (key, obs, outputs) that builds the "
             f"module, so that each seed and critic gets its own weights, got {type(make).__name__}"
         )
     return _Equinox(make) if initial_carry is None else _RecurrentEquinox(make, initial_carry)
@@ -70,7 +76,7 @@ def from_equinox(
 class _Params:
     """A module's arrays, and the static data that `apply` needs to put it together again."""
 
-    arrays: Any
+    arrays: PyTree
     static: Any = dataclasses.field(metadata={"static": True})
 
 
@@ -78,19 +84,21 @@ class _Params:
 class _Flax:
     module: Any
 
-    def init(self, key: random.Key, obs: Any, outputs: int) -> _Params:
+    def init(self, key: random.Key, obs: PyTree, outputs: int) -> _Params:
         rows = len(jax.tree.leaves(obs)[0])
         carry = [self.initial_carry(rows)] if isinstance(self, _RecurrentFlax) else []
         variables = self._module(outputs).init(random.jax_key(key), obs, *carry)
         if others := sorted(variables.keys() - {"params"}):
-            raise ValueError(
-                f"networks.from_flax: the module has the collections {others}, but an agent keeps "
-                "only 'params'; use LayerNorm in place of BatchNorm"
-            )
+            raise _unsupported("flax", f"the collections {others}")
         return _Params(variables, outputs)
 
-    def apply(self, params: _Params, obs: Any, *carry: Any) -> Any:
-        return self._module(params.static).apply(params.arrays, obs, *carry)
+    def apply(self, params: _Params, obs: PyTree, *carry: PyTree) -> PyTree:
+        import flax.errors
+
+        try:
+            return self._module(params.static).apply(params.arrays, obs, *carry)
+        except flax.errors.InvalidRngError as error:
+            raise _unsupported("flax", "a layer that needs a random key") from error
 
     def _module(self, outputs: int) -> Any:
         import flax.linen
@@ -100,20 +108,25 @@ class _Flax:
 
 @dataclasses.dataclass(frozen=True)
 class _RecurrentFlax(_Flax):
-    initial_carry: Callable[[int], Any]
+    initial_carry: Callable[[int], PyTree]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Equinox:
-    make: Callable[[jax.Array, Any, int], Any]
+    make: Callable[[jax.Array, PyTree, int], Any]
 
-    def init(self, key: random.Key, obs: Any, outputs: int) -> _Params:
+    def init(self, key: random.Key, obs: PyTree, outputs: int) -> _Params:
         import equinox
 
         module = self.make(random.jax_key(key), jax.tree.map(lambda x: x[0], obs), outputs)
+        special = (equinox.nn.Dropout, equinox.nn.StateIndex)
+        for part in jax.tree.leaves(module, is_leaf=lambda x: isinstance(x, special)):
+            is_off = getattr(part, "inference", False) or getattr(part, "p", 1) == 0
+            if isinstance(part, special) and not is_off:
+                raise _unsupported("equinox", f"a {type(part).__name__}")
         return _Params(*equinox.partition(module, equinox.is_array))
 
-    def apply(self, params: _Params, obs: Any, *carry: Any) -> Any:
+    def apply(self, params: _Params, obs: PyTree, *carry: PyTree) -> PyTree:
         import equinox
 
         return jax.vmap(equinox.combine(params.arrays, params.static))(obs, *carry)
@@ -121,4 +134,12 @@ class _Equinox:
 
 @dataclasses.dataclass(frozen=True)
 class _RecurrentEquinox(_Equinox):
-    initial_carry: Callable[[int], Any]
+    initial_carry: Callable[[int], PyTree]
+
+
+def _unsupported(package: str, found: str) -> ValueError:
+    with named(f"networks.from_{package}"):
+        return value_error(
+            f"the module has {found}, but an agent's network gets no key and keeps no state, so "
+            "dropout and batch statistics are not supported; LayerNorm is"
+        )

@@ -1,18 +1,23 @@
-"""Ctrl-C, a scheduler's SIGTERM and a closed terminal stop a run, but never while it writes."""
+"""Holding back the signals that stop a process, until it is safe to stop."""
 
 import signal
 import threading
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
-from policysample.agents._runs._errors import Interrupted
-
-_Result = TypeVar("_Result")
 _SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+_Result = TypeVar("_Result")
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal asked the run to stop. The argument is its number."""
 
 
 class StopSignals:
-    """Inside this context, a signal is held until a call of `interruptible`."""
+    """Ctrl-C, a scheduler's SIGTERM and a closed terminal stop a run, but never while it writes.
+
+    Inside this context, a signal is held until a call of `interruptible`.
+    """
 
     def __init__(self) -> None:
         self._received: int | None = None

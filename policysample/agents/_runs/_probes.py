@@ -1,0 +1,169 @@
+"""What the user's own code does on fixed inputs, by which a run knows that code again.
+
+Stored runs hold these numbers, so the inputs must never change.
+"""
+
+import contextlib
+import math
+import zlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from policysample import random, testing
+from policysample._core.types import PyTree
+from policysample.agents import descent, networks
+from policysample.agents._runs import _programs, _settings
+from policysample.agents._runs._errors import RunError
+from policysample.agents._runs._experiment import Experiment
+from policysample.agents.policy import Actor, for_actions
+from policysample.heads import Head
+
+Probe = dict[str, Any]
+_MOST_NUMBERS = 256
+# How far a number may be off, and what share of them by more. Rounding differs between machines:
+# most in a 16-bit network, and where it flips a choice.
+_TOLERANCES = {"agent": (1e-2, 0.01), "env": (1e-3, 0.02), "head": (1e-3, 0.01)}
+_TOLERANCES |= dict.fromkeys(_settings.NETWORK_FIELDS, (1e-2, 0))
+
+
+def probe_all(experiment: Experiment, like_state: PyTree) -> dict[str, Probe]:
+    """A probe of each piece of own code."""
+    return {name: _probe(name, experiment, like_state) for name in experiment.stored["own"]}
+
+
+def require_same(
+    saved: Mapping[str, Probe],
+    experiment: Experiment,
+    like_state: PyTree,
+    known: Mapping[str, Probe],
+) -> None:
+    """Refuse code that does not do what the saved probes say. `known` ones are not made again."""
+    for name, before in saved.items():
+        now = known.get(name) or _probe(name, experiment, like_state)
+        # On other bounds, the same code gives other actions.
+        if before["actions"] == now["actions"] and not _agree(name, before, now):
+            raise RunError(
+                f"this {name} does not do what the run's own did, which was {before['name']}; "
+                "give that code again, or start a new run with `init_from`"
+            )
+
+
+def _agree(name: str, before: Probe, now: Probe) -> bool:
+    if before["numbers"] is None or now["numbers"] is None:
+        return before["name"] == now["name"] and before["numbers"] == now["numbers"]
+    x, y = (np.nan_to_num(probe["numbers"], posinf=0, neginf=0) for probe in (before, now))
+    tolerance, outliers = _TOLERANCES.get(name, (1e-4, 0))
+    slack = tolerance * (abs(x) + np.median(abs(x)))
+    if x.shape != y.shape or (abs(x - y) > slack).mean() > outliers:
+        return False
+    if name != "env":
+        return True
+    # Whole episodes may be chaotic, so only their means must agree.
+    (x, x_error), (y, y_error) = (np.array(probe["episodes"]) for probe in (before, now))
+    differs = (abs(x - y) > 5 * np.hypot(x_error, y_error) + tolerance * abs(x)).any()
+    # And random play may never meet what one of its fields changes.
+    kinds = {probe["name"].partition("(")[0] for probe in (before, now)}
+    return not differs and (len(kinds) > 1 or before["name"] == now["name"])
+
+
+def _probe(name: str, experiment: Experiment, like_state: PyTree) -> Probe:
+    like = _programs.of_one_member(experiment, like_state).params
+    code = getattr(experiment if name in ("agent", "env") else experiment.config, name)
+    actions = repr(experiment.env.action_spec) if name in ("agent", "head") else None
+    probe: Probe = {"name": _settings.in_words(code), "actions": actions, "numbers": None}
+    if name == "env":
+        trial = testing.check_env(code)
+        episodes = np.array([trial.returns, trial.lengths], float)
+        means = [episodes.mean(1), episodes.std(1) / math.sqrt(episodes.shape[1])]
+        numbers = _numbers(trial.first_steps[..., :15])
+        return probe | {"numbers": numbers, "episodes": np.array(means).tolist()}
+    programs = dict.fromkeys(_settings.NETWORK_FIELDS, lambda: _network(code, name, experiment))
+    programs["agent"] = lambda: _agent(experiment, like)
+    programs["head"] = lambda: _head(code, experiment.env.action_spec)
+    programs["optimizer"] = lambda: _optimizer(code, like)
+    program = programs.get(name, lambda: _schedule(code))
+    # A user's own agent may hold anything in a field. What cannot be called so is known by name.
+    misuse = (TypeError, ValueError, AttributeError, LookupError)
+    with contextlib.suppress(*misuse), jax.default_matmul_precision("highest"):
+        quick = jax.jit(program, compiler_options={"xla_backend_optimization_level": 0})
+        probe["numbers"] = _numbers(jax.device_get(quick()))
+    return probe
+
+
+def _numbers(tree: PyTree) -> list[float]:
+    flat = np.concatenate([np.ravel(x).astype(float) for x in jax.tree.leaves(tree)])
+    return [float(f"{x:.7g}") for x in flat[:: -(-len(flat) // _MOST_NUMBERS) | 1]]
+
+
+def _noise(like: PyTree, rows: int | None = None) -> PyTree:
+    """Fixed values: for parameters, or for a batch of `rows` inputs."""
+
+    def of_leaf(path: tuple[object, ...], x: jax.ShapeDtypeStruct) -> jax.Array:
+        seed = zlib.crc32(jax.tree_util.keystr(path, simple=True).encode())
+        shape = x.shape if rows is None else (rows, *x.shape[1:])
+        uniform = np.random.RandomState(seed).uniform(size=shape)  # NumPy has frozen its draws.
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            return jnp.asarray(np.floor(uniform * (256 if x.dtype == jnp.uint8 else 2)), x.dtype)
+        if rows is None and x.ndim < 2:  # Such as a bias, or a variance, which must be positive.
+            return jnp.asarray(0.1 + 0.4 * uniform, x.dtype)
+        return jnp.asarray((uniform - 0.5) * 6 / math.sqrt(1 if rows else max(shape)), x.dtype)
+
+    return jax.tree.map_with_path(of_leaf, like)
+
+
+def _agent(experiment: Experiment, like_params: PyTree) -> PyTree:
+    key, rows = jax.random.key(0, impl="threefry2x32"), _MOST_NUMBERS // 2
+    like = jax.eval_shape(jax.vmap(experiment.env.reset), key[None])[1]
+    legal = jax.tree.map(lambda x: jnp.ones((rows, *x.shape[1:]), bool), like.legal)
+    inputs = _noise(like_params), _noise(like.obs, rows), legal
+    carry = _programs.initial_carry(experiment, rows)
+    return [_programs.act(experiment, x, *inputs, carry)[0] for x in (None, key)]
+
+
+def _network(network: Any, name: str, experiment: Experiment) -> PyTree:
+    calls = []
+
+    class Spy:
+        """Only the agent knows what the network is given."""
+
+        def __getattr__(self, attribute: str) -> Any:
+            return getattr(network, attribute)
+
+        def init(self, key: jax.Array, obs: PyTree, outputs: int) -> PyTree:
+            calls.append((jax.eval_shape(lambda: obs), outputs))
+            return network.init(key, obs, outputs)
+
+    key, config = jax.random.key(0), experiment.with_values(**{name: Spy()}).config
+    jax.eval_shape(lambda: experiment.agent.init(key, experiment.env, config))
+    stepper, obs = networks.Stepper(network), _noise(calls[0][0], 16)
+    params = _noise(jax.eval_shape(lambda: network.init(key, obs, calls[0][1])))
+    first, carry = stepper.apply(params, obs, stepper.initial_carry(16))
+    return first, stepper.apply(params, obs, carry)[0]
+
+
+def _head(head: Head, action_spec: PyTree) -> PyTree:
+    policy = for_actions(action_spec, head)
+    outputs = _noise(jax.ShapeDtypeStruct((1, size := policy.output_size), jnp.float32), 32) / 3
+    params = policy.params(Actor([networks.Layer(jnp.eye(size), jnp.zeros(size))]), outputs, None)
+    return policy.head.mode(params), policy.head.sample_and_log_prob(random.stream(0), params)
+
+
+def _optimizer(make: Callable[..., Any], like_params: PyTree) -> PyTree:
+    # The same tree, since an optimizer may tell parameters apart by their paths or ranks.
+    small = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2,) * x.ndim, x.dtype), like_params)
+    params, optimizer = _noise(descent.trainable(small)), make(lambda count: 0.1 + 0.0 * count)
+    state, found = optimizer.init(params), []
+    for scale in (1.0, 1e-6, -1e2, 1.0):  # For the epsilon, any clipping, and the momentum.
+        gradients = jax.tree.map(lambda x, scale=scale: scale * jnp.cos(9 * x), params)
+        updates, state = optimizer.update(gradients, state, params)
+        found.append(updates)
+    return found
+
+
+def _schedule(schedule: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    counts = np.unique(np.geomspace(1, 2**30, 120).round().astype(np.int32) - 1)
+    return jax.vmap(lambda count: jnp.float32(schedule(count)))(counts)

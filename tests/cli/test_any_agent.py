@@ -1,0 +1,226 @@
+"""What a run gives to any agent that keeps to the protocol."""
+
+import collections
+import json
+import re
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import policysample as ps
+from examples import actor_critic
+from policysample.agents import RunError, ppo, sac
+from policysample.cli import main
+from tests.agents.tasks import MaskedChoice
+from tests.cli import counting
+from tests.cli.counting import TASK
+from tests.cli.runs import VERSION_1, contents, rows
+from tests.support import assert_close, assert_equal, assert_trees_close, raises
+
+pytestmark = pytest.mark.usefixtures("compiles_once")
+ROOT = Path(__file__).parents[2]
+
+
+def train(agent=counting, env=TASK, **options):
+    return ps.agents.train(agent, env, **{"out": "run", "progress": False} | options)
+
+
+def changed(**members):
+    """The counting agent, under its own name, with other members. None leaves one out."""
+    agent = ModuleType(counting.__name__)
+    vars(agent).update({k: x for k, x in (vars(counting) | members).items() if x is not None})
+    return agent
+
+
+def with_metrics(metrics):
+    return changed(step=lambda key, state, env, config: (state, metrics))
+
+
+def column(name, file="metrics.csv"):
+    return np.float64([row[name] for row in rows("run", file)])
+
+
+def test_each_update_of_each_member_gets_a_new_key_and_its_steps(no_curve):
+    seen = []
+    run = train(seeds=2, sweep={"rate": [1, 0.5]}, callback=seen.append)
+    assert type(run.metrics) is type(seen[0]) is dict
+    assert_equal(run.metrics["steps"], np.tile(10 * np.arange(1, 7), (4, 1)))
+    assert_equal(run.metrics["loss"], np.outer([1, 1, 0.5, 0.5], np.arange(1, 7)))
+    draws = run.metrics["draw/uniform"]
+    assert len(set(draws[:2].ravel())) == 12
+    assert_equal(draws[:2], draws[2:])
+    assert [*rows("run")[0]] == ["steps", "loss", "draw/uniform", "rate", "seed", "swept_rate"]
+    assert_equal(np.transpose([x["loss"] for x in seen]), run.metrics["loss"])
+
+    # Text and tuples come back from the file as they were, and a default function needs no name.
+    again = train(resume=True, steps=8e1)
+    assert_equal(again.metrics["loss"][:, -1], [8, 8, 4, 4])
+    policy = ps.agents.load("run", agent=counting, env=TASK, sweep_index=1)
+    assert policy.config == counting.Config(total_steps=80, rate=0.5)
+    assert_close(policy.act(0.0), [np.tanh(4 - 3)])
+    with raises(RunError, "its own agent, tests.cli.counting", "name it again with `agent`"):
+        ps.agents.load("run", env=TASK)
+
+
+def test_a_named_tuple_keeps_its_type_and_a_run_may_be_very_long(no_curve):
+    kind = collections.namedtuple("Metrics", "flag")
+
+    def stop(metrics):
+        assert isinstance(metrics, kind)
+        if metrics.steps > 2**32:
+            raise StopIteration
+
+    sizes = {"steps": 1e12, "rollout_length": 5e8}
+    with pytest.raises(StopIteration):
+        train(with_metrics(kind(True)), callback=stop, **sizes)
+    assert [*rows("run")[-1].values()] == ["5000000000", "1", "0"]
+
+
+def test_evaluations_play_the_same_episodes_and_keep_the_best():
+    options = {"eval_every": 15, "eval_episodes": 400, "seeds": 2, "sweep": {"peak": [2, 5]}}
+    run = train(**options)
+    steps, greedy, error, sampled = (
+        column(name, "eval.csv").reshape(-1, 4)
+        for name in ("steps", "eval_return", "eval_stderr", "sampled_return")
+    )
+    assert_equal(steps[:, 0], [20, 30, 50, 60])
+    # Every member meets the same observations, so only its own actions set it apart.
+    luck = greedy + np.tanh(steps / 10 - [2, 2, 5, 5]) ** 2
+    assert_close(luck, np.full((4, 4), luck[0, 0]), 1e-5)
+    assert abs(luck[0, 0]) < 4 * 0.05
+    assert_close(error, np.full((4, 4), 1 / 20), 0.01)
+    assert_close(sampled, greedy - 1, 0.4)
+    assert_close(run.summary["eval_returns"], greedy[-1])
+    assert_close(run.summary["eval_stderrs"], error[-1])
+    assert contents("run")["curve.png"].startswith(b"\x89PNG")
+
+    train(resume=True, steps=70)
+    own = {"agent": counting, "env": TASK, "best": True}
+    totals = [ps.agents.load("run", **own, sweep_index=i).params["total"] for i in (0, 1)]
+    assert totals == [2, 5]
+    assert_close(ps.agents.evaluate("run", **own)["eval_returns"], luck[0], 1e-5)
+
+
+def test_a_member_that_diverges_is_marked_and_the_others_go_on(capsys, no_curve):
+    flags = ["train", "tests.cli.counting", "tests.cli.counting:TASK", "--out", "run"]
+    assert main([*flags, "--sweep", "rate=1,1e38", "--steps", "50"]) == 0
+    printed = capsys.readouterr()
+    assert "loss turned non-finite in the update that ended at step 40, for seed 0" in printed.err
+    assert printed.out.splitlines()[2].split() == ["1e+38", "diverged"]
+    assert main([*flags, "--resume", "--steps", "60"]) == 0
+    assert_close(column("loss")[::2], np.arange(1, 7))
+    assert_close(column("loss")[1::2], [1e38, 2e38, 3e38, *[np.nan] * 3])
+    summary = json.loads(contents("run")["summary.json"])
+    assert summary["diverged"] == [
+        {"seed": 0, "rate": 1e38, "index": 1, "step": 40, "cause": "loss"}
+    ]
+    assert [x is None for x in summary["eval_returns"]] == [False, True]
+    last_good = ps.agents.load("run", agent=counting, env=TASK, sweep_index=1).params
+    assert_close(last_good["total"], 3e38)
+
+
+def test_a_run_starts_from_anothers_parameters_and_its_target_follows(no_curve):
+    train(out="first")
+    run = train(init_from="first", seeds=2, sweep={"rate": [1, 0.5]})
+    assert_equal(run.metrics["loss"][:, 0], [7, 7, 6.5, 6.5])
+    assert_equal(run.state.target["total"], np.full(4, 6))
+    assert_equal(run.state.updates, np.full(4, 6))
+    each = train(init_from="run", overwrite=True, seeds=2, sweep={"rate": [1, 0.5]})
+    assert_equal(each.state.target["total"], [12, 12, 9, 9])
+    # A job's script passes the same arguments every time.
+    assert_equal(train(init_from="first", resume=True).metrics["loss"], each.metrics["loss"])
+
+
+@pytest.mark.slow
+def test_sac_starts_from_an_older_run_on_another_environment(no_curve):
+    sizes = {"hidden_sizes": (4,), "steps": 16, "rollout_length": 8, "warmup_steps": 8}
+    options = {"learning_rate": 0, "capacity": 64, "init_from": VERSION_1 / "sac", **sizes}
+    state, before = (
+        train(sac, ps.envs.Pendulum(7), **options).state,
+        ps.agents.load(VERSION_1 / "sac"),
+    )
+    assert_trees_close(state.params, before.params, 0)
+    assert_trees_close(state.target_critics, before.params.critics)
+
+
+@pytest.mark.parametrize(
+    ("agent", "fragment"),
+    [
+        (changed(act=None, init=None), "the agent tests.cli.counting lacks init and act"),
+        (changed(Config=dict), "Config must be a frozen dataclass that extends"),
+        (
+            changed(Config=type("Config", (ppo.Config,), {"__annotations__": {"x": int}})),
+            "dataclass",
+        ),
+        (changed(init=lambda *_: {"params": 0.0}), "pytree with an attribute params"),
+        (changed(init=lambda *_: SimpleNamespace(params=0.0)), "pytree with an attribute params"),
+        (changed(step=lambda key, state, *_: state), "must return (state, metrics)"),
+        (
+            changed(step=lambda key, state, *_: (state._replace(updates=0.5), {})),
+            "updates as float32",
+        ),
+        (with_metrics({"loss": np.zeros(3)}), "the metric loss must be a scalar, got (3,)"),
+        (with_metrics({"loss": {"actor": 0.0}}), "the metric loss must be a scalar"),
+        (with_metrics((0.0, 1.0)), "must be a dict or a named tuple, got tuple"),
+        (with_metrics({"=1+1": 0.0}), "a metric's name must be a word"),
+        (with_metrics({"a,b": 0.0}), "a metric's name must be a word"),
+    ],
+)
+def test_a_bad_agent_is_refused_before_anything_compiles(agent, fragment, caplog):
+    with jax.log_compiles(), raises(RunError, fragment):
+        train(agent)
+    assert not [record for record in caplog.records if "Compiling" in record.message]
+    assert not any(Path().iterdir())
+
+
+def test_an_object_with_memory_is_an_agent(no_curve):
+    class Counting:
+        Config, init, step = counting.Config, *map(staticmethod, (counting.init, counting.step))
+
+        def initial_carry(self, batch_size, config):
+            return jnp.ones((batch_size, 1))
+
+        def act(self, key, params, obs, legal, env, config, carry):
+            return carry, carry + 1
+
+    paying = ps.envs.define(
+        reset=lambda key: (0, 0),
+        step=lambda key, state, action: (0, 0, action[0], False),
+        action_spec=TASK.action_spec,
+        time_limit=3,
+    )
+    assert train(Counting(), paying).summary["eval_return"] == 1 + 2 + 3
+    policy = ps.agents.load("run", agent=Counting(), env=paying)
+    assert policy.act(0, carry=policy.act(0)[1])[0] == 2
+
+
+def test_a_policy_for_an_environment_with_masks_needs_them():
+    env, config = MaskedChoice(), ppo.Config(hidden_sizes=())
+    policy = ppo.make_policy(env, config)
+    actor = ps.agents.policy.Actor([ps.agents.networks.Layer(np.zeros((1, 3)), np.arange(3.0))])
+    trained = ps.agents.TrainedPolicy(env, policy, actor)
+    assert_equal(trained.act([[1.0], [-1.0]], legal=[True, True, False]), [1, 1])
+    with raises(ValueError, "TrainedPolicy.act", "has illegal actions, so pass its mask as legal="):
+        trained.act([-1.0])
+
+
+def test_the_manuals_agent_is_the_example():
+    page = (ROOT / "docs" / "own-agent.md").read_text()
+    assert (
+        re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0]
+        == Path(actor_critic.__file__).read_text()
+    )
+
+
+@pytest.mark.slow
+def test_the_manuals_agent_learns_from_the_command_and_acts(no_curve):
+    flags = ["examples/actor_critic.py", "CartPole-v1", "--steps", "5e4", "--seeds", "2"]
+    assert main(["train", *flags, "--sweep", "learning_rate=0,1e-3", "--out", "run"]) == 0
+    untrained, trained = json.loads(contents("run")["summary.json"])["sweep_results"]
+    assert min(trained["eval_returns"]) > 150 > max(untrained["eval_returns"])
+    policy = ps.agents.load("run", agent=actor_critic, sweep_index=1)
+    assert_equal(policy.act([[0, 0, 0.1, 1], [0, 0, -0.1, -1]]), [1, 0])
