@@ -63,12 +63,16 @@ def quiet_if_unused(f: Callable[..., _Result], *arguments: PyTree, axes: int = 0
     those rows. With no such axes, the arguments are first promoted and broadcast.
     """
     leaves, structure = jax.tree.flatten(arguments)
+    leaves, own = leaves if axes else promote_and_broadcast(*leaves), tuple(range(-axes, 0))
+    # Under `vmap`, this gives each mapped row its own copy of an argument that they share.
+    rows = functools.reduce(jnp.add, (lax.stop_gradient(x).sum(own, keepdims=True) for x in leaves))
+    leaves = [x + jnp.where(False, rows, 0) for x in leaves]
     if axes:
         gated = [_gate([x]) for x in leaves]
         leaves = [x for (x,), _ in gated]
-        zero = functools.reduce(jnp.add, (x.sum(tuple(range(-axes, 0))) for _, x in gated))
+        zero = functools.reduce(jnp.add, (x.sum(own) for _, x in gated))
     else:
-        leaves, zero = _gate(promote_and_broadcast(*leaves))
+        leaves, zero = _gate(leaves)
     results = f(*jax.tree.unflatten(structure, leaves))
 
     def watched(x: Array) -> Array:

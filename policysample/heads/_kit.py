@@ -129,6 +129,7 @@ class _BaseKit(Generic[_Params, _Given]):
     ) -> Callable[_Args, _Result]:
         """`f`, as if it had been written in the head's module."""
         f.__module__, f.__name__, f.__qualname__ = self.module, name, name
+        f.__code__ = f.__code__.replace(co_name=name, co_qualname=name)  # The tape reads this.
         kinds = dict.fromkeys(["params", "p", "q"], self.params_type or ArrayLike)
         f.__annotations__ = {x: kinds.get(x, kind) for x, kind in f.__annotations__.items()}
         f.__annotations__["return"] = inspect.get_annotations(formula).get("return", Any)

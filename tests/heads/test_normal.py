@@ -89,8 +89,14 @@ def test_bad_parameters(params, error, message):
         lambda log_std, x: ps.normal.log_prob(ps.normal.Params(np.zeros((2, 1)), log_std), x),
         lambda log_std, x: ps.distrax_compat.Normal(0.0, jnp.exp(log_std)).log_prob(x[:, 0]),
         lambda log_std, x: laplace.log_prob(Laplace(np.zeros((2, 1)), jnp.exp(log_std)), x),
+        lambda log_std, x: jax.vmap(ps.normal.log_prob, (None, 0))(
+            ps.normal.Params(np.zeros(1), log_std), x
+        ),
+        lambda log_std, x: jax.vmap(
+            lambda x: laplace.log_prob(Laplace(np.zeros(1), jnp.exp(log_std)), x)
+        )(x),
     ],
-    ids=["head", "distrax_compat", "defined"],
+    ids=["head", "distrax_compat", "defined", "mapped", "mapped and defined"],
 )
 def test_a_nan_action_reaches_a_shared_scale_only_if_the_loss_uses_its_row(log_prob):
     @jax.jit
@@ -108,3 +114,13 @@ def test_the_hessian_of_a_plain_log_prob():
 
     for hessian in (jax.hessian, lambda f: jax.jacfwd(jax.jacfwd(f))):
         assert_close(jax.jit(hessian(log_prob))(np.zeros(2)), np.diag([-1, -0.25]))
+
+
+def test_the_gradient_through_vmap_with_a_shared_scale():
+    def loss(mean, log_std):
+        score = jax.vmap(lambda x: ps.normal.log_prob(ps.normal.Params(x, log_std), [1.0]))
+        return score(mean).sum()
+
+    to_mean, to_log_std = jax.jit(jax.grad(loss, (0, 1)))(np.float32([[0], [3]]), 0.0)
+    assert_close(to_mean, [[1], [-2]])
+    assert_close(to_log_std, 3)
