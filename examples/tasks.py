@@ -1,4 +1,4 @@
-"""Two environments of one's own, to train on as `examples.tasks:NAME`."""
+"""Environments of one's own, to train on as `examples.tasks:NAME`."""
 
 import dataclasses
 
@@ -29,7 +29,42 @@ class HiddenCartPole(Observed, ps.envs.CartPole):
 
 @dataclasses.dataclass(frozen=True)
 class ScaledPendulum(Observed, ps.envs.Pendulum):
-    """Pendulum in awkward units, which a policy needs normalized observations to learn from."""
+    """Pendulum in awkward units, which the agents' normalization undoes."""
 
     def observe(self, obs):
         return 1000 * obs + 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Paid:
+    """An environment whose rewards are multiplied by `scale`."""
+
+    env: ps.envs.Env
+    scale: float
+
+    @property
+    def action_spec(self):
+        return self.env.action_spec
+
+    def reset(self, key):
+        return self.env.reset(key)
+
+    def step(self, key, state, action):
+        state, timestep = self.env.step(key, state, action)
+        return state, timestep._replace(reward=self.scale * timestep.reward)
+
+
+def milli_pendulum():
+    return Paid(ps.envs.Pendulum(), 1e-3)
+
+
+def kilo_pendulum():
+    return Paid(ps.envs.Pendulum(), 1e3)
+
+
+def milli_acrobot():
+    return Paid(ps.envs.Gymnax("Acrobot-v1"), 1e-3)
+
+
+def kilo_acrobot():
+    return Paid(ps.envs.Gymnax("Acrobot-v1"), 1e3)

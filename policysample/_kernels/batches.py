@@ -27,6 +27,8 @@ def by_rows(f: Callable[[PyTree, Array], Array], params: PyTree, x: Array) -> Ar
     A CPU's threads share a product by the rows of its result, and a weight's gradient has few. With
     a copy of the weights for each half of the batch, they share every product by those halves.
     """
+    if len(x) == 1:  # Under `vmap`, an axis of one row would slow the products down.
+        return f(params, x[0])[None]
     size = _chunk_size(len(x))
     if size < _LEAST_HALVED or size % 2 or may_be_sharded(x):
         return f(params, x)

@@ -48,6 +48,9 @@ __all__ = [
     "train",
 ]
 
+# `mean_grad` speeds up a minibatch of more rows than this.
+_ROWS_IN_CACHE = 4096
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config(base.Config):
@@ -467,7 +470,8 @@ def _gradients(
         return loss(params, batch, policy, config, advantage=advantage)
 
     # Sequences are not rows, and an estimated entropy needs other noise in each row.
-    if config.recurrent or not heads.traits_of(policy.head).has_entropy:
+    has_rows = not config.recurrent and heads.traits_of(policy.head).has_entropy
+    if not has_rows or len(batch.value) <= _ROWS_IN_CACHE:
         return jax.grad(loss, has_aux=True)(params, batch, policy, config, key=key)
     rows = batch, _normalized(batch.advantage)
     return mean_grad(of_row, has_aux=True, per_row=True)(params, rows)

@@ -78,7 +78,7 @@ def apply(layers: Sequence[Layer], obs: PyTree, *, activation: Activation = jnp.
     def forward(layers: Sequence[Layer], x: jax.Array) -> jax.Array:
         for i, (weights, bias) in enumerate(layers):
             x = activation(x) if i else x
-            x = x @ weights + bias[None]
+            x = x @ weights + jnp.expand_dims(bias, range(x.ndim - 1))
         return x
 
     return by_rows(forward, layers, joined(obs))
