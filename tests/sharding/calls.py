@@ -237,6 +237,10 @@ def of_an_agent(agent, env, **config):
         if agent is ppo:
             ppo.initial_carry(2, task["config"])
             ppo.collect(key, state, **task)  # Tracing it is enough: `train` runs the same code.
+        else:
+            batch = ps.replay.sample(key, state.buffer, 2, gamma=0.9)
+            policy = sac.make_policy(**task)
+            sac.loss(state.params, key, state.target_critics, batch, policy, task["config"])
         return state.params, metrics, agent.evaluate(key, state, **task, episodes=2)
 
     return Call(call, (16,), takes_a_batch=False)
