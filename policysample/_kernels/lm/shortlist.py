@@ -38,14 +38,20 @@ def shortlist(x: Array, k: int) -> tuple[Array, Array]:
     NaN ranks as `+inf`.
     """
     spec, shards = jax.P(*spec_of(x)[:-1], None), math.gcd(x.shape[-1], devices_along(x, [-1]))
-    return partitioned_by_xla(lambda x: _in_two_stages(x, k, shards), x, out_specs=(spec, spec))
-
-
-def _in_two_stages(x: Array, k: int, shards: int) -> tuple[Array, Array]:
-    """No block crosses from one of the row's equal `shards` to the next."""
     width = 2 ** round(math.log2(x.shape[-1] / k) / 2)
-    if width < _NARROWEST_BLOCK:
-        return _largest(upcast(x), indices_along(x, -1), k)
+
+    def find(x: Array) -> tuple[Array, Array]:
+        if width < _NARROWEST_BLOCK:
+            return _largest(upcast(x), indices_along(x, -1), k)
+        # A CPU's second ranking is the cheaper one, so it takes fewer and wider blocks.
+        cpu, gpu = (functools.partial(_in_two_stages, k, shards, n * width) for n in (2, 1))
+        return by_backend(x, cpu=cpu, gpu=gpu)
+
+    return partitioned_by_xla(find, x, out_specs=(spec, spec))
+
+
+def _in_two_stages(k: int, shards: int, width: int, x: Array) -> tuple[Array, Array]:
+    """No block crosses from one of the row's equal `shards` to the next."""
     size = x.shape[-1] // shards
     maxima = _block_maxima(x.reshape(*x.shape[:-1], shards, size), width)
     blocks_each = maxima.shape[-1]
