@@ -207,5 +207,5 @@ def test_where_with_16_bits_no_samples_vmap_and_checks():
     assert_close(found, kept * np.subtract(*as_float64(x)) ** 2 / 2)
     assert ps.losses.kl_k1([], [], where=[]).shape == (0,)
     assert ps.checked(ps.losses.ppo_value)([1], [0], old_values=[0], clip=[nan], where=[0]) == 0
-    with raises(ValueError, "losses.kl_k1: where must be a scalar or have shape (2,), got (2, 1)"):
+    with raises(ValueError, "losses.kl_k1: where must broadcast to shape (2,), got (2, 1)"):
         ps.losses.kl_k1([0, 0], [0, 0], where=[[1], [1]])

@@ -212,6 +212,17 @@ def test_the_default_clips_are_the_papers():
         losses.cispo(NEW, OLD, PER_TOKEN)
 
 
+def test_a_setting_for_each_sequence_has_an_axis_for_its_tokens():
+    def loss(clip, where):
+        terms = losses.gspo(NEW, OLD, PER_TOKEN, clip=clip, where=where)
+        return losses.aggregate(terms, where, mode="sequence_mean")
+
+    columns = np.abs(PER_SEQUENCE)[:, None] / 9, KEPT[:, :1]
+    assert_close(*jax.jit(lambda *x: (loss(*x), loss(*(y.repeat(8, 1) for y in x))))(*columns))
+    with raises(ValueError, "losses.gspo: clip must have no batch axes, or one for each of (8, 8)"):
+        loss(columns[0][:, 0], KEPT)
+
+
 def test_a_group_axis_is_never_guessed():
     rewards, low = np.float32([[1, 1, 1, 1], [0, 0, 1, 0]]), -(3**-0.5)
     with raises(ValueError, "group_advantages: rewards of shape (2, 4) need axis=", "axis=-1"):
@@ -299,7 +310,7 @@ def test_advantages_broadcast_along_the_tokens_alone(f, shape, given):
         (lambda: losses.gspo(NEW, OLD, PER_SEQUENCE, segment_ids=1 * KEPT), "give each token its"),
         (lambda: losses.aggregate(NEW, KEPT, segment_ids=[0] * 8), "must have shape (8, 8), got"),
         (lambda: losses.aggregate(0, True), "aggregate: terms must have shape [..., T]"),
-        (lambda: losses.aggregate(NEW, KEPT[0]), "where must be a scalar or have shape (8, 8)"),
+        (lambda: losses.aggregate(NEW, KEPT[0]), "where must have no batch axes, or one"),
         (lambda: losses.aggregate(NEW, KEPT, mode="mean"), "mode must be one of 'token_mean', "),
         (lambda: losses.aggregate(NEW, KEPT, normalizer=[1]), "normalizer must be a scalar"),
         (lambda: losses.importance_weights(0, 0, level="sequence"), "must have shape [..., T]"),

@@ -62,10 +62,9 @@ def as_flags(name: str, value: ArrayLike) -> Array:
 
 
 def as_where(where: ArrayLike, shape: Shape) -> Array:
-    """Flags for the samples that count: a scalar, or an array of this shape."""
+    """Flags for the samples that count: a value for each row of this shape."""
     where = as_flags("where", where)
-    if where.shape not in ((), shape):
-        raise value_error(f"where must be a scalar or have shape {shape}, got {where.shape}")
+    check_per_row("where", where.shape, shape)
     return where
 
 
@@ -83,10 +82,9 @@ def as_index(name: str, value: ArrayLike) -> Array:
 
 
 def as_scalar_or_like(name: str, value: ArrayLike, like: Array) -> Array:
-    """A floating-point scalar, or an array of the shape of `like`."""
+    """A floating-point value for each entry of `like`."""
     x = as_float(name, value)
-    if x.shape not in ((), like.shape):
-        raise value_error(f"{name} must be a scalar or have shape {like.shape}, got {x.shape}")
+    check_per_row(name, x.shape, like.shape)
     return x
 
 

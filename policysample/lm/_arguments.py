@@ -112,7 +112,15 @@ def _low_hidden(hidden: Array, a: Array, precision: Precision) -> Array:
 def finite_rows(hidden: Array) -> tuple[Array, Array]:
     """With zeros for the rows that are not, which would pass `0 * NaN` to a gradient; and which."""
     invalid = ~jnp.isfinite(hidden).all(-1)
-    return where_rows(invalid, 0, hidden), invalid
+    return _zeroed(hidden, invalid), invalid
+
+
+@jax.custom_jvp
+def _zeroed(hidden: Array, rows: Array) -> Array:
+    return where_rows(rows, 0, hidden)
+
+
+_zeroed.defjvps(lambda tangent, *_: tangent, None)
 
 
 def checked(layer: Layer, where: Array | None = None) -> Layer:

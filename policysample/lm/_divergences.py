@@ -189,12 +189,14 @@ def _divergence(
             return [log_prob_and_divergence(logits, None)[1]]
         return [jensen_shannon(logits, beta.astype(logits.dtype))]
 
-    layers, invalid = [checked(layer, where) for layer in layers], jnp.array(False)
+    layers = [checked(layer, where) for layer in layers]
     if beta is not None:
         beta = broadcast_like(upcast(beta), layers[0].temperature)
         valid = (beta > 0) & (beta < 1)
         invalid, beta = ~valid & (True if where is None else where), jnp.where(valid, beta, 0.5)
         check("beta must lie strictly between 0 and 1", lambda: invalid)
+        marked = jnp.where(invalid, jnp.nan, layers[0].temperature)
+        layers = [dataclasses.replace(layers[0], temperature=marked), layers[1]]
     (found,) = for_kept_tokens(divergence, layers, beta, where, block_size, [()])
     check("the logits hold NaN or +inf, or no legal class", lambda: jnp.isnan(found))
-    return jnp.where(invalid, jnp.nan, non_negative(found))
+    return non_negative(found)

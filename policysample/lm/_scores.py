@@ -9,7 +9,8 @@ import jax.numpy as jnp
 
 from policysample._core.arguments import as_count
 from policysample._core.arithmetic import is_positive
-from policysample._core.broadcasting import indices_along
+from policysample._core.autodiff import is_used, nan_if_used, with_transpose
+from policysample._core.broadcasting import indices_along, where_rows
 from policysample._core.checks import check, unchecked
 from policysample._core.errors import public, value_error
 from policysample._core.sharding import rows_are_split, with_whole_rows
@@ -64,7 +65,7 @@ def logits(
 
     Returns:
         The logits, `[..., V]`, in float32 or wider. A row whose hidden state is not finite is NaN,
-        and adds nothing to any gradient.
+        and adds nothing to any gradient unless the loss uses it.
 
     Examples:
         >>> print(ps.lm.logits([1.0, 2.0], [[1.0, 0.0], [1.0, 1.0]], temperature=0.5))
@@ -226,20 +227,34 @@ def _logits(layer: Layer) -> Array:
     bias = None if layer.bias is None else jnp.expand_dims(layer.bias, range(products.ndim - 1))
     if bias is not None and not rows_are_split(products):
         bias = with_whole_rows(bias)  # Its mesh axis may be the one that shards the batch.
-    layer = dataclasses.replace(layer, temperature=jnp.where(invalid, jnp.nan, layer.temperature))
-    return _tempered(capped(products, bias, layer.soft_cap), layer)
+    x = _tempered(capped(products, bias, layer.soft_cap), layer)
+    return _marked(x, invalid | jnp.isnan(layer.temperature))
+
+
+@jax.custom_jvp
+def _marked(x: Array, invalid: Array) -> Array:
+    """NaN in the invalid rows, whose gradient is NaN if the loss uses them, and else zero."""
+    return where_rows(invalid, jnp.nan, x)
+
+
+@_marked.defjvp
+def _marked_jvp(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
+    def backward(cotangent: Array) -> list[Array]:
+        return [nan_if_used(cotangent, primals[1], is_used(cotangent).any(-1))]
+
+    return _marked(*primals), with_transpose(lambda x: [x], backward, tangents[0])[0]
 
 
 def _tempered(x: Array, layer: Layer) -> Array:
-    """Rows over their temperatures, and NaN with no gradient where one is NaN."""
+    """Rows over their temperatures, where one that is NaN counts as 1."""
     finite, t = jnp.isfinite(x), layer.temperature[..., None].astype(x.dtype)
     divided = jnp.where(finite, x, 0) / jnp.where(is_positive(t), t, 1)
     if layer.may_be_greedy:
         is_best = indices_along(x, -1) == argmax(x)[..., None]
         divided = jnp.where(
-            is_positive(t), divided, jnp.where(is_best, jnp.zeros_like(x), -jnp.inf)
+            is_positive(t) | jnp.isnan(t), divided, jnp.where(is_best, jnp.zeros_like(x), -jnp.inf)
         )
-    return jnp.where(jnp.isnan(t), jnp.nan, jnp.where(finite, divided, x))
+    return jnp.where(finite, divided, x)
 
 
 def is_out_of_range(layer: Layer, tokens: Array, where: Array | None) -> Array:
@@ -289,7 +304,9 @@ def _at_ids(logits: Logits, ids: Array) -> tuple[Array, Array]:
     x = jnp.where((ids < -1) | (ids >= layer.classes), jnp.nan, x)
     # Shifted first, so that the division does not round a large common offset into each logit.
     largest = jax.lax.stop_gradient(x).max(-1, keepdims=True)
-    return ids, _tempered(x - jnp.where(jnp.isfinite(largest), largest, 0), layer)
+    x = _tempered(x - jnp.where(jnp.isfinite(largest), largest, 0), layer)
+    # Added, so that the NaN gradient of a row that is used reaches the products.
+    return ids, x + jnp.where(jnp.isnan(layer.temperature), jnp.nan, 0)[..., None].astype(x.dtype)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))

@@ -3,7 +3,7 @@
 Each loss returns one term for each sample, in float32 or wider, and `aggregate` averages them.
 The arrays of one call must have the same shape: `[B, 1]` against `[B]` raises a `ValueError`, and
 is never broadcast to `[B, B]`. Only advantages may be one for each sequence, whose tokens lie along
-the last axis.
+the last axis. In a setting or in `where`, an axis of size 1 is shared.
 
 A sample that `where=` leaves out gives 0 and adds nothing to any gradient, even if it holds NaN.
 A term that overflows is infinite, and its gradient is never NaN.

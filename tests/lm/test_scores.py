@@ -131,6 +131,16 @@ def test_a_nan_row_that_the_loss_leaves_out_spares_the_gradient_of_logits():
     right = head.pull_back(head.logits * where[..., None])[1]
     assert_trees_close((of_weights, of_b), (right, (right @ a).T), 1e-4)
 
+    @quick_jit
+    def used(hidden, weights):
+        tangent = jax.jvp(lambda x: lm.logits(hidden, x), (weights,), (weights,))[1]
+        return tangent, *jax.grad(lambda *x: lm.logits(*x).sum(), (0, 1))(hidden, weights)
+
+    tangent, of_hidden, of_weights = used(hidden, WEIGHTS)
+    assert_close(tangent[where], Head(HIDDEN, WEIGHTS).logits[where], 1e-5)
+    assert_equal(np.isnan(of_hidden).any(-1), ~where)
+    assert np.isnan(of_weights).all()
+
 
 def test_a_temperature_of_zero_is_greedy():
     # Every logit is tied with one in another block.
@@ -294,6 +304,11 @@ def test_each_model_has_its_own_options_and_padding():
     gradients[3:] = gradients[3].T, (weight * (kls[0] - kls[1])).sum(1, keepdims=True)
     right = times(p.probs, p.logs - q.logs).sum(-1), beta * kls[0] + (1 - beta) * kls[1], gradients
     assert_trees_close(run(HIDDEN, weights, other, other_weights.T, beta), right, 1e-5)
+
+    _, value, gradients = run(
+        HIDDEN, weights, other, other_weights.T, beta + np.c_[[0, 1, 0]].astype("f4")
+    )
+    assert_equal(np.isnan([value, gradients[0][..., 0]]), [EVERY & (beta == 0.5)] * 2)
 
 
 @pytest.mark.parametrize(
