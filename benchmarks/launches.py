@@ -190,7 +190,7 @@ ROWS = [
         151936,
         {
             "fused_loss": (250, 1600),
-            "fused_loss, bitmask": (310, 1750),
+            "fused_loss, bitmask": (290, 1600),
             "fused_loss, adapter": (350, 1100),
             "jsd and gradients": (1250, 800),
             "top_log_probs": (850, 350),
