@@ -4,8 +4,11 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import inspect
 import math
 import numbers
+import types
+import typing
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -69,6 +72,18 @@ class Config:
         if isinstance(updates, jax.Array) and self.total_steps > _MAX_COUNT:
             updates = updates.astype(jnp.float32)
         return updates * (self.num_envs * self.rollout_length)
+
+    @classmethod
+    def field_types(cls) -> dict[str, object]:
+        """Return each field's annotation, or the type of its default if that cannot be resolved."""
+        found: dict[str, object] = {}
+        for field in dataclasses.fields(cls):
+            one = types.SimpleNamespace(__annotations__={field.name: field.type})
+            try:
+                found |= typing.get_type_hints(one, vars(inspect.getmodule(cls) or typing))
+            except (NameError, AttributeError):
+                found[field.name] = type(field.default)
+        return found
 
     def check_counts(self, *names: str, least: int = 1, most: int = _MAX_COUNT) -> None:
         """Require whole numbers, and make them `int`."""

@@ -4,6 +4,7 @@
 - `env`: the environment to make copies of.
 """
 
+import keyword
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -172,10 +173,14 @@ def evaluate(
     return lax.while_loop(unfinished, advance, (jnp.int32(0), envs, carry, envs.running_return))[3]
 
 
+def _is_field_name(name: object) -> bool:
+    return str(name).isidentifier() and not (keyword.iskeyword(str(name)) or str(name)[0] == "_")
+
+
 def _check(timestep: Timestep) -> None:
     info = {} if timestep.info is None else timestep.info
-    if not isinstance(info, dict) or not all(str(name).isidentifier() for name in info):
-        raise type_error(f"info must be a dict whose keys are identifiers, got {info!r}")
+    if not isinstance(info, dict) or not all(map(_is_field_name, info)):
+        raise type_error(f"info must be a dict whose keys can name a field, got {info!r}")
     scalars = {name: getattr(timestep, name) for name in ("reward", "terminated", "truncated")}
     for name, x in (scalars | {f"info[{name!r}]": x for name, x in info.items()}).items():
         if getattr(x, "ndim", None) != 1:

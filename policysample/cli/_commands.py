@@ -29,6 +29,7 @@ def train(options: argparse.Namespace) -> None:
 def evaluate(options: argparse.Namespace) -> None:
     """`policysample eval`."""
     shared = _given(options, "seed", "best", "agent", "env", "head", "network")
+    shared |= dict(options.set)
     member = _given(options, "seed_index", "sweep_index")
     if member and not options.watch:
         raise agents.RunError(f"`{min(member)}` needs --watch; without it, all are evaluated")
@@ -37,7 +38,8 @@ def evaluate(options: argparse.Namespace) -> None:
         print(f"return {total:.2f} in one greedy episode; see {options.watch}")
         return
     summary = agents.evaluate(options.folder, **_given(options, "episodes"), **shared)
-    print(f"{_report(summary)}; {summary['title']}, after {summary['steps']} steps")
+    when = "at its best in" if options.best else "after"
+    print(f"{_report(summary)}; {summary['title']}, {when} {summary['steps']} steps")
 
 
 def _given(options: argparse.Namespace, *names: str) -> dict[str, Any]:

@@ -110,6 +110,14 @@ def _add_eval(commands: Any) -> list[argparse.Action]:
         _add_count(command, "--seed", 0, 2**63, "decides the episodes (default: the run's)"),
         command.add_argument("--best", action="store_true", help="take the best of --eval-every"),
         command.add_argument("--agent", metavar="NAME", help="the run's own, as module:name"),
+        command.add_argument(
+            "--set",
+            type=_setting,
+            action="append",
+            default=[],
+            metavar="NAME=CODE",
+            help="other code in the Config that the run's own agent needs, as module:name",
+        ),
         command.add_argument("--env", metavar="NAME", help="the run's own, as module:name"),
         *_add_parts(command),
         many_or_one.add_argument(

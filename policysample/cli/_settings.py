@@ -1,25 +1,28 @@
 """The values of `--set` and `--sweep`, each read by the type of its field in the `Config`."""
 
+import ast
 import contextlib
+import dataclasses
 import re
 import typing
 from collections.abc import Callable, Sequence
 from types import NoneType, UnionType
 from typing import Any
 
-from policysample.agents import RunError, networks
+from policysample.agents import Config, RunError, networks
 from policysample.cli._flags import whole_number
 
 _NETWORK_FIELDS = ("network", "critic_network")
 
 
-def read(agent: str, config: type, settings: Sequence[tuple[str, str]]) -> dict[str, Any]:
+def read(agent: str, config: type[Config], settings: Sequence[tuple[str, str]]) -> dict[str, Any]:
     """The value of each `(name, text)`. The last one of a name wins."""
     code = [name for name in (*_NETWORK_FIELDS, "optimizer") if hasattr(config, name)]
-    fields = _fields(config) | {name: [str] for name in code}
+    fields = {name: _types(hint) for name, hint in config.field_types().items() if name != "head"}
+    fields |= {name: [str] for name in code}
     for network in (networks.Mlp, networks.Conv, networks.Gru):
         for field in (name for name in code if name in _NETWORK_FIELDS):
-            fields |= {f"{field}.{name}": types for name, types in _fields(network).items()}
+            fields |= {f"{field}.{x.name}": _types(x.type) for x in dataclasses.fields(network)}
     if unknown := [name for name, _ in settings if name not in fields]:
         choices = ", ".join(fields)
         raise RunError(f"--set: {agent} has no {unknown[0]!r} (choose from {choices})")
@@ -50,15 +53,14 @@ def read_sweep(sweeps: Sequence[tuple[str, str]]) -> dict[str, list[float]]:
     return sweep
 
 
-def _fields(config: type) -> dict[str, list[Any]]:
-    fields = {name: _types(hint) for name, hint in typing.get_type_hints(config).items()}
-    return {name: types for name, types in fields.items() if set(types) - {NoneType}}
-
-
 def _types(hint: Any) -> list[Any]:
-    """Those of a field's types that can be typed."""
+    """The readers of a field. What has none of its own is read as a literal, or as a name."""
     is_union = typing.get_origin(hint) in (typing.Union, UnionType)
-    return [kind for kind in (typing.get_args(hint) if is_union else [hint]) if kind in _READERS]
+    kinds = typing.get_args(hint) if is_union else [hint]
+    known = [kind for kind in kinds if kind in [*_READERS]]
+    if not set(known) - {NoneType}:
+        return [object]
+    return known + [Callable] * any(typing.get_origin(kind) is Callable for kind in kinds)
 
 
 def _value(name: str, types: list[Any], text: str) -> Any:
@@ -84,12 +86,27 @@ def _triples(text: str) -> tuple[tuple[int, ...], ...]:
     return tuple(zip(numbers, numbers, numbers, strict=True))
 
 
+def _literal(text: str) -> object:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def _code(text: str) -> str:
+    if ":" not in text:
+        raise ValueError(text)
+    return text
+
+
 _READERS: dict[Any, tuple[str, Callable[[str], Any]]] = {
     int: ("a whole number", _integer),
     float: ("a number", float),
     tuple[int, ...]: ("whole numbers below 2**31, with commas between them", _integers),
     tuple[tuple[int, int, int], ...]: ("channels,size,stride for each layer", _triples),
     str: ("a name", str),
+    object: ("a value", _literal),
+    Callable: ("module:name", _code),
     bool: ("True or False", lambda text: {"true": True, "false": False}[text.lower()]),
     NoneType: ("None", lambda text: {"none": None}[text.lower()]),
 }

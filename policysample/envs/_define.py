@@ -120,7 +120,9 @@ class Defined(FromFunctions):
         own_key = random.jax_key(random.fold_in(key, 0))
         with user_code():
             found = self.own_step(own_key, state, action)
-        has_info = isinstance(found, tuple) and len(found) == 5 and isinstance(found[4], dict)
+        has_info = (
+            isinstance(found, tuple) and len(found) == 5 and isinstance(found[4], dict | None)
+        )
         if not (has_info or (isinstance(found, tuple) and len(found) == 4)):
             raise type_error(
                 "step must return (state, obs, reward, terminated), and may add a dict of info, "

@@ -28,6 +28,7 @@ FORWARDING = forwarding(ps.tanh_normal)
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
+@functools.cache
 def first_update(agent, env, head=None):
     config = dataclasses.replace(CONFIGS[agent], head=head)
     return quick_jit(lambda key: agent.train(key, env, config))(KEY)

@@ -1,6 +1,7 @@
 """What a run gives to any agent that keeps to the protocol."""
 
 import collections
+import dataclasses
 import json
 import re
 from pathlib import Path
@@ -14,7 +15,9 @@ import pytest
 import policysample as ps
 from examples import actor_critic
 from policysample.agents import RunError, ppo, sac
-from policysample.cli import main
+from policysample.agents._runs import _experiment, _programs
+from policysample.agents.networks import Conv
+from policysample.cli import _settings, main
 from tests.agents.tasks import MaskedChoice
 from tests.cli import counting
 from tests.cli.counting import TASK
@@ -38,6 +41,12 @@ def changed(**members):
 
 def with_metrics(metrics):
     return changed(step=lambda key, state, env, config: (state, metrics))
+
+
+def with_fields(**defaults):
+    fields = [(name, "NotImported", dataclasses.field(default=x)) for name, x in defaults.items()]
+    options = {"bases": (counting.Config,), "frozen": True}
+    return changed(Config=dataclasses.make_dataclass("Config", fields, **options))
 
 
 def column(name, file="metrics.csv"):
@@ -131,6 +140,12 @@ def test_a_run_starts_from_anothers_parameters_and_its_target_follows(no_curve):
     assert_equal(run.state.updates, np.full(4, 6))
     each = train(init_from="run", overwrite=True, seeds=2, sweep={"rate": [1, 0.5]})
     assert_equal(each.state.target["total"], [12, 12, 9, 9])
+    bare = changed(init=lambda *_: counting.State(q := jnp.zeros(()), q, 0))
+    start = _programs.start(_experiment.plan({"agent": bare, "env": TASK}, None))
+    with raises(RunError, "cannot tell which copies of a bare array follow"):
+        jax.eval_shape(start, (ps.random.stream(0), {}), 1.0)
+    with raises(RunError, "the run has a metric draw/uniform"):
+        train(with_metrics({"loss": 0.0, "rate": 0.0}), out="first", resume=True)
     # A job's script passes the same arguments every time.
     assert_equal(train(init_from="first", resume=True).metrics["loss"], each.metrics["loss"])
 
@@ -156,6 +171,7 @@ def test_sac_starts_from_an_older_run_on_another_environment(no_curve):
             changed(Config=type("Config", (ppo.Config,), {"__annotations__": {"x": int}})),
             "dataclass",
         ),
+        (with_fields(seed=0), "may not have a field seed, which is the run's"),
         (changed(init=lambda *_: {"params": 0.0}), "pytree with an attribute params"),
         (changed(init=lambda *_: SimpleNamespace(params=0.0)), "pytree with an attribute params"),
         (changed(step=lambda key, state, *_: state), "must return (state, metrics)"),
@@ -175,6 +191,38 @@ def test_a_bad_agent_is_refused_before_anything_compiles(agent, fragment, caplog
         train(agent)
     assert not [record for record in caplog.records if "Compiling" in record.message]
     assert not any(Path().iterdir())
+
+
+def test_a_config_derives_its_fields_once_and_for_each_swept_value(no_curve):
+    @dataclasses.dataclass(frozen=True)
+    class Config(counting.Config):
+        base: float = 1.0
+
+        def __post_init__(self):
+            object.__setattr__(self, "rate", self.rate * self.base / self.num_envs)
+
+    agent = changed(Config=Config)
+    train(agent, sweep={"base": [2, 6]})
+    assert_equal(train(agent, resume=True, steps=70).metrics["loss"][:, -1], [7, 21])
+    with raises(RunError, "changes when it is made from its own fields"):
+        train(agent, config=Config(), out="other")
+
+
+def test_any_field_can_be_set_and_keeps_the_rest_of_its_default():
+    agent = with_fields(network=Conv(hidden_sizes=(8,)), span=(0.0, 1.0), tag=None, speed=1.0)
+    texts = {"network.activation": "elu", "span": "0.5,2", "tag": "a", "squash": "jax.nn:relu"}
+    given = _settings.read("mine", agent.Config, texts.items()) | {"sweep": {"speed": [2]}}
+    config = _experiment.plan(given | {"agent": agent, "env": TASK}, None).config
+    assert (config.network, config.span, config.tag) == (Conv(None, (8,), "elu"), (0.5, 2), "a")
+    assert (config.squash, config.speed) == (jax.nn.relu, 2)
+
+
+def test_a_game_that_reports_its_losses_has_not_diverged():
+    timestep = ps.envs.Timestep(jnp.zeros(1), 0.0, False, False, 0.0, info={"loss": False})
+    state = counting.State({}, timestep, 0)
+    nan = jnp.float32(np.nan)
+    flags = _programs._is_sound(state, {"loss": nan, "actor_loss": nan})
+    assert [name for name, flag in flags.items() if not flag] == ["actor_loss"]
 
 
 def test_an_object_with_memory_is_an_agent(no_curve):

@@ -11,11 +11,12 @@ import pytest
 
 import policysample as ps
 from policysample.agents import RunError, networks
+from policysample.agents._runs import _experiment, _probes
 from policysample.cli import main
 from tests.agents.tasks import Custom
 from tests.cli import counting
 from tests.cli.runs import VERSION_2, contents
-from tests.cli.test_any_agent import changed
+from tests.cli.test_any_agent import changed, with_fields
 from tests.support import assert_close, raises
 
 pytestmark = pytest.mark.usefixtures("no_curve")
@@ -69,7 +70,7 @@ def test_the_same_code_is_known_again_and_other_code_is_refused(trained):
         ("env", Walk(sign=-1)),
         ("env", Walk(time_limit=25)),
         ("network", flax(nn.relu)),
-        ("critic_network", flax(nn.gelu)),
+        ("critic_network", flax(nn.relu6)),
         ("head", Custom(ps.beta)),
         ("optimizer", lambda rate: optax.adamw(rate, weight_decay=0.2)),
         ("learning_rate", optax.linear_schedule(1e-3, 0, 1100)),
@@ -106,11 +107,41 @@ def test_an_agent_that_acts_otherwise_is_refused(compiles_once):
     other = changed(act=lambda *args: -counting.act(*args))
     with raises(RunError, "this agent does not do what the run's own did"):
         ps.agents.train(other, squash=jnp.sin, resume=True, **options)
-    for agent, own in ((other, {"squash": jnp.sin}), (counting, {})):
-        with raises(RunError, "this agent does not do what the run's own did"):
+    for agent, own, message in (
+        (other, {"squash": jnp.sin}, "this agent does not do what the run's own did"),
+        (counting, {"squash": jax.nn.relu}, "does not do what the run's own did"),
+        (counting, {}, "name it again with `squash`"),
+    ):
+        with raises(RunError, message):
             ps.agents.load("run", agent=agent, env=counting.TASK, **own)
+    names = ["--agent", counting.__name__, "--env", f"{counting.__name__}:TASK"]
+    assert main(["eval", "run", *names, "--set", "squash=jax.numpy:sin"]) == 0
     policy = ps.agents.load("run", agent=changed(), env=counting.TASK, squash=jnp.sin)
     assert_close(policy.act(0.0), [jnp.sin(3.0)])
+
+
+@pytest.mark.parametrize(
+    ("first", "other"),
+    [
+        (optax.sgd(10.0), None),
+        (optax.adam(1e-2), optax.adam(2e-2)),
+        (jax.nn.elu, jax.nn.relu),
+        (lambda a, b: a - b, lambda a, b: a * b),
+    ],
+)
+def test_code_that_only_an_agents_step_uses_is_known_too(first, other):
+    agent = with_fields(rule=optax.adam(1e-3))
+
+    def experiment(saved=None, **given):
+        return _experiment.plan({"agent": agent, "env": "CartPole-v1"} | given, saved)
+
+    before = experiment(rule=first)
+    like = jax.eval_shape(lambda: counting.init(None, None, None))
+    probes = {"rule": _probes._probe("rule", before, like)}
+    _probes.require_same(probes, experiment(before.stored, rule=first), like, {})
+    now = experiment(before.stored, **{"rule": other} if other else {})
+    with raises(RunError, "this rule does not do what the run's own did"):
+        _probes.require_same(probes, now, like, {})
 
 
 @dataclasses.dataclass(frozen=True)

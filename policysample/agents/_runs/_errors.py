@@ -7,6 +7,8 @@ import sys
 import traceback
 from collections.abc import Iterator
 
+import jax
+
 from policysample.agents.checkpoint import CheckpointError
 
 SUITES = ("gymnax", "pgx", "brax")
@@ -34,6 +36,11 @@ def bad_input() -> Iterator[None]:
         yield
     except CheckpointError:
         raise
+    except jax.errors.UnexpectedTracerError as error:
+        raise RunError(
+            "a traced value was kept outside the state's arrays, as a swept one is in the "
+            "optimizer of a flax TrainState; make such objects from the config where they are used"
+        ) from error
     except (TypeError, ValueError) as error:
         places = [
             f" (at line {line} of {module})"

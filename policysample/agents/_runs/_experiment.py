@@ -25,7 +25,9 @@ from policysample.agents.policy import for_actions
 MAX_ENVS, MAX_MEMBERS, MAX_POINTS = 65536, 1024, 64
 # The settings of a run that are not its agent's, and their defaults.
 _OF_THE_RUN: dict[str, Any] = {"seed": 0, "seeds": 1, "sweep": {}, "init_from": None}
-_OF_THE_RUN |= {"eval_seed": 0, "eval_every": None, "eval_episodes": 100}
+_OF_THE_RUN |= {"eval_every": None, "eval_episodes": 100}
+# Acting needs none of these, so the user's own need not be given again.
+ONLY_TO_TRAIN = ("critic_network", "optimizer", "learning_rate")
 # By agent and environment, for the tasks that need a longer run than the default.
 PRESETS: dict[tuple[str, str], dict[str, Any]] = {
     ("ppo", "brax:hopper:positional"): {"total_steps": 3_000_000, "num_envs": 64},
@@ -43,8 +45,15 @@ class Experiment:
 
     agent: base.Agent
     env: envs.Env
-    config: base.Config
+    fields: dict[str, Any]
     stored: dict[str, Any]
+
+    @functools.cached_property
+    def config(self) -> base.Config:
+        """Made afresh from the `fields`, since its `__post_init__` may derive some from others."""
+        config = self.agent.Config(**self.fields)
+        base.Config.__post_init__(config)  # A subclass may not have called it.
+        return config
 
     @functools.cached_property
     def points(self) -> list[dict[str, float]]:
@@ -82,7 +91,7 @@ class Experiment:
 
     def with_values(self, **fields: Any) -> "Experiment":
         """The same, with other values in its config."""
-        return dataclasses.replace(self, config=dataclasses.replace(self.config, **fields))
+        return dataclasses.replace(self, fields=self.fields | fields)
 
     def mapped(self, function: Callable[..., PyTree]) -> Callable[..., PyTree]:
         """`function(member, stream, *args)` as one of `(inputs, *args)`, for all the members."""
@@ -113,6 +122,7 @@ def plan(
     if saved and name != saved["agent"] and {name, saved["agent"]} & {*base.BUILT_IN}:
         raise RunError(f"the checkpoint is of {saved['agent']} on {saved['env']}")
     run = {key: given.pop(key, earlier.get(key, x)) for key, x in _OF_THE_RUN.items()}
+    run["eval_seed"] = earlier.get("eval_seed", 0)
     if unknown := sorted({*given, *earlier["config"], *run["sweep"]} - {"env", *defaults}):
         choices = f"choose from {', '.join(defaults)}"
         remedy = "the run has it" if unknown[0] in earlier["config"] else choices
@@ -133,24 +143,24 @@ def plan(
             return _settings.from_file(field, stored, default)
         if _settings.described(field, default).stored == stored:
             return Setting(default, stored, True)
-        if not only_to_act or field in ("network", "head"):
+        if not (only_to_act and field in ONLY_TO_TRAIN):
             raise _settings.not_given(field, stored)
         return Setting(networks.Mlp() if field == "critic_network" else default, stored, True)
 
     settings = {field: setting(field, default) for field, default in defaults.items()}
     if unset := [field for field, x in settings.items() if x.value is dataclasses.MISSING]:
         raise RunError(f"{name}'s {unset[0]} has no default, so it must be set")
-    config = agent.Config(**{field: x.value for field, x in settings.items()})
-    base.Config.__post_init__(config)  # A subclass may not have called it.
-    for field, x in settings.items():  # As the `Config` has them, such as 5e5 as an integer.
-        if not (x.is_own and isinstance(given.get(field, ""), str)):
-            settings[field] = _settings.described(field, getattr(config, field))
-    stored = {"agent": name, "env": env.stored, **_checked(run, config)}
+    stored = {"agent": name, "env": env.stored}
+    experiment = Experiment(agent, env.value, {k: x.value for k, x in settings.items()}, stored)
+    for field in given:
+        value = getattr(experiment.config, field)
+        if isinstance(value, int | float) and np.array_equal(value, given[field]):
+            settings[field] = _settings.described(field, value)  # Such as 5e5 as an integer.
+    stored |= _checked(run, experiment)
     stored["config"] = {field: x.stored for field, x in settings.items()}
     stored["own"] = [field for field, x in {"env": env, **settings}.items() if x.is_own]
     stored["own"] += ["agent"] * (name not in base.BUILT_IN)
     # A sweep of one value is not mapped, so the config must hold it.
-    experiment = Experiment(agent, env.value, config, stored)
     return experiment.with_values(**experiment.points[0])
 
 
@@ -214,9 +224,9 @@ def _defaults(config: type) -> dict[str, Any]:
     }
 
 
-def _checked(run: dict[str, Any], config: base.Config) -> dict[str, Any]:
+def _checked(run: dict[str, Any], experiment: Experiment) -> dict[str, Any]:
     """The run's own settings, within their limits."""
-    run["sweep"] = {name: _swept(config, name, values) for name, values in run["sweep"].items()}
+    run["sweep"] = {name: _swept(experiment, name, x) for name, x in run["sweep"].items()}
     for name, least in {"seed": 0, "seeds": 1, "eval_every": 1, "eval_episodes": 1}.items():
         if run[name] is not None:
             run[name] = whole_number(name, run[name], least)
@@ -228,7 +238,7 @@ def _checked(run: dict[str, Any], config: base.Config) -> dict[str, Any]:
     members = "`seeds`" if points == 1 else f"`seeds` times the {points} swept values"
     if run["seeds"] * points > MAX_MEMBERS:
         raise RunError(f"{members} must be at most {MAX_MEMBERS}")
-    if run["seeds"] * points * config.num_envs > MAX_ENVS:
+    if run["seeds"] * points * experiment.config.num_envs > MAX_ENVS:
         raise RunError(f"{members} times `num_envs` must be at most {MAX_ENVS}")
     if run["eval_episodes"] > MAX_ENVS:
         raise RunError(f"`eval_episodes` must be at most {MAX_ENVS}, got {run['eval_episodes']}")
@@ -243,8 +253,8 @@ def whole_number(name: str, value: Any, least: int) -> int:
     return as_count(name, int(value) if is_whole else value, least=least)
 
 
-def _swept(config: base.Config, name: str, values: Iterable[Any]) -> list[float]:
-    hints = typing.get_type_hints(type(config))
+def _swept(experiment: Experiment, name: str, values: Iterable[Any]) -> list[float]:
+    hints = experiment.config.field_types()
     unions = {k: typing.get_args(x) for k, x in hints.items() if typing.get_origin(x) is not tuple}
     floats = [field for field, kinds in unions.items() if float in (hints[field], *kinds)]
     if name not in floats:
@@ -258,7 +268,7 @@ def _swept(config: base.Config, name: str, values: Iterable[Any]) -> list[float]
     if not values or any(x is None or callable(x) for x in values):
         raise RunError(f"the sweep over {name} needs a list of one or more numbers")
     for value in values:
-        dataclasses.replace(config, **{name: value})  # Once traced, it cannot be checked.
+        experiment.agent.Config(**experiment.fields | {name: value})  # Traced, it is not checked.
     values = [float(x) for x in values]
     if len(set(values)) < len(values):
         raise RunError(f"the sweep over {name} repeats a value: {values}")

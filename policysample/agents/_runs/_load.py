@@ -126,9 +126,9 @@ def watch(
 
 
 def settings_to_keep(source: str, agent: base.Agent | str) -> dict[str, Any]:
-    """Parameters go with the statistics that they were trained with, or with none."""
+    """Parameters go with the units that they were trained in."""
     config = _record.describe(_record.path_of(source))["experiment"]["config"]
-    names = {"normalize_obs", "normalize_rewards"} & config.keys()
+    names = {"normalize_obs", "normalize_rewards", "reward_scale"} & config.keys()
     return {name: config[name] for name in names if hasattr(_settings.find(agent).Config, name)}
 
 
@@ -162,11 +162,12 @@ def _open(
     about = _record.describe(path := _record.path_of(folder))
     saved, given = about["experiment"], {name: x for name, x in own.items() if x is not None}
     if unknown := sorted(given.keys() - {"agent", "env", "network", "head", *saved["own"]}):
-        raise TypeError(f"unexpected argument {unknown[0]!r}; a run takes only its own code again")
+        raise RunError(f"unexpected argument {unknown[0]!r}; a run takes only its own code again")
     if best and not checkpoint.arrays(path, "evaluations/"):
         raise RunError("`best` needs evaluations during training, which `eval_every` asks for")
     experiment = _experiment.plan(given, saved, only_to_act=True)
-    probes = {name: x for name, x in about["probes"].items() if name in given and name != "env"}
+    unused = {"env", *({*_experiment.ONLY_TO_TRAIN} - {*given})}
+    probes = {name: x for name, x in about["probes"].items() if name not in unused}
     # Another environment may be meant. An agent's name may differ, as `__main__` does.
     _experiment.require_same(saved, experiment, {"env", *probes})
     with bad_input(), suite_errors(experiment.stored["env"]):

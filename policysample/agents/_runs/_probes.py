@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from policysample import random, testing
 from policysample._core.types import PyTree
@@ -85,10 +86,11 @@ def _probe(name: str, experiment: Experiment, like_state: PyTree) -> Probe:
     programs["agent"] = lambda: _agent(experiment, like)
     programs["head"] = lambda: _head(code, experiment.env.action_spec)
     programs["optimizer"] = lambda: _optimizer(code, like)
-    program = programs.get(name, lambda: _schedule(code))
+    is_transformation = isinstance(code, optax.GradientTransformation)
+    program = programs.get(name, lambda: _function(code))
+    program = (lambda: _optimizer(lambda _: code, like)) if is_transformation else program
     # A user's own agent may hold anything in a field. What cannot be called so is known by name.
-    misuse = (TypeError, ValueError, AttributeError, LookupError)
-    with contextlib.suppress(*misuse), jax.default_matmul_precision("highest"):
+    with contextlib.suppress(Exception), jax.default_matmul_precision("highest"):
         quick = jax.jit(program, compiler_options={"xla_backend_optimization_level": 0})
         probe["numbers"] = _numbers(jax.device_get(quick()))
     return probe
@@ -142,7 +144,8 @@ def _network(network: Any, name: str, experiment: Experiment) -> PyTree:
     stepper, obs = networks.Stepper(network), _noise(calls[0][0], 16)
     params = _noise(jax.eval_shape(lambda: network.init(key, obs, calls[0][1])))
     first, carry = stepper.apply(params, obs, stepper.initial_carry(16))
-    return first, stepper.apply(params, obs, carry)[0]
+    large = jax.tree.map(lambda x: 10 * x if jnp.issubdtype(x.dtype, jnp.floating) else x, obs)
+    return first, stepper.apply(params, large, carry)[0] / 10
 
 
 def _head(head: Head, action_spec: PyTree) -> PyTree:
@@ -164,6 +167,11 @@ def _optimizer(make: Callable[..., Any], like_params: PyTree) -> PyTree:
     return found
 
 
-def _schedule(schedule: Callable[[jax.Array], jax.Array]) -> jax.Array:
+def _function(function: Callable[..., jax.Array]) -> list[jax.Array]:
+    """As a schedule of counts, as an activation, and on two numbers, where it takes those."""
     counts = np.unique(np.geomspace(1, 2**30, 120).round().astype(np.int32) - 1)
-    return jax.vmap(lambda count: jnp.float32(schedule(count)))(counts)
+    floats, found = np.linspace(-8, 8, 70, dtype=np.float32), []
+    for inputs in ([counts], [floats], [floats, np.cos(floats)]):
+        with contextlib.suppress(Exception):
+            found.append(jax.vmap(lambda *x: jnp.float32(function(*x)))(*map(jnp.asarray, inputs)))
+    return found

@@ -97,18 +97,20 @@ def of_one_member(experiment: Experiment, like: PyTree) -> PyTree:
 
 
 class Programs:
-    """`init`, `step` and the evaluation. Making this traces them, and raises for any bad input."""
+    """`init`, `step` and the evaluation. Making this traces them, and raises for any bad input.
+
+    It then knows the `like_state`, and the metrics' `kind` of container and their `names`.
+    """
 
     def __init__(self, experiment: Experiment, devices: int, deterministic: bool) -> None:
         self.experiment, self.inputs = experiment, experiment.inputs()
         self._placement = _placement(experiment, devices)
-        self._jit = functools.partial(
-            jax.jit, compiler_options=_DETERMINISTIC if deterministic else {}
-        )
+        options = _DETERMINISTIC if deterministic else {}
+        self._jit = functools.partial(jax.jit, compiler_options=options)
         self._init = self._jit(start(experiment, **self._placement))
         self.like_state = self._init.eval_shape(self.inputs, None)
         self._step = self._jit(self._checked_step)
-        self.like_metrics = self._step.eval_shape(self.inputs, self.like_state, np.uint32(0))[1][0]
+        self._step.eval_shape(self.inputs, self.like_state, np.uint32(0))
         episodes, every = (experiment.stored[name] for name in ("eval_episodes", "eval_every"))
         self._eval_inputs = experiment.inputs(1, experiment.stored["eval_seed"])
         self._evaluate = self._jit(evaluation(experiment, episodes, samples=bool(every)))
@@ -131,9 +133,8 @@ class Programs:
         state, report = self._compiled_step(self.inputs, state, np.uint32(done % 2**32))
         values, is_sound = jax.device_get(report)
         row = dict(zip(self.names, values, strict=True))
-        row["steps"] = np.full(self.experiment.shape, self.experiment.config.steps_after(done + 1))[
-            ()
-        ]
+        steps = self.experiment.config.steps_after(done + 1)
+        row["steps"] = np.full(self.experiment.shape, steps)[()]
         flags = is_sound.reshape(-1, len(self._causes))
         return state, row, {i: self._causes[x.argmin()] for i, x in enumerate(flags) if not x.all()}
 
@@ -173,6 +174,8 @@ def _with_params(state: PyTree, params: PyTree) -> PyTree:
     def with_fields(tree: PyTree) -> list[PyTree]:
         return [tree, *jax.tree.leaves(tree, is_leaf=lambda x: x is not tree)]
 
+    if sum(x is state.params for x in jax.tree.leaves(state)) > 1:
+        raise RunError("`init_from` cannot tell which copies of a bare array follow; use a dict")
     pairs = zip(with_fields(state.params), with_fields(params), strict=True)
     new = {id(x): y for x, y in pairs if not isinstance(x, jax.Array | np.ndarray | float | int)}
 
@@ -225,9 +228,11 @@ def _is_sound(state: PyTree, metrics: dict[str, jax.Array]) -> dict[str, jax.Arr
         return jnp.array([test(x).all() for x in floats], bool).all()
 
     nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, envs.Timestep))
-    obs = [x.obs for x in nodes if isinstance(x, envs.Timestep)]
-    # Other metrics, such as a return before any episode has ended, may well be NaN.
-    losses = {name: all_are(jnp.isfinite, x) for name, x in metrics.items() if "loss" in name}
+    timesteps = [x for x in nodes if isinstance(x, envs.Timestep)]
+    obs, info = [x.obs for x in timesteps], [name for x in timesteps for name in x.info or ()]
+    # Other metrics, such as a return or an info before any episode has ended, may well be NaN.
+    names = [name for name in metrics if "loss" in name and name not in info]
+    losses = {name: all_are(jnp.isfinite, metrics[name]) for name in names}
     # An update's last gradient step comes after its last loss was computed.
     params = all_are(jnp.isfinite, state.params)
     return {"an observation": all_are(lambda x: x == x, obs), **losses, "a parameter": params}

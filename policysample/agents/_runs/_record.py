@@ -119,6 +119,8 @@ class Record:
         like = {"state": self.state, "best": self.state.params if evaluations else None}
         like |= {"metrics": metrics, "evaluations": evaluations}
         found = checkpoint.load(path, like, action_spec=self.experiment.env.action_spec)
+        if lost := sorted(metrics.keys() - {*names}):
+            raise RunError(f"the run has a metric {lost[0]}, which going on without it would lose")
         # An older release had fewer metrics.
         unknown = np.full((about["updates"], *shape), np.nan, np.float32)
         columns = {name: metrics.get(name, unknown) for name in names} if metrics else {}

@@ -4,6 +4,7 @@ Only `from_caller` imports a module that is named. `from_file` knows the built-i
 file never decides what code is imported.
 """
 
+import dataclasses
 import importlib
 import inspect
 import json
@@ -25,6 +26,10 @@ _NETWORKS = {"mlp": networks.Mlp, "conv": networks.Conv, "gru": networks.Gru}
 # A member that tells such an object from a function that makes one.
 _MEMBERS = {"env": "step", "head": "from_output", **dict.fromkeys(NETWORK_FIELDS, "apply")}
 _CODE = (*_MEMBERS, "optimizer", "learning_rate")
+_RUNS_OWN = (
+    "agent env config out steps seed seeds sweep eval_every eval_episodes init_from resume "
+    "overwrite checkpoint_seconds devices deterministic tensorboard progress callback"
+)
 
 
 class Setting(NamedTuple):
@@ -63,6 +68,8 @@ def find(agent: base.Agent | str) -> base.Agent:
     is_dataclass = "__dataclass_fields__" in vars(config) or not inspect.get_annotations(config)
     if not (inspect.isclass(config) and issubclass(config, base.Config) and is_dataclass):
         raise RunError("an agent's Config must be a frozen dataclass that extends agents.Config")
+    if taken := [x.name for x in dataclasses.fields(config) if x.name in _RUNS_OWN.split()]:
+        raise RunError(f"an agent's Config may not have a field {taken[0]}, which is the run's")
     has_methods = "self" in inspect.signature(found.init).parameters and isinstance(found, type)
     return found() if has_methods else found
 
@@ -77,7 +84,8 @@ def name_of(agent: object) -> str:
 
 def from_caller(field: str, given: Any, default: Any = None) -> Setting:
     """A setting as the caller gives it. A field whose default is text never names code."""
-    if field in _CODE and isinstance(given, str) and not isinstance(default, str):
+    is_code = (field in _CODE and not isinstance(default, str)) or callable(default)
+    if is_code and isinstance(given, str):
         module, colon, _ = given.partition(":")
         if colon and not (field == "env" and module in (*SUITES, "gym", "gymnasium")):
             return Setting(_imported(field, given), given, True)
@@ -138,8 +146,8 @@ def with_networks_spelled_out(
 ) -> dict[str, Any]:
     """Turn a built-in network's name, or some of its fields, into the dict that files hold.
 
-    What is not given stays as it would have been: as in the `earlier` run, or for the critic as in
-    the actor's network, or as in the agent's default MLP. A given `hidden_sizes` applies to both.
+    What is not given stays as in the `earlier` run or the field's default, for the critic as in the
+    actor's network, or else as in the agent's MLP. A given `hidden_sizes` applies to both.
     """
     sizes = {name: given[name] for name in given.keys() & {"hidden_sizes"}}
     default = {"kind": "mlp", "activation": getattr(config, "mlp_activation", "tanh")}
@@ -147,9 +155,9 @@ def with_networks_spelled_out(
         default["hidden_sizes"] = widths
     spelled, actor = dict(given), None
     for field in NETWORK_FIELDS:
-        wanted, before = given.get(field, {}), earlier.get(field)
-        if isinstance(getattr(config, field, ""), str):
+        if isinstance(first := getattr(config, field, ""), str):
             continue
+        wanted, before = given.get(field, {}), earlier.get(field, described(field, first).stored)
         wanted = {"kind": wanted} if isinstance(wanted, str) and ":" not in wanted else wanted
         if isinstance(wanted, dict) and (wanted or isinstance(before, dict)):
             bases = [x for x in (before, actor, default) if isinstance(x, dict)]

@@ -174,8 +174,11 @@ def _given(
         raise RunError(f"{both[0]} is both set and {'swept' if both[0] in sweep else 'in steps'}")
     if "init_from" in run:
         run["init_from"] = os.fspath(run["init_from"])
-    fields = [x.name for x in dataclasses.fields(config) if x.init] if config else []
-    return {"agent": agent, "env": env} | {x: getattr(config, x) for x in fields} | settings | run
+    names = [x.name for x in dataclasses.fields(config) if x.init] if config else []
+    fields = {name: getattr(config, name) for name in names}
+    if config and repr(type(config)(**fields)) != repr(config):
+        raise RunError("this config changes when it is made from its own fields; pass settings")
+    return {"agent": agent, "env": env} | fields | settings | run
 
 
 def _prepare(

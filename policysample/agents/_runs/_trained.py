@@ -43,14 +43,7 @@ class TrainedPolicy:
         return self._recurrent
 
     def initial_carry(self, batch_size: int) -> PyTree:
-        """Make the memory with which episodes start.
-
-        Args:
-            batch_size: the number of episodes, `B`.
-
-        Returns:
-            A pytree of `[B, ...]`, or None if the policy is not recurrent.
-        """
+        """Return the memory with which `batch_size` episodes start, or None if there is none."""
         return self.policy.initial_carry(batch_size)
 
     @names_errors
@@ -84,7 +77,8 @@ class TrainedPolicy:
         if carry is not None and not self.recurrent:
             raise type_error("the network is not recurrent, so it takes no carry")
         obs, is_batch = self._read(obs)
-        legal = jax.tree.map(_array, legal, is_leaf=_is_mask)
+        # A list is one mask. A `MultiDiscrete`'s several masks come in a tuple.
+        legal = jax.tree.map(_array, legal, is_leaf=lambda x: isinstance(x, list))
         if len(jax.tree.leaves(legal)) < len(jax.tree.leaves(self._timestep.legal)):
             raise value_error("this environment has illegal actions, so pass its mask as legal=")
         action, carry = self._choose(is_batch, self._params, obs, legal, key, carry)
@@ -150,11 +144,6 @@ class OfAgent(TrainedPolicy):
     def _act(self, key: Any, params: PyTree, obs: PyTree, legal: PyTree, carry: PyTree) -> PyTree:
         key = random.jax_key(key) if isinstance(key, random.Stream) else key
         return _programs.act(self._experiment, key, params, obs, legal, carry)
-
-
-def _is_mask(x: Any) -> bool:
-    """Whether a list is one array. A `MultiDiscrete`'s several masks come in a tuple."""
-    return isinstance(x, list)
 
 
 def _array(x: Any) -> Any:

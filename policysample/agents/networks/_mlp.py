@@ -81,6 +81,9 @@ def apply(layers: Sequence[Layer], obs: PyTree, *, activation: Activation = jnp.
             x = x @ weights + jnp.expand_dims(bias, range(x.ndim - 1))
         return x
 
+    if hasattr(layers, "obs_statistics"):
+        with named("networks.apply"):
+            raise type_error("layers must be an Actor's network; Policy.params takes the whole")
     return by_rows(forward, layers, joined(obs))
 
 
