@@ -93,7 +93,8 @@ def test_a_callback_can_stop_a_run_and_tensorboard_gets_each_update_once():
         ({"eval_episodes": True}, "`eval_episodes` must be a whole number"),
         ({"max_grad_norm": 0}, "for no limit, use inf"),
         ({"sweep": {"clip": [0, 0.1]}}, "for no limit, use inf"),
-        ({"init_from": VERSION_1 / "ppo"}, "float32[4, 4], where float32[4, 64] is needed"),
+        ({"init_from": VERSION_1 / "ppo"}, "holds no array 'state/params/actor/2/bias'"),
+        ({"init_from": VERSION_1 / "ppo", "hidden_sizes": (8,)}, "[4, 4], where float32[4, 8] is"),
         ({"init_from": VERSION_1 / "sac", "hidden_sizes": (4,)}, "`init_from` does not fit"),
         ({"init_from": VERSION_2 / "every_option"}, "has 2 seeds and swept values"),
         (
