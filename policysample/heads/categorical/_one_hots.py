@@ -96,7 +96,8 @@ def _relaxed(request: DrawRequest, logits: Array, temperature: Array, hard: bool
     noise = request.gumbels(logits.shape)
     shifted = upcast(logits) - jnp.where(jnp.isfinite(largest), largest, 0)
     noisy = jnp.broadcast_to(shifted, noise.shape) + noise
-    probs = _probs(logit_maps.temperature(noisy, temperature))
+    each = jnp.broadcast_to(temperature, noisy.shape[:-1])  # Samples share their row's.
+    probs = _probs(logit_maps.temperature(noisy, each))
     if hard:
         probs = _one_hot_with_gradient(_distribution.mode(noisy), probs)
     return probs.astype(logits.dtype)

@@ -228,7 +228,8 @@ def _gaps(given: Bounded, action: Array) -> tuple[Array, Array]:
         return first, jnp.maximum(gap, fixed.radius * rest)
 
     (bottom, low_gap), (top, high_gap) = saturation(-1, fixed.low), saturation(1, fixed.high)
-    on_low, on_high = action <= bottom, action >= top
+    tiny = jnp.finfo(action.dtype).tiny  # A GPU keeps subnormal gaps, whose slope overflows.
+    on_low, on_high = action - bottom < tiny, top - action < tiny
     return (
         jnp.where(on_low, -low_gap, jnp.where(on_high, high - low - high_gap, action - low)),
         jnp.where(on_high, -high_gap, jnp.where(on_low, high - low - low_gap, high - action)),
