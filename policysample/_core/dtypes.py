@@ -63,3 +63,9 @@ def half_step(x: Array, direction: Array | float, dtype: DTypeLike) -> Array:
     power = lax.bitcast_convert_type(bits >> own.nmant << own.nmant, x.dtype)
     least = max(float(limits.smallest_subnormal) / 2, float(own.smallest_normal))
     return jnp.maximum(power * (float(limits.eps) / 2), least)
+
+
+def strongly_typed(x: jax.typing.ArrayLike) -> Array:
+    """A Python number in a state would change the type of a scan's carry."""
+    x = jnp.asarray(x)
+    return x.astype(x.dtype) if jax.typeof(x).weak_type else x

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from policysample import random
+from policysample._core.dtypes import strongly_typed
 from policysample._core.errors import user_code, value_error
 from policysample._core.types import Array, PyTree
-from policysample.envs._episodes import AutoReset, Snapshot, Transition, strongly_typed
+from policysample.envs._episodes import AutoReset, Snapshot, Transition
 from policysample.envs._specs import Box
 
 # An environment that is made under `jit` must hold no tracers, since it can outlive the trace. pgx

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 
 from policysample import random
 from policysample._core.arguments import as_count
+from policysample._core.dtypes import strongly_typed
 from policysample._core.errors import names_errors, type_error, user_code
 from policysample._core.types import Array, PyTree
-from policysample.envs._episodes import AutoReset, Snapshot, Transition, strongly_typed
+from policysample.envs._episodes import AutoReset, Snapshot, Transition
 from policysample.envs._protocol import Env
 from policysample.envs._specs import random_action, require_specs
 

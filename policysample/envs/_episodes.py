@@ -7,6 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
+from policysample._core.dtypes import strongly_typed
 from policysample._core.errors import named, value_error
 from policysample._core.types import Array, ArrayLike, PyTree
 from policysample.envs._protocol import Timestep
@@ -95,12 +96,6 @@ class AutoReset(abc.ABC, Generic[_State]):
         inner, obs, legal = jax.tree.map(lambda x, y: jnp.where(ended, x, y), first, final)
         timestep = Timestep(obs, reward, terminated, truncated, final.obs, legal, info)
         return self._with_time(inner, jnp.where(ended, 0, time + 1)), timestep
-
-
-def strongly_typed(x: ArrayLike) -> Array:
-    """A Python number in a state would change the type of a scan's carry."""
-    x = jnp.asarray(x)
-    return x.astype(x.dtype) if jax.typeof(x).weak_type else x
 
 
 def _scalar(name: str, x: ArrayLike) -> Array:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from policysample import envs, random
+from policysample._core.dtypes import strongly_typed
 from policysample._core.types import PyTree
 from policysample.agents import rollout
 from policysample.agents._runs._errors import RunError
@@ -85,7 +86,7 @@ def start(experiment: Experiment, **placement: Any) -> Callable[..., PyTree]:
                 f"NamedTuple, got {type(found).__name__}"
             )
         found = found if params is None else _with_params(found, params)
-        return jax.tree.map(_strongly_typed, found)
+        return jax.tree.map(strongly_typed, found)
 
     return experiment.mapped(state)
 
@@ -148,7 +149,7 @@ class Programs:
             found = member.agent.step(key, state, member.env, member.config, **self._placement)
             if type(found) is not tuple or len(found) != 2:
                 raise RunError("an agent's step must return (state, metrics)")
-            after = jax.tree.map(_strongly_typed, found[0])
+            after = jax.tree.map(strongly_typed, found[0])
             _require_like(state, after)
             metrics = _as_scalars(found[1])
             is_sound = _is_sound(after, metrics)
@@ -184,11 +185,6 @@ def _with_params(state: PyTree, params: PyTree) -> PyTree:
         return params if is_params else new.get(id(x), x)
 
     return jax.tree.map_with_path(replaced, state, is_leaf=lambda x: id(x) in new)
-
-
-def _strongly_typed(x: jax.typing.ArrayLike) -> jax.Array:
-    x = jnp.asarray(x)
-    return x.astype(x.dtype) if jax.typeof(x).weak_type else x
 
 
 def _require_like(state: PyTree, after: PyTree) -> None:
