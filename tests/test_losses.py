@@ -97,6 +97,75 @@ def test_sac_terms_and_who_gets_their_gradients():
         assert_trees_close(gradient(f, *arguments, argnums=range(len(arguments))), slopes)
 
 
+def quantile_by_loops(quantiles, targets, taus, kappa):
+    """One sample's loss, and its gradient."""
+    loss, slopes = 0.0, np.zeros(len(quantiles))
+    for i, (quantile, tau) in enumerate(zip(as_float64(quantiles), taus, strict=True)):
+        for error in as_float64(targets) - quantile:
+            weight = abs(tau - (error < 0)) / len(targets)
+            loss += weight * (special.huber(kappa, error) / kappa if kappa else abs(error))
+            slopes[i] -= weight * (np.clip(error / kappa, -1, 1) if kappa else np.sign(error))
+    return loss, slopes
+
+
+@jax.jit
+def quantile_and_slopes(quantiles, targets, taus, kappa):
+    def loss(quantiles, targets, taus, kappa):
+        return ps.losses.quantile(quantiles, targets, taus=taus, kappa=kappa)
+
+    value, pull_back = jax.vjp(loss, quantiles, targets, taus, kappa)
+    return value, *pull_back(jnp.ones_like(value))
+
+
+QUANTILES, TARGETS, TAUS = (
+    normals(4, 3),
+    normals(4, 5, seed=1),
+    special.expit(normals(4, 3, seed=2)),
+)
+KAPPAS = np.float32([0, 0.5, 1, 3])
+
+
+@pytest.mark.parametrize("unit", [1, 2.0**-80, 2.0**80])
+def test_quantile_is_the_papers_double_sum_in_any_units(unit):
+    found = quantile_and_slopes(unit * QUANTILES, unit * TARGETS, TAUS, unit * KAPPAS)
+    expected = list(zip(*map(quantile_by_loops, QUANTILES, TARGETS, TAUS, KAPPAS), strict=True))
+    assert_close(found[0] / unit, expected[0])
+    assert_close(found[1], expected[1])
+    assert not any(np.any(x) for x in found[2:])
+
+
+def test_quantile_defaults_to_the_midpoints_whose_quantiles_minimize_it():
+    narrow = QUANTILES[0].astype(jnp.bfloat16)
+    expected, _ = quantile_by_loops(narrow, TARGETS[0], [1 / 6, 3 / 6, 5 / 6], 1)
+    assert_close(ps.losses.quantile(narrow, TARGETS[0]), expected)
+    samples = np.exp(normals(600))
+    best = np.quantile(samples, [1 / 6, 3 / 6, 5 / 6])
+    assert_close(gradient(lambda x: ps.losses.quantile(x, samples, kappa=0), best), [0, 0, 0])
+
+
+def test_quantile_marks_a_wrong_row_and_its_gradient():
+    targets, taus, kappas = TARGETS.copy(), TAUS.copy(), KAPPAS.copy()
+    targets[0, 1], taus[1, 2], kappas[2] = nan, 1.5, -1
+    loss, slopes = quantile_and_slopes(QUANTILES, targets, taus, kappas)[:2]
+    assert_equal(np.isnan(np.c_[loss, slopes]), np.tile([[True], [True], [True], [False]], 4))
+    for where, message in [([1, 1, 1, 1], "taus holds"), ([1, 0, 1, 1], "kappa is negative")]:
+        with raises(ps.CheckError, f"losses.quantile: {message}", f"in row {1 + where.count(0)}"):
+            ps.checked(ps.losses.quantile)(QUANTILES, targets, taus=taus, kappa=kappas, where=where)
+
+
+def test_quantile_guesses_no_axis():
+    square = np.zeros((3, 3))
+    with raises(ValueError, "losses.quantile: targets must have the batch axes", "[..., None]"):
+        ps.losses.quantile(square, square[0])
+    with raises(ValueError, "taus must hold 3 levels, one a quantile, got (3, 1)"):
+        ps.losses.quantile(square, square, taus=square[:, :1])
+    with raises(ValueError, "where must broadcast to shape (3,), got (3, 3)"):
+        ps.losses.quantile(square, square, where=square)
+    with raises(ValueError, "targets must have a last axis that is not empty, got (3, 0)"):
+        ps.losses.quantile(square, square[:, :0])
+    assert ps.losses.quantile(square[:0], square[:0]).shape == (0,)
+
+
 def test_the_kl_estimators_average_to_the_kl():
     log_p = special.log_softmax(normals(9))
     log_q = special.log_softmax(log_p + 0.05 * normals(9, seed=1))
@@ -146,6 +215,9 @@ LOSSES = {
     )[:, 0],
     "importance_weights": lambda f, a, b, c, d, **kw: f(a, b, high=abs(c), **kw),
     "ppo_value": lambda f, a, b, c, d, **kw: f(a, b, old_values=c, clip=abs(d), **kw),
+    "quantile": lambda f, a, b, c, d, **kw: f(
+        a[:, None], b[:, None], taus=jnp.minimum(abs(c), 1)[:, None], kappa=abs(d), **kw
+    ),
     "sac_target": lambda f, a, b, c, d, **kw: f(
         rewards=a, next_q=b, next_log_prob=c, terminated=a > 1, gamma=0.9, alpha=d, **kw
     ),

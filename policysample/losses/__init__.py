@@ -1,4 +1,4 @@
-"""Loss terms for PPO, the GRPO family and SAC, and estimators of the KL divergence.
+"""Loss terms for PPO, the GRPO family, SAC and quantile critics, and estimators of the KL.
 
 Each loss returns one term for each sample, in float32 or wider, and `aggregate` averages them.
 The arrays of one call must have the same shape: `[B, 1]` against `[B]` raises a `ValueError`, and
@@ -13,6 +13,7 @@ from policysample.losses._aggregate import aggregate
 from policysample.losses._importance import importance_weights
 from policysample.losses._kl import kl_k1, kl_k2, kl_k3
 from policysample.losses._policy import cispo, gspo, ppo_policy
+from policysample.losses._quantile import quantile
 from policysample.losses._sac import sac_actor, sac_critic, sac_target, sac_temperature
 from policysample.losses._value import ppo_value
 
@@ -26,6 +27,7 @@ __all__ = [
     "kl_k3",
     "ppo_policy",
     "ppo_value",
+    "quantile",
     "sac_actor",
     "sac_critic",
     "sac_target",

@@ -150,6 +150,8 @@ def of_losses(x):
         losses.sac_temperature(x.sum(), x, target_entropy=-1.0),
         losses.ppo_policy(x, whole, whole, where=flags) + losses.kl_k3(whole, x, where=flags),
         losses.sac_temperature(x.sum(), x, target_entropy=-1.0, where=flags),
+        losses.quantile(x, whole[:, :2], where=flags[:, 0]) + losses.quantile(whole, x, kappa=0),
+        losses.quantile(whole, whole, taus=jax.nn.sigmoid(x), kappa=jnp.exp(x[:, 0])),
     ]
 
 
