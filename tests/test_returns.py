@@ -1,10 +1,22 @@
+import decimal
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import policysample as ps
-from tests.support import assert_close, assert_equal, gradient, inf, nan, normals, raises
+from tests.support import (
+    as_float64,
+    assert_close,
+    assert_equal,
+    gradient,
+    inf,
+    nan,
+    normals,
+    quick_jit,
+    raises,
+)
 
 TIME_LIMIT = {
     "rewards": [1, 1, 1],
@@ -21,6 +33,9 @@ FUNCTIONS = {
     "lambda_return": lambda **steps: ps.returns.lambda_return(**steps, lam=0.5),
     "vtrace": lambda **steps: sum(
         ps.returns.vtrace(**steps, values=steps["rewards"], log_ratios=steps["rewards"], lam=0.5)
+    ),
+    "retrace": lambda **steps: ps.returns.retrace(
+        **steps, next_q=steps["next_values"], next_log_ratios=steps["rewards"]
     ),
 }
 every_function = pytest.mark.parametrize("f", FUNCTIONS.values(), ids=FUNCTIONS)
@@ -147,6 +162,121 @@ def test_vtrace_is_the_papers_sum():
     assert_close(found.targets, VALUES + by_loops(correction))
     later = by_loops(lambda window: correction(window[1:]))
     assert_close(found.advantages, rho * (ERRORS + GAMMA * LAM * later))
+
+
+def test_retrace_is_the_papers_sum():
+    # Here `VALUES` are the Q-values of the actions taken, and `LOG_RATIOS` are those actions' too.
+    c, errors = LAM * np.exp(as_float64(LOG_RATIOS)).clip(max=1), as_float64(ERRORS)
+
+    def correction(window):
+        traces = np.cumprod([1] + [GAMMA * c[step] for step in window[1:]])
+        return sum(trace * errors[step] for trace, step in zip(traces, window, strict=True))
+
+    next_q, ratios = (np.r_[x[1:], nan * x[:1]] for x in (VALUES, LOG_RATIOS))
+    next_q[TERMINATED | TRUNCATED] = ratios[TERMINATED | TRUNCATED] = nan
+    found = ps.returns.retrace(**STEPS, next_q=next_q, next_log_ratios=ratios, gamma=GAMMA, lam=LAM)
+    assert_close(found, VALUES + by_loops(correction))
+
+
+def with_gradients(rewards, values, next_values, log_ratios, gamma, lam, clip):
+    """Every return, on steps whose episodes end at 1 and 3."""
+    time, returns = np.arange(6)[:, None], ps.returns
+    steps = {"rewards": rewards, "next_values": next_values, "gamma": gamma, "stop_gradient": False}
+    steps |= {"terminated": time == 1, "truncated": time == 3}
+    clips = {"clip_rho": clip, "clip_c": clip}
+    return [
+        returns.gae(**steps, values=values, lam=lam),
+        returns.discounted(**steps),
+        returns.n_step(**steps, n=2),
+        returns.lambda_return(**steps, lam=lam),
+        *returns.vtrace(**steps, values=values, log_ratios=log_ratios, lam=lam, **clips),
+        returns.retrace(**steps, next_q=values, next_log_ratios=log_ratios, lam=lam),
+    ]
+
+
+def test_slopes_are_right_where_a_weight_or_an_error_is_zero():
+    rewards, values, next_values, log_ratios = normals(4, 6, 4)
+    values[1], log_ratios[1], log_ratios[4, 0] = rewards[1], 0.5, 1000
+    rates = [[[0.9, 0.9, 0.9, 0]], [[0.5, 1, 0, 0.5]], 2.0]
+    point = [as_float64(x) for x in (rewards, values, next_values, log_ratios, *rates)]
+    direction = [normals(*x.shape, seed=i, dtype=float) for i, x in enumerate(point)]
+
+    def along(distance):
+        return jnp.stack(
+            with_gradients(*jax.tree.map(lambda x, v: x + distance * v, point, direction))
+        )
+
+    with jax.enable_x64():
+        f = quick_jit(lambda distance: jax.jvp(along, (distance,), (1.0,)))
+        behind, ahead = (as_float64(f(distance)[0]) for distance in (-1e-6, 1e-6))
+        assert_close(f(0.0)[1], (ahead - behind) / 2e-6)
+
+
+def test_junk_reaches_only_the_gradients_that_use_it():
+    @quick_jit
+    def slopes(arrays, weights):
+        results, pull_back = jax.vjp(with_gradients, *arrays, 0.9, 0.8, 1.0)
+        *of_arrays, of_gamma, of_lam, _ = pull_back([weights] * len(results))
+        return jnp.stack(of_arrays), of_gamma + of_lam
+
+    clean, time = normals(4, 6, 1), np.arange(6, dtype=np.float32)[:, None]
+    junk = np.where(time // 2 == 1, nan, clean)
+    junk[2, 1] = nan  # A terminal value.
+    others = np.float32(time // 2 != 1)
+    expected = slopes(clean, others)
+    assert expected[0].any(1).all()
+    for x, y in zip(slopes(junk, others), expected, strict=True):
+        assert_close(x, y)
+    of_arrays, of_rates = slopes(junk, np.where(others, 1, np.float32(nan)))
+    assert_close(of_arrays[:, others > 0], expected[0][:, others > 0])
+    assert np.isnan([of_rates, slopes(junk, 1 + 0 * others)[1]]).all()
+
+
+def test_gae_passes_no_gradient_to_what_is_left_out():
+    def advantages(x):
+        numbers = {"rewards": x[0], "values": x[1], "gamma": x[2], "lam": x[3]}
+        flags = {"terminated": [0, 0, 1], "truncated": False, "where": [1, 0, 1]}
+        return ps.returns.gae(**numbers, **flags, next_values=None, stop_gradient=False)[0]
+
+    # The advantage is r0 + gamma * v2 - v0 + gamma * lam * (r2 - v2).
+    found = gradient(advantages, [[1, nan, 7], [2, nan, 3], [0.5, nan, 0.5], [0.25, nan, 1]])
+    assert_close(found, [[1, 0, 0.125], [-1, 0, 0.375], [4, 0, 0], [2, 0, 0]])
+
+
+@jax.jit
+def rescalings(x, epsilon):
+    functions = ps.returns.signed_hyperbolic, ps.returns.signed_parabolic
+    return [
+        jax.vmap(jax.value_and_grad(lambda x, f=f: f(x, epsilon=epsilon)))(x) for f in functions
+    ]
+
+
+@pytest.mark.parametrize("epsilon", [0.0, 1e-6, 1e-3, 0.5])
+def test_value_rescaling_keeps_its_digits(epsilon):
+    def exact(x):
+        with decimal.localcontext(prec=200):
+            x, e = decimal.Decimal(float(x)), decimal.Decimal(epsilon)
+            root = (abs(x) + 1).sqrt()
+            # The paper's inverse is `inner**2 - 1`.
+            inner = ((1 + 4 * e * (abs(x) + 1 + e)).sqrt() - 1) / (2 * e) if e else abs(x) + 1
+            compressed = (root - 1).copy_sign(x) + e * x, 1 / (2 * root) + e
+            return [compressed, ((inner**2 - 1).copy_sign(x), 1 / (1 / (2 * inner) + e))]
+
+    x = np.outer([1, -1], np.r_[0, np.logspace(-30, 38.5, 138)]).astype(np.float32).ravel()
+    with np.errstate(over="ignore"):
+        expected = np.float32(np.float64([exact(value) for value in x])).transpose(1, 2, 0)
+    inside = np.isfinite(expected).all(1, keepdims=True) | [[True], [False]]
+    np.testing.assert_allclose(np.array(rescalings(x, epsilon))[inside], expected[inside], 1e-6)
+
+
+@pytest.mark.parametrize("f", [ps.returns.signed_hyperbolic, ps.returns.signed_parabolic])
+def test_value_rescaling_keeps_masks_and_marks_a_wrong_epsilon(f):
+    x = np.float32([0, -inf, inf, nan])
+    assert_equal(f(x), x)
+    assert_equal(gradient(lambda x: f(x)[0], x)[1:], [0, 0, 0])
+    assert np.isnan(f(x, epsilon=-1e-3)).all()
+    with raises(ps.CheckError, f"returns.{f.__name__}: epsilon is negative"):
+        ps.checked(f)(x, epsilon=-1e-3)
 
 
 def test_a_time_limit_is_no_termination():

@@ -9,8 +9,9 @@ from jax import lax
 from policysample._core.arguments import as_flags, as_float, check_per_row, per_row
 from policysample._core.broadcasting import promote_and_broadcast
 from policysample._core.errors import value_error
-from policysample._core.types import Array, ArrayLike
+from policysample._core.types import Array, ArrayLike, PyTree
 from policysample._kernels.unrolling import scan_backwards
+from policysample.returns._products import scaled
 
 
 class Steps(NamedTuple):
@@ -35,7 +36,8 @@ class Steps(NamedTuple):
 
     def decays(self, lam: Array | float = 1.0) -> Array:
         """The factor by which each step discounts the return of the next."""
-        return jnp.where(self.stops, 0, promote_and_broadcast(self.gamma, self.rewards)[0] * lam)
+        gamma, lam, _ = promote_and_broadcast(self.gamma, jnp.asarray(lam), self.rewards)
+        return jnp.where(self.stops, 0, scaled(gamma, lam))
 
 
 def as_steps(
@@ -53,7 +55,7 @@ def as_steps(
         for name, x in (("terminated", terminated), ("truncated", truncated))
     ]
     next_values, gamma = as_per_step(rewards, next_values=next_values, gamma=gamma)
-    return Steps(lax.stop_gradient(rewards), next_values, ends[0], ends[1], gamma)
+    return Steps(rewards, next_values, ends[0], ends[1], gamma)
 
 
 def as_per_step(rewards: Array, **given: ArrayLike) -> list[Array]:
@@ -61,12 +63,11 @@ def as_per_step(rewards: Array, **given: ArrayLike) -> list[Array]:
     arrays = {name: as_float(name, value) for name, value in given.items()}
     for name, x in arrays.items():
         check_per_row(name, x.shape, rewards.shape)
-    return lax.stop_gradient(list(arrays.values()))
+    return list(arrays.values())
 
 
-def scaled(weight: Array, x: Array) -> Array:
-    """`weight * x`, which is zero for a weight of zero even if `x` is NaN."""
-    return jnp.where(weight == 0, 0, weight * x)
+def stopped(stop_gradient: bool, *arrays: PyTree) -> PyTree:
+    return lax.stop_gradient(arrays) if stop_gradient else arrays
 
 
 def shifted_back(x: Array, steps: int) -> Array:

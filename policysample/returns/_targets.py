@@ -7,16 +7,18 @@ import jax
 import jax.numpy as jnp
 
 from policysample._core.arguments import as_count, as_flags, per_row
+from policysample._core.autodiff import quiet_if_unused
 from policysample._core.broadcasting import promote_and_broadcast
 from policysample._core.checks import check
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike
+from policysample.returns._products import scaled, weighted
 from policysample.returns._steps import (
     Steps,
     as_per_step,
     as_steps,
-    scaled,
     shifted_back,
+    stopped,
     sum_backwards,
 )
 
@@ -44,6 +46,7 @@ def gae(
     gamma: ArrayLike,
     lam: ArrayLike,
     where: ArrayLike | None = None,
+    stop_gradient: bool = True,
 ) -> Array:
     """Generalized advantage estimation (GAE).
 
@@ -63,6 +66,7 @@ def gae(
         where: which steps count, `[T, ...]`. The others, such as padding or a tool's output, give 0
             and are stepped over as if deleted from every array: they discount nothing, and their
             rewards and flags are ignored. Before such a gap, `next_values` is the value after it.
+        stop_gradient: False lets gradients flow to every number above; a static boolean.
 
     Returns:
         The advantages `A`, `[T, ...]`. Add `values` to them to get a critic's targets.
@@ -76,7 +80,8 @@ def gae(
     steps = as_steps(
         rewards, 0 if next_values is None else next_values, terminated, truncated, gamma
     )
-    values, lam = as_per_step(steps.rewards, values=values, lam=lam)
+    arrays = as_per_step(steps.rewards, values=values, lam=lam)
+    steps, values, lam = stopped(stop_gradient, steps, *arrays)
     kept = per_row(
         "where", as_flags("where", True if where is None else where), steps.rewards.shape
     )
@@ -93,6 +98,7 @@ def discounted(
     terminated: ArrayLike,
     truncated: ArrayLike,
     gamma: ArrayLike,
+    stop_gradient: bool = True,
 ) -> Array:
     """Discounted returns, `G[t] = rewards[t] + gamma * G[t + 1]`.
 
@@ -105,6 +111,7 @@ def discounted(
         terminated: whether that observation is terminal, `[T, ...]`.
         truncated: whether the episode was cut off there, as by a time limit, `[T, ...]`.
         gamma: the discount; a scalar or `[T, ...]`.
+        stop_gradient: False lets gradients flow to every number above; a static boolean.
 
     Returns:
         The returns `G`, `[T, ...]`.
@@ -116,7 +123,7 @@ def discounted(
         [1.5 1.  5. ]
     """
     steps = as_steps(rewards, next_values, terminated, truncated, gamma)
-    return _lambda_return(steps, 1.0)
+    return _lambda_return(*stopped(stop_gradient, steps), 1.0)
 
 
 @public
@@ -128,6 +135,7 @@ def n_step(
     truncated: ArrayLike,
     gamma: ArrayLike,
     n: int,
+    stop_gradient: bool = True,
 ) -> Array:
     """Bootstrapped n-step returns.
 
@@ -143,6 +151,7 @@ def n_step(
         truncated: whether the episode was cut off there, as by a time limit, `[T, ...]`.
         gamma: the discount; a scalar or `[T, ...]`.
         n: the number of rewards before bootstrapping; a static integer of at least 1.
+        stop_gradient: False lets gradients flow to every number above; a static boolean.
 
     Returns:
         The return from each step, `[T, ...]`.
@@ -155,7 +164,7 @@ def n_step(
     """
     steps = as_steps(rewards, next_values, terminated, truncated, gamma)
     n = as_count("n", n, least=1)
-    return _n_step(steps, min(n, max(len(steps.rewards), 1)))
+    return _n_step(*stopped(stop_gradient, steps), min(n, max(len(steps.rewards), 1)))
 
 
 @public
@@ -167,6 +176,7 @@ def lambda_return(
     truncated: ArrayLike,
     gamma: ArrayLike,
     lam: ArrayLike,
+    stop_gradient: bool = True,
 ) -> Array:
     """The lambda-returns of TD(lambda).
 
@@ -180,6 +190,7 @@ def lambda_return(
         truncated: whether the episode was cut off there, as by a time limit, `[T, ...]`.
         gamma: the discount; a scalar or `[T, ...]`.
         lam: lambda, the decay of the trace; a scalar or `[T, ...]`.
+        stop_gradient: False lets gradients flow to every number above; a static boolean.
 
     Returns:
         The returns `G`, `[T, ...]`.
@@ -191,7 +202,7 @@ def lambda_return(
         [2.25 3.  ]
     """
     steps = as_steps(rewards, next_values, terminated, truncated, gamma)
-    return _lambda_return(steps, *as_per_step(steps.rewards, lam=lam))
+    return _lambda_return(*stopped(stop_gradient, steps, *as_per_step(steps.rewards, lam=lam)))
 
 
 @public
@@ -207,6 +218,7 @@ def vtrace(
     lam: ArrayLike,
     clip_rho: ArrayLike = 1.0,
     clip_c: ArrayLike = 1.0,
+    stop_gradient: bool = True,
 ) -> VTrace:
     """V-trace (Espeholt et al., 2018), which corrects for actions that another policy took.
 
@@ -231,6 +243,7 @@ def vtrace(
         lam: lambda, the decay of the trace; a scalar or `[T, ...]`.
         clip_rho: the upper limit of the importance weight `rho`; a scalar or `[T, ...]`.
         clip_c: the upper limit of the trace coefficient `c`; a scalar or `[T, ...]`.
+        stop_gradient: False lets gradients flow to every number above; a static boolean.
 
     Returns:
         A `VTrace` with the `targets` and the `advantages`, each `[T, ...]`.
@@ -243,7 +256,57 @@ def vtrace(
     """
     steps = as_steps(rewards, next_values, terminated, truncated, gamma)
     rates = as_per_step(steps.rewards, lam=lam, clip_rho=clip_rho, clip_c=clip_c)
-    return _vtrace(steps, *as_per_step(steps.rewards, values=values, log_ratios=log_ratios), *rates)
+    arrays = as_per_step(steps.rewards, values=values, log_ratios=log_ratios)
+    return _vtrace(*stopped(stop_gradient, steps, *arrays, *rates))
+
+
+@public
+def retrace(
+    *,
+    rewards: ArrayLike,
+    next_values: ArrayLike,
+    next_q: ArrayLike,
+    next_log_ratios: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike,
+    gamma: ArrayLike,
+    lam: ArrayLike = 1.0,
+    stop_gradient: bool = True,
+) -> Array:
+    """Retrace (Munos et al., 2016): targets for Q-values, from actions that another policy took.
+
+        c[t] = lam * min(exp(next_log_ratios[t]), 1)
+        G[t] = rewards[t] + gamma * (next_values[t] + c[t] * (G[t + 1] - next_q[t]))
+
+    No action follows the end of an episode or of the arrays. There `c` is 0, and `next_q` and
+    `next_log_ratios` may hold anything.
+
+    Args:
+        rewards: the reward for the action taken at each step, `[T, ...]`.
+        next_values: the expected Q-value, under the learner's policy, at the observation that the
+            action led to, before any reset; `[T, ...]` or a scalar.
+        next_q: the Q-value of the action taken at that observation, which is step `t + 1`'s,
+            `[T, ...]`.
+        next_log_ratios: that action's log-probability under the learner's policy, minus that under
+            the behavior policy, `[T, ...]`.
+        terminated: whether that observation is terminal, `[T, ...]`.
+        truncated: whether the episode was cut off there, as by a time limit, `[T, ...]`.
+        gamma: the discount; a scalar or `[T, ...]`.
+        lam: lambda, the decay of the trace; a scalar or `[T, ...]`.
+        stop_gradient: False lets gradients flow to every number above; a static boolean.
+
+    Returns:
+        The targets `G` for the Q-value of each step's action, `[T, ...]`.
+
+    Examples:
+        >>> print(ps.returns.retrace(
+        ...     rewards=[1, 1], next_values=[2, 4], next_q=[1, jnp.nan], next_log_ratios=[0, 0],
+        ...     terminated=[0, 0], truncated=[0, 0], gamma=0.5))
+        [3. 3.]
+    """
+    steps = as_steps(rewards, next_values, terminated, truncated, gamma)
+    arrays = as_per_step(steps.rewards, next_q=next_q, next_log_ratios=next_log_ratios, lam=lam)
+    return _retrace(*stopped(stop_gradient, steps, *arrays))
 
 
 @jax.jit
@@ -297,13 +360,24 @@ def _vtrace(steps: Steps, *arrays: Array) -> VTrace:
     one_step, values, log_ratios, lam, clip_rho, clip_c = promote_and_broadcast(
         steps.one_step(), *arrays
     )
-    rho, c = (jnp.minimum(jnp.exp(log_ratios), clip) for clip in (clip_rho, clip_c))
+    rho, c = (_clipped_ratio(log_ratios, clip) for clip in (clip_rho, clip_c))
     deltas, decays = one_step - values, steps.decays(lam)
-    errors = sum_backwards(_weighted(rho, deltas), scaled(decays, c), _weighted)
-    advantages = _weighted(rho, deltas + scaled(decays, shifted_back(errors, 1)))
+    errors = sum_backwards(weighted(rho, deltas), scaled(decays, c), weighted)
+    advantages = weighted(rho, deltas + scaled(decays, shifted_back(errors, 1)))
     return VTrace(values + errors, advantages)
 
 
-def _weighted(ratio: Array, x: Array) -> Array:
-    """`ratio * x`, which is zero for an `x` of zero even if an unclipped ratio has overflowed."""
-    return scaled(jnp.where(x == 0, jnp.minimum(ratio, 1), ratio), x)
+@jax.jit
+def _retrace(steps: Steps, *arrays: Array) -> Array:
+    one_step, next_q, log_ratios, lam = promote_and_broadcast(steps.one_step(), *arrays)
+    decays = scaled(steps.decays(lam), _clipped_ratio(log_ratios, jnp.ones_like(lam)))
+    return sum_backwards(one_step - scaled(decays, next_q), decays)
+
+
+def _clipped_ratio(log_ratio: Array, clip: Array) -> Array:
+    def ratio(log_ratio: Array, clip: Array) -> Array:
+        # The slope of a ratio that overflows before it is clipped would be `0 * inf`.
+        beyond = (jnp.exp(log_ratio) > clip) | jnp.isnan(clip)
+        return jnp.where(beyond, clip, jnp.exp(jnp.where(beyond, 0, log_ratio)))
+
+    return quiet_if_unused(ratio, log_ratio, clip)

@@ -20,7 +20,16 @@ from tests.heads.test_inverse_cdf import assert_inverts, hard_rows
 from tests.linalg.matrices import easy_batch
 from tests.lm.reference import Head, as_bitmask, flags_of, model
 from tests.lm.test_decode import by_a_loop
-from tests.support import as_float64, assert_close, assert_equal, inf, nan, normals
+from tests.support import (
+    as_float64,
+    assert_close,
+    assert_equal,
+    assert_trees_close,
+    inf,
+    nan,
+    normals,
+)
+from tests.test_losses import quantile_by_loops
 
 KEY = np.array([0, 7], np.uint32)
 BFLOAT16, FLOAT16 = jnp.bfloat16, jnp.float16
@@ -275,6 +284,30 @@ def test_losses():
     standardized = (x - x.mean()) / (x.std() + 1e-6)
     assert_close(values, [-surrogate, (x - old) ** 2 / 2, 1 / ratio - 1 + x - old, standardized])
     assert_rounded(slopes, np.where(surrogate == ratio * advantages, -surrogate, 0), BFLOAT16)
+
+
+def test_off_policy_pieces():
+    def everything(x, y, ended):
+        steps = {"rewards": x, "next_values": y, "terminated": ended, "truncated": False}
+        return (
+            ps.returns.retrace(**steps, next_q=x, next_log_ratios=y, gamma=0.9),
+            ps.returns.signed_parabolic(ps.returns.signed_hyperbolic(x)),
+            ps.categorical.probs(x),
+            ps.losses.quantile(x, y, kappa=0.5),
+            jax.grad(lambda x: ps.losses.quantile(x, y, kappa=0.5).sum())(x),
+        )
+
+    ended = normals(20, 4, seed=1) > 1
+    (*values, slopes), x, y = on_h100(everything, BFLOAT16, *normals(2, 20, 4), exact=(ended,))
+    targets = x + 0.9 * ~ended * y
+    for t in range(18, -1, -1):
+        targets[t] += 0.9 * ~ended[t] * np.exp(y[t]).clip(max=1) * (targets[t + 1] - x[t])
+    taus = (np.arange(4) + 0.5) / 4
+    losses, right = zip(
+        *(quantile_by_loops(*row, taus, 0.5) for row in zip(x, y, strict=True)), strict=True
+    )
+    assert_trees_close(values, [targets, x, special.softmax(x, -1), np.array(losses)])
+    assert_rounded(slopes, right, BFLOAT16)
 
 
 @pytest.mark.parametrize(("n", "dtype"), [(4, BFLOAT16), (4, jnp.float32), (9, BFLOAT16)])

@@ -36,6 +36,7 @@ def of_classes(x):
         categorical.log_prob_and_entropy(x, action),
         categorical.log_prob(x, several),
         categorical.entropy(x),
+        categorical.probs(x),
         categorical.kl(x, jnp.sin(x)),
         categorical.cross_entropy(jnp.zeros(x.shape[-1]), x),
         categorical.mode(logits.mask(x, x < 1)),
@@ -192,6 +193,8 @@ def of_steps(x):
         returns.gae(
             **steps | {"next_values": None}, values=whole, gamma=0.9, lam=0.8, where=x > -1
         ),
+        returns.retrace(**steps, next_q=whole, next_log_ratios=x, gamma=0.9, stop_gradient=False),
+        returns.signed_hyperbolic(x) + returns.signed_parabolic(whole, epsilon=x * x),
         returns.group_advantages(x, truncated=x > 1, axis=0),
         returns.group_advantages(x, axis=1, leave_one_out=True),
         returns.normalize(x) + returns.normalize(x, where=x < 1),

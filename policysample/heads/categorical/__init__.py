@@ -32,6 +32,7 @@ __all__ = [
     "log_prob_and_entropy",
     "mode",
     "output_size",
+    "probs",
     "relaxed",
     "sample",
     "sample_and_log_prob",
@@ -106,6 +107,27 @@ def log_prob_and_entropy(logits: ArrayLike, action: ArrayLike) -> tuple[Array, A
     logits, action = as_logits("logits", logits), as_index("action", action)
     check_ends_with("action", action, logits.shape[:-1])
     return _distribution.log_prob_and_entropy(logits, action, True)
+
+
+@public
+def probs(logits: ArrayLike) -> Array:
+    """The probability of each class: the softmax of the logits.
+
+    A masked class has exactly 0, and any gradient that flows back into it is ignored.
+
+    Args:
+        logits: unnormalized log-probabilities, `[..., K]`.
+
+    Returns:
+        The probabilities, `[..., K]`, in float32 or wider. A row with no legal class is all 0, and
+        one that holds NaN or `+inf` is all NaN.
+
+    Examples:
+        >>> print(ps.categorical.probs([[0.0, -jnp.inf, 0.0], [-jnp.inf] * 3]))
+        [[0.5 0.  0.5]
+         [0.  0.  0. ]]
+    """
+    return _distribution.probs(as_logits("logits", logits))
 
 
 @_kit.kl

@@ -63,6 +63,14 @@ def entropy(logits: Array) -> Array | None:
 
 
 @in_either_mode
+@jax.jit
+def probs(logits: Array) -> Array:
+    """The probability of each class."""
+    check_logits(logits)
+    return _rules.probs(logits)
+
+
+@in_either_mode
 @jax.jit(static_argnums=2)
 def divergence(p: Array, q: Array, relative: bool) -> Array:
     """KL(p || q) if `relative`, else the cross-entropy. The batch axes broadcast."""

@@ -1,4 +1,4 @@
-"""The categorical head's log-probability, entropy and KL, with hand-derived gradients.
+"""The categorical head's probabilities, log-probability, entropy and KL, and their gradients.
 
 Each backward pass recomputes the probabilities from the logits and their `SoftmaxStats`, so the
 logits are the only large arrays that it saves.
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from policysample._core.arithmetic import at_least, non_negative
 from policysample._core.autodiff import is_used, nan_if_used
+from policysample._core.broadcasting import where_rows
 from policysample._core.dtypes import upcast
 from policysample._core.types import Array
 from policysample._kernels.casts import downcast
@@ -72,6 +73,29 @@ def _log_prob_backward(
 
 
 log_prob_and_entropy.defvjp(_log_prob_forward, _log_prob_backward)
+
+
+@jax.custom_vjp
+def probs(logits: Array) -> Array:
+    """The softmax, which is 0 in an empty row and NaN in an invalid one."""
+    return _probs_forward(logits)[0]
+
+
+def _probs_forward(logits: Array) -> tuple[Array, tuple[Array, SoftmaxStats]]:
+    stats = softmax_stats(logits, False)
+    return where_rows(stats.invalid, jnp.nan, stats.probs_and_logs(logits)[0]), (logits, stats)
+
+
+def _probs_backward(saved: tuple[Array, SoftmaxStats], cotangent: Array) -> tuple[Array]:
+    """`p * (cotangent - sum(p * cotangent))`, over the classes that are not masked."""
+    logits, stats = saved
+    kept = jnp.where(upcast(logits) == -jnp.inf, 0, cotangent)
+    probs, _ = stats.probs_and_logs(logits)
+    gradient = probs * (kept - (probs * kept).sum(-1, keepdims=True))
+    return (downcast(nan_if_used(gradient, stats.invalid, is_used(kept).any(-1)), logits.dtype),)
+
+
+probs.defvjp(_probs_forward, _probs_backward)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
