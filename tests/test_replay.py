@@ -11,6 +11,7 @@ from scipy import stats
 
 import policysample as ps
 from policysample import replay
+from policysample.replay._buffer import period
 from tests.support import SIGNIFICANCE, assert_close, assert_equal, quick_jit, raises
 
 KEY, ENVS, LENGTH, GAMMA = ps.random.stream(0), 3, 20, 0.5
@@ -20,18 +21,22 @@ def experience(seed, steps, ends, cuts):
     """Every observation is another number, and an action is its step's number."""
     rng, number = np.random.default_rng(seed), np.arange(steps * ENVS).reshape(steps, ENVS)
     terminated, truncated = rng.random((2, steps, ENVS)) < np.reshape([ends, cuts], (2, 1, 1))
+    final_obs = np.where(terminated | truncated, -1.0 - number, number + ENVS)
     return {
         "obs": number.astype(np.float32),
         "action": number,
         "reward": rng.standard_normal((steps, ENVS)),
         "terminated": terminated,
         "truncated": truncated,
-        "final_obs": np.where(terminated | truncated, -1.0 - number, number + ENVS),
+        "final_obs": final_obs,
+        "extras": 2 * number,
+        "final_extras": 2 * final_obs.astype(int),
     }
 
 
-def empty(length=LENGTH):
-    return replay.init(obs=np.zeros(ENVS), action=np.zeros(ENVS, int), capacity=length * ENVS)
+def empty(length=LENGTH, **options):
+    obs, numbers = np.zeros(ENVS), np.zeros(ENVS, int)
+    return replay.init(obs=obs, action=numbers, capacity=length * ENVS, extras=numbers, **options)
 
 
 def plain_transition(data, t, env, n_step, frames):
@@ -47,7 +52,8 @@ def plain_transition(data, t, env, n_step, frames):
         seen.append(seen[-1] if step["terminated"] else step["final_obs"])
         if step["terminated"] or step["truncated"]:
             break
-    return obs, t * ENVS + env, reward, discount, step["terminated"], seen[-frames:]
+    extras = 2 * obs[-1], 2 * seen[-1]
+    return obs, t * ENVS + env, reward, discount, step["terminated"], seen[-frames:], *extras
 
 
 @functools.partial(quick_jit, static_argnums=(1, 2))
@@ -154,6 +160,8 @@ def test_sampling_too_early_is_named_under_checked():
         ({"reward": np.zeros((3, 1))}, ValueError, "reward must have shape (3,), got (3, 1)"),
         ({"action": np.full(3, 0.5)}, TypeError, "action must fit dtype int32, got float32"),
         ({"final_obs": {"x": 1}}, TypeError, "final_obs must be a rectangular array"),
+        ({"final_extras": None}, ValueError, "needs both extras and final_extras"),
+        ({"extras": np.zeros(2, int)}, ValueError, "extras must have shape (3,), got (2,)"),
         ({"truncated": False}, ValueError, "truncated must have shape (3,)"),
     ],
 )
@@ -170,21 +178,44 @@ def test_sizes_must_fit():
         replay.init(obs=np.zeros(4), action=0, capacity=100)
     with raises(ValueError, "n_step + frames must be at most the 20 steps"):
         replay.sample(KEY, empty(), 4, gamma=GAMMA, n_step=17, frames=4)
+    with raises(ValueError, "length must be below the 20 steps"):
+        replay.sample_sequences(KEY, empty(), 4, 20)
+    with raises(ValueError, "no room for extras"):
+        step = {name: x[0] for name, x in experience(0, 1, 0, 0).items()}
+        replay.add(empty()._replace(extras=None), **step)
 
 
-def test_a_buffer_is_right_up_to_its_last_step_and_marked_after_it():
-    @quick_jit
-    def sample(added, data):
-        def step(buffer, fields):
-            return replay.add(buffer, **fields), None
+@quick_jit
+def sequences_after_each_step(data, added):
+    """From a buffer whose steps are numbered from `added`."""
 
-        buffer = lax.scan(step, empty()._replace(added=added), data)[0]
-        return replay.size(buffer), replay.sample(KEY, buffer, 99, gamma=GAMMA)
+    def step(buffer, fields):
+        buffer = replay.add(buffer, **fields)
+        return buffer, (replay.sample_sequences(KEY, buffer, 600, 5), replay.size(buffer, n_step=5))
 
-    data = experience(0, 50, 0.1, 0.05)
-    early, last, beyond = (sample(np.int32(x), data) for x in (0, 2**30 - 50, 2**30 - 49))
-    jax.tree.map(assert_equal, last, early)
-    assert beyond[0] == 0 < last[0]
-    assert np.isnan(beyond[1].reward).all()
-    with raises(ps.CheckError, "replay.sample: add was called more than 2**30 times"):
-        ps.checked(sample)(np.int32(2**30), data)
+    return lax.scan(step, empty()._replace(added=added), data)[1]
+
+
+@pytest.mark.parametrize(("ends", "cuts"), [(0, 0), (0.2, 0.1), (0.1, 0.5), (0, 1)])
+def test_sequences_agree_with_a_list(ends, cuts):
+    data = experience(1, 70, ends, cuts)
+    found, sizes = jax.device_get(sequences_after_each_step(data, np.int32(0)))
+    next_obs = np.where(data["terminated"], data["obs"], data["final_obs"])
+    truncated = data["truncated"] & ~data["terminated"]
+    plain = data | {"truncated": truncated, "next_obs": next_obs, "next_extras": 2 * next_obs}
+    assert not sizes[:5].any()
+    assert np.isnan([found.obs[:5], found.reward[:5]]).all()
+    for added in range(6, 71):
+        firsts, size = found.action[added - 1, 0], sizes[added - 1]
+        assert size >= (min(added, LENGTH // 2) - 5) * ENVS
+        assert_equal(np.unique(firsts), np.arange(-size, 0) + (added - 5) * ENVS)
+        for name, x in found._asdict().items():
+            assert_close(x[added - 1], plain[name].ravel()[firsts + ENVS * np.arange(5)[:, None]])
+
+
+@pytest.mark.parametrize("boundary", [2**30, 2**31 - period(jax.eval_shape(empty)), 2**31])
+def test_a_buffer_is_right_after_any_number_of_steps(boundary):
+    data = experience(0, 70, 0.1, 0.2)
+    early, late = (sequences_after_each_step(data, np.int32(x)) for x in (0, boundary - 41))
+    for found, expected in zip(jax.tree.leaves(late), jax.tree.leaves(early), strict=True):
+        assert_equal(np.asarray(found)[LENGTH:], np.asarray(expected)[LENGTH:])

@@ -5,6 +5,18 @@ and never cross into another episode or another environment, or past the newest 
 """
 
 from policysample.replay._buffer import Buffer, add, init
-from policysample.replay._windows import Batch, sample, size
+from policysample.replay._priorities import sample_prioritized, set_priorities
+from policysample.replay._windows import Batch, Sequences, sample, sample_sequences, size
 
-__all__ = ["Batch", "Buffer", "add", "init", "sample", "size"]
+__all__ = [
+    "Batch",
+    "Buffer",
+    "Sequences",
+    "add",
+    "init",
+    "sample",
+    "sample_prioritized",
+    "sample_sequences",
+    "set_priorities",
+    "size",
+]

@@ -1,7 +1,11 @@
 """The ring buffers that hold the steps, and writing to them.
 
 Step `t` lies in slot `t` of `steps`, and its observation in row `t + spares` of `obs`, both modulo
-their lengths. A truncation's final observation takes the row after its step's.
+their lengths. A truncation's final observation takes the row after its step's. Extras lie as the
+observations do.
+
+Step numbers are int32, so after the largest they go back by `period`, a whole number of laps. The
+steps of that last period find their rows by the numbers that they will then have.
 """
 
 from typing import Any, NamedTuple
@@ -15,16 +19,16 @@ from policysample._core.arguments import as_array, as_count, as_flags, as_float
 from policysample._core.errors import public, type_error, value_error
 from policysample._core.sharding import partitioned_by_xla, spec_of
 from policysample._core.types import Array, ArrayLike, PyTree
+from policysample._kernels import priority_tree
 
 CONTINUES, TERMINATED, TRUNCATED = range(3)
 # A truncation's final observation takes a row of its own. This many steps share one spare row.
 _STEPS_PER_SPARE_ROW = 16
-# Steps and spare rows are counted in int32, and added together.
-MOST_ADDS = 2**30
+_LAST_STEP = 2**31 - 1
 
 
 class _Steps(NamedTuple):
-    """`[capacity, num_envs, ...]`. `spares` counts the environment's earlier truncations."""
+    """`[capacity, num_envs, ...]`. `spares` grows by one with each truncation."""
 
     action: PyTree
     reward: Array
@@ -36,17 +40,22 @@ class Buffer(NamedTuple):
     """A replay buffer. Make one with `init`.
 
     Attributes:
-        added: the number of calls of `add` so far, an int32 scalar. The other fields are private.
+        added: the number of calls of `add` so far, an int32 scalar. After 2**31 - 1 calls it stays
+            at 2**30 or above, and no longer counts them. The other fields are private.
     """
 
     obs: PyTree
     steps: _Steps
     spares: Array
     added: Array
+    extras: PyTree = None
+    priorities: priority_tree.Tree | None = None
 
 
 @public
-def init(*, obs: PyTree, action: PyTree, capacity: int) -> Buffer:
+def init(
+    *, obs: PyTree, action: PyTree, capacity: int, extras: PyTree = None, prioritized: bool = False
+) -> Buffer:
     """Make an empty replay buffer.
 
     If more than one step in 16 is truncated, the final observations of those episodes take the
@@ -58,12 +67,16 @@ def init(*, obs: PyTree, action: PyTree, capacity: int) -> Buffer:
         action: an example of the actions, in the same form.
         capacity: the number of steps to hold over all environments. It is rounded up to a multiple
             of `num_envs`.
+        extras: an example of anything else to store with each step, in the same form, such as
+            log-probabilities, action masks or a recurrent carry.
+        prioritized: whether to keep a priority for each step, for `sample_prioritized`.
 
     Returns:
         An empty `Buffer`.
 
     Raises:
-        ValueError: if `capacity` is above 2**30, or holds fewer than two steps of each environment.
+        ValueError: if `capacity` is above 2**30 (2**28 if `prioritized`), or holds fewer than two
+            steps of each environment.
 
     Examples:
         >>> buffer = ps.replay.init(obs=jnp.zeros((8, 3)), action=jnp.zeros(8, int), capacity=800)
@@ -71,19 +84,21 @@ def init(*, obs: PyTree, action: PyTree, capacity: int) -> Buffer:
         0
     """
     capacity = as_count("capacity", capacity, least=1)
-    obs, action = (np.asarray(x) if _is_list_of_numbers(x) else x for x in (obs, action))
-    shapes = [np.shape(x) for x in jax.tree.leaves((obs, action))]
+    examples = [np.asarray(x) if _is_list_of_numbers(x) else x for x in (obs, action, extras)]
+    obs, action, extras = examples
+    shapes = [np.shape(x) for x in jax.tree.leaves(examples)]
     if len({shape[:1] for shape in shapes}) != 1 or shapes[0][:1] in ((), (0,)):
         raise value_error(
-            f"obs and action must be arrays with one leading axis of environments, "
+            f"obs, action and any extras must be arrays with one leading axis of environments, "
             f"got shapes {shapes}"
         )
     envs = shapes[0][0]
     length = -(-capacity // envs)
-    if length < 2 or capacity > 2**30:
+    bits = 28 if prioritized else 30  # An index must tell a step from those that overwrite it.
+    if length < 2 or capacity > 2**bits:
         raise value_error(
             f"capacity must hold two steps of each of the {envs} environments, "
-            f"and be at most 2**30, got {capacity}"
+            f"and be at most 2**{bits}, got {capacity}"
         )
 
     def empty(tree: PyTree, rows: int) -> PyTree:
@@ -91,12 +106,37 @@ def init(*, obs: PyTree, action: PyTree, capacity: int) -> Buffer:
         return jax.tree.map(lambda x: jnp.zeros((rows, *x.shape), dtype_of(x.dtype)), tree)
 
     scalars = (jnp.zeros((length, envs), dtype) for dtype in (jnp.float32, jnp.int8, jnp.int32))
+    rows = length + length // _STEPS_PER_SPARE_ROW + 2
     return Buffer(
-        obs=empty(obs, length + length // _STEPS_PER_SPARE_ROW + 2),
+        obs=empty(obs, rows),
         steps=_Steps(empty(action, length), *scalars),
         spares=jnp.zeros(envs, jnp.int32),
         added=jnp.int32(0),
+        extras=empty(extras, rows),
+        priorities=priority_tree.zeros(length * envs) if prioritized else None,
     )
+
+
+def period(buffer: Buffer) -> int:
+    """The number of steps after which step numbers and indices repeat."""
+    length, envs = buffer.steps.reward.shape
+    return length * max((2**30 - 1) // (length * envs), 1)
+
+
+def count_rows(buffer: Buffer) -> int:
+    """The length of the rings of observations and extras."""
+    return len(jax.tree.leaves(buffer.obs)[0])
+
+
+def row_of(buffer: Buffer, step: Array, spares: Array) -> Array:
+    """The row of a step's observation."""
+    number = jnp.where(step > _LAST_STEP - period(buffer), step - period(buffer), step)
+    return wrap(number, spares, count_rows(buffer))
+
+
+def wrap(x: Array, y: Array | int, length: int) -> Array:
+    """`(x + y) % length`, for a sum that is not negative but may be too large for int32."""
+    return lax.rem((x + y).astype(jnp.uint32), jnp.uint32(length)).astype(jnp.int32)
 
 
 def _is_list_of_numbers(x: PyTree) -> bool:
@@ -113,12 +153,14 @@ def add(
     terminated: ArrayLike,
     truncated: ArrayLike,
     final_obs: PyTree,
+    extras: PyTree = None,
+    final_extras: PyTree = None,
 ) -> Buffer:
     """Store one step of every environment, overwriting the oldest once the buffer is full.
 
     Inside `scan`, or a `jit` that donates the buffer, this writes in place, at a cost that does not
-    depend on the capacity. Elsewhere JAX copies the buffer. After more than 2**30 calls, its `size`
-    is 0 and its samples are NaN.
+    depend on the capacity. Elsewhere JAX copies the buffer. In a prioritized buffer, the new steps
+    get the largest priority so far, which starts at 1.
 
     Args:
         buffer: the buffer to add to.
@@ -129,6 +171,9 @@ def add(
         terminated: whether each episode reached a terminal state, `[num_envs]`.
         truncated: whether each episode was cut off, as by a time limit, `[num_envs]`.
         final_obs: the observations that the actions led to, before any reset; shaped like `obs`.
+        extras: what goes with `obs`, if `init` was given `extras`.
+        final_extras: what goes with `final_obs`, shaped like `extras`. It is kept only where an
+            episode is truncated, as that step's `next_extras`.
 
     Returns:
         The `Buffer` with the step in it.
@@ -145,6 +190,13 @@ def add(
         >>> print(buffer.added)
         1
     """
+    if buffer.extras is None and jax.tree.leaves((extras, final_extras)):
+        raise value_error("the buffer has no room for extras; give replay.init an example of them")
+    if jax.tree.leaves(buffer.extras) and (extras is None or final_extras is None):
+        raise value_error(
+            "the buffer stores extras, so it needs both extras and final_extras; "
+            "if you never read next_extras, pass the same arrays as both"
+        )
     flags = buffer.steps.ending
     return _add(
         buffer,
@@ -154,6 +206,8 @@ def add(
         _as_row("terminated", as_flags("terminated", terminated), flags),
         _as_row("truncated", as_flags("truncated", truncated), flags),
         _as_row("final_obs", final_obs, buffer.obs),
+        _as_row("extras", extras, buffer.extras),
+        _as_row("final_extras", final_extras, buffer.extras),
     )
 
 
@@ -185,24 +239,33 @@ def _add(buffer: Buffer, *step: Any) -> Buffer:
 
 
 def _write(buffer: Buffer, *step: Any) -> Buffer:
-    obs, action, reward, terminated, truncated, final_obs = step
-    length, envs = buffer.steps.reward.shape
+    obs, action, reward, terminated, truncated, final_obs, extras, final_extras = step
+    (length, envs), rows = buffer.steps.reward.shape, count_rows(buffer)
     ending = jnp.where(terminated > 0, TERMINATED, truncated * TRUNCATED)
     is_truncation = ending == TRUNCATED
+    slot, row = (
+        lax.rem(buffer.added, jnp.int32(length)),
+        row_of(buffer, buffer.added, buffer.spares),
+    )
+    spare_row = jnp.where(is_truncation, jnp.where(row + 1 < rows, row + 1, 0), rows)
 
     def store(ring: Array, x: Array, final: Array) -> Array:
-        row, env = buffer.added + buffer.spares, jnp.arange(envs)
-        ring = ring.at[lax.rem(row, jnp.int32(len(ring))), env].set(x, mode="promise_in_bounds")
-        spare_row = jnp.where(is_truncation, lax.rem(row + 1, jnp.int32(len(ring))), len(ring))
-        return ring.at[spare_row, env].set(final, mode="drop")
+        ring = ring.at[row, jnp.arange(envs)].set(x, mode="promise_in_bounds")
+        return ring.at[spare_row, jnp.arange(envs)].set(final, mode="drop")
 
     def write(ring: Array, x: Array) -> Array:
-        slot = lax.rem(buffer.added, jnp.int32(length))
         return lax.dynamic_update_index_in_dim(ring, x, slot, 0, allow_negative_indices=False)
 
-    return Buffer(
+    if buffer.priorities is not None:
+        priorities = priority_tree.fill(buffer.priorities, slot * envs, envs)
+        buffer = buffer._replace(priorities=priorities)
+    last_period = _LAST_STEP - period(buffer) + 1
+    added = jnp.where(buffer.added == _LAST_STEP, last_period, buffer.added + 1)
+    shift = jnp.where(added == last_period, jnp.int32(period(buffer) % rows), 0)
+    return buffer._replace(
         obs=jax.tree.map(store, buffer.obs, obs, final_obs),
         steps=jax.tree.map(write, buffer.steps, _Steps(action, reward, ending, buffer.spares)),
-        spares=buffer.spares + is_truncation,
-        added=jnp.minimum(buffer.added, MOST_ADDS) + 1,
+        spares=wrap(buffer.spares + is_truncation, shift, rows),
+        added=added,
+        extras=jax.tree.map(store, buffer.extras, extras, final_extras),
     )

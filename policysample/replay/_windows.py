@@ -1,17 +1,24 @@
-"""Sample transitions, and build their frame stacks and n-step windows."""
+"""Sample transitions and sequences, and build their frame stacks and n-step windows."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from policysample import lazy, random
 from policysample._core.arguments import as_count, as_float
 from policysample._core.checks import check
 from policysample._core.errors import public, value_error
 from policysample._core.types import Array, ArrayLike, PyTree
-from policysample.replay._buffer import CONTINUES, MOST_ADDS, TERMINATED, Buffer
+from policysample.replay._buffer import (
+    CONTINUES,
+    TERMINATED,
+    TRUNCATED,
+    Buffer,
+    count_rows,
+    row_of,
+    wrap,
+)
 
 
 class Batch(NamedTuple):
@@ -27,6 +34,9 @@ class Batch(NamedTuple):
         terminated: whether the window ended in a termination, `[B]`.
         next_obs: the observations that the windows led to, shaped like `obs`. A terminal
             observation is not stored, as nothing bootstraps from it; the one before is used.
+        extras: the extras that go with `obs`, `[B, ...]` and never stacked; None if the buffer
+            stores none.
+        next_extras: those that go with `next_obs`. After a truncation they are `final_extras`.
     """
 
     obs: PyTree
@@ -35,6 +45,33 @@ class Batch(NamedTuple):
     discount: Array
     terminated: Array
     next_obs: PyTree
+    extras: PyTree = None
+    next_extras: PyTree = None
+
+
+class Sequences(NamedTuple):
+    """Consecutive steps of one environment in each column, as arrays `[length, B, ...]`.
+
+    Attributes:
+        obs: the observations.
+        action: the actions taken at `obs`.
+        reward: their rewards.
+        terminated: whether the step reached a terminal state.
+        truncated: whether the episode was cut off after the step, and did not terminate.
+        next_obs: the observations that the actions led to, before any reset. A terminal
+            observation is not stored, as nothing bootstraps from it; the one before is used.
+        extras: the extras that go with `obs`; None if the buffer stores none.
+        next_extras: those that go with `next_obs`. After a truncation they are `final_extras`.
+    """
+
+    obs: PyTree
+    action: PyTree
+    reward: Array
+    terminated: Array
+    truncated: Array
+    next_obs: PyTree
+    extras: PyTree = None
+    next_extras: PyTree = None
 
 
 @public
@@ -46,7 +83,7 @@ def size(buffer: Buffer, *, n_step: int = 1, frames: int | None = None) -> Array
 
     Args:
         buffer: the replay buffer.
-        n_step: the number of rewards in a transition.
+        n_step: the number of rewards in a transition, or the `length` of a sequence.
         frames: the number of observations in a frame stack, or None for no stacking.
 
     Returns:
@@ -57,7 +94,7 @@ def size(buffer: Buffer, *, n_step: int = 1, frames: int | None = None) -> Array
         >>> print(ps.replay.size(buffer, n_step=3) >= 256)
         False
     """
-    _, count = _starts(buffer, *_window(buffer, n_step, frames))
+    _, count = starts(buffer, *as_window(buffer, n_step, frames))
     return count * len(buffer.spares)
 
 
@@ -97,85 +134,176 @@ def sample(
         >>> print(batch.obs.shape, batch.reward, batch.discount)
         (2, 4, 3) [1.5 1.5] [0.25 0.25]
     """
-    gamma = as_float("gamma", gamma)
-    if gamma.ndim:
-        raise value_error(f"gamma must be a scalar, got shape {gamma.shape}")
+    gamma = as_scalar("gamma", gamma)
     words = random.bits(key, (as_count("batch_size", batch_size), 2))
-    batch = _sample(words, buffer, gamma, *_window(buffer, n_step, frames))
-    if frames is not None:
-        return batch
-    obs, next_obs = jax.tree.map(lambda x: x[:, 0], (batch.obs, batch.next_obs))
-    return batch._replace(obs=obs, next_obs=next_obs)
+    return _sample(words, buffer, gamma, *as_window(buffer, n_step, frames))
 
 
-def _window(buffer: Buffer, n_step: int, frames: int | None) -> tuple[int, int]:
+@public
+def sample_sequences(key: random.Key, buffer: Buffer, batch_size: int, length: int) -> Sequences:
+    """Sample runs of consecutive steps uniformly, with replacement.
+
+    A sequence may cross the end of an episode, which `terminated` or `truncated` marks. It never
+    joins the newest steps to the oldest. `size(buffer, n_step=length)` counts the choices.
+
+    Args:
+        key: a JAX key or a `Stream`. Sequence `i` reads its random words `2i` and `2i + 1`.
+        buffer: the replay buffer.
+        batch_size: the number of sequences, `B`; a static integer.
+        length: the number of steps in each; a static integer.
+
+    Returns:
+        `Sequences`, with time first. While there is none, its floating-point arrays hold NaN.
+
+    Raises:
+        ValueError: unless the buffer holds more than `length` steps of each environment.
+
+    Examples:
+        >>> obs, no = jnp.zeros((8, 3)), jnp.zeros(8, bool)
+        >>> buffer = ps.replay.init(obs=obs, action=no, capacity=800)
+        >>> for t in range(4):
+        ...     buffer = ps.replay.add(buffer, obs=obs, action=no, reward=jnp.full(8, t),
+        ...         terminated=no, truncated=no, final_obs=obs)
+        >>> steps = ps.replay.sample_sequences(jax.random.key(0), buffer, 2, 3)
+        >>> print(steps.obs.shape, steps.reward[:, 0])
+        (3, 2, 3) [0. 1. 2.]
+    """
+    if (length := as_count("length", length, least=1)) >= (held := len(buffer.steps.reward)):
+        raise value_error(
+            f"length must be below the {held} steps that the buffer holds of each environment, "
+            f"got {length}"
+        )
+    words = random.bits(key, (as_count("batch_size", batch_size), 2))
+    return _sample_sequences(words, buffer, length)
+
+
+def as_scalar(name: str, value: ArrayLike) -> Array:
+    """One floating-point number."""
+    if (x := as_float(name, value)).ndim:
+        raise value_error(f"{name} must be a scalar, got shape {x.shape}")
+    return x
+
+
+def as_window(buffer: Buffer, n_step: int, frames: int | None) -> tuple[int, int | None]:
+    """`n_step` and `frames`, given that the buffer has room for them."""
     n_step = as_count("n_step", n_step, least=1)
-    frames = as_count("frames", 1 if frames is None else frames, least=1)
-    if n_step + frames > (length := len(buffer.steps.reward)):
+    frames = None if frames is None else as_count("frames", frames, least=1)
+    if n_step + (frames or 1) > (length := len(buffer.steps.reward)):
         raise value_error(
             f"n_step + frames must be at most the {length} steps that the buffer "
-            f"holds of each environment, got {n_step} + {frames}"
+            f"holds of each environment, got {n_step} + {frames or 1}"
         )
     return n_step, frames
 
 
-def _starts(buffer: Buffer, n_step: int, frames: int) -> tuple[Array, Array]:
+def starts(buffer: Buffer, n_step: int, frames: int | None) -> tuple[Array, Array]:
     """The first step at which a window may start, and the number of such steps."""
-    length, rows = len(buffer.steps.reward), len(jax.tree.leaves(buffer.obs)[0])
+    length, rows = len(buffer.steps.reward), count_rows(buffer)
     oldest = jnp.maximum(buffer.added - length, 0)
-    spares = (buffer.spares - buffer.steps.spares[oldest % length]).max()
+    oldest_row = row_of(buffer, oldest, buffer.steps.spares[oldest % length])
+    ahead = row_of(buffer, buffer.added, buffer.spares) - wrap(
+        oldest_row, buffer.added - oldest, rows
+    )
+    spares = (ahead % rows).max()
     # A step holds one row or two. Either bound leaves none that was overwritten.
     oldest = jnp.maximum(oldest, buffer.added - jnp.maximum(rows - spares, rows // 2))
-    first = jnp.where(oldest > 0, oldest + frames - 1, 0)
-    count = jnp.maximum(buffer.added - n_step - first, 0)
-    return first, jnp.where(buffer.added > MOST_ADDS, 0, count)
+    first = jnp.where(oldest > 0, oldest + (frames or 1) - 1, 0)
+    return first, jnp.maximum(buffer.added - n_step - first, 0)
+
+
+def check_not_empty(count: Array) -> None:
+    """Under `checked`, report that there is no step at which to start."""
+    problem = "the buffer holds no whole window yet; wait until replay.size is above 0"
+    check(problem, lambda: count == 0)
+
+
+def _choose(
+    words: Array, buffer: Buffer, n_step: int, frames: int | None
+) -> tuple[Array, Array, Array]:
+    """Each row's first step and its environment, and whether there was any to choose."""
+    first, count = starts(buffer, n_step, frames)
+    check_not_empty(count)
+    start = first + (words[:, 0] % jnp.maximum(count, 1).astype(jnp.uint32)).astype(jnp.int32)
+    return start, (words[:, 1] % len(buffer.spares)).astype(jnp.int32), count > 0
+
+
+def _read(rings: PyTree, row: Array, env: Array, found: Array) -> PyTree:
+    """The rings' entries at rows that are not negative, or NaN and -1 unless `found`."""
+    if not (leaves := jax.tree.leaves(rings)):
+        return rings
+    rows, envs = leaves[0].shape[:2]
+    ids = wrap(row, 0, rows) * envs + env
+    return lazy.materialize(lazy.of(rings, ids=jnp.where(found, ids, -1), batch_axes=2))
+
+
+@jax.jit(static_argnums=2)
+def _sample_sequences(words: Array, buffer: Buffer, length: int) -> Sequences:
+    start, env, found = _choose(words, buffer, length, None)
+    step = start[None] + jnp.arange(length, dtype=jnp.int32)[:, None]
+    action, reward, ending, spares = _read(buffer.steps, step, env[None], found)
+    row, terminated = row_of(buffer, step, spares), ending == TERMINATED
+    (obs, extras), (next_obs, next_extras) = (
+        _read((buffer.obs, buffer.extras), row, env[None], found)
+        for row in (row, row + ~terminated)
+    )
+    truncated = ending == TRUNCATED
+    return Sequences(obs, action, reward, terminated, truncated, next_obs, extras, next_extras)
 
 
 @jax.jit(static_argnums=(3, 4))
-def _sample(words: Array, buffer: Buffer, gamma: Array, n_step: int, frames: int) -> Batch:
-    envs = len(buffer.spares)
-    first, count = _starts(buffer, n_step, frames)
-    check("add was called more than 2**30 times", lambda: buffer.added > MOST_ADDS)
-    problem = "the buffer holds no whole window yet; wait until replay.size is above 0"
-    check(problem, lambda: count == 0)
-    start = first + (words[:, 0] % jnp.maximum(count, 1).astype(jnp.uint32)).astype(jnp.int32)
-    env = (words[:, 1] % envs).astype(jnp.int32)
+def _sample(words: Array, buffer: Buffer, gamma: Array, n_step: int, frames: int | None) -> Batch:
+    return transitions(buffer, *_choose(words, buffer, n_step, frames), gamma, n_step, frames)
+
+
+def transitions(
+    buffer: Buffer,
+    start: Array,
+    env: Array,
+    found: Array,
+    gamma: Array,
+    n_step: int,
+    frames: int | None,
+) -> Batch:
+    """The windows that start at these steps of these environments."""
 
     def read(rings: PyTree, row: Array) -> PyTree:
-        rows = len(jax.tree.leaves(rings)[0])
-        ids = lax.rem(row, jnp.int32(rows)) * envs + jnp.expand_dims(env, range(1, row.ndim))
-        return lazy.materialize(lazy.of(rings, ids=jnp.where(count > 0, ids, -1), batch_axes=2))
+        return _read(rings, row, jnp.expand_dims(env, range(1, row.ndim)), found)
 
-    def window(first_offset: int, length: int) -> Array:
-        return (
-            start[:, None] + jnp.arange(first_offset, first_offset + length, dtype=jnp.int32)[None]
-        )
+    def span(first: int, stop: int) -> Array:
+        return jnp.arange(first, stop, dtype=jnp.int32)[None]
 
     action, spares = read((buffer.steps.action, buffer.steps.spares), start)
-    rewards, endings = read((buffer.steps.reward, buffer.steps.ending), window(0, n_step))
+    window = start[:, None] + span(0, n_step)
+    rewards, endings = read((buffer.steps.reward, buffer.steps.ending), window)
     steps = 1 + _count_leading_true(endings[:, :-1] == CONTINUES)
-    taken = jnp.arange(n_step)[None] < steps[:, None]
+    taken = span(0, n_step) < steps[:, None]
     terminated = (taken & (endings == TERMINATED)).any(1)
     powers = jnp.stack([gamma.astype(jnp.float32) ** k for k in range(n_step + 1)])
+    # Within an episode, rows follow each other, and a truncation's spare row comes next.
+    row, last = row_of(buffer, start, spares), steps - terminated
 
-    earlier = window(1 - frames, frames - 1)[:, ::-1]
-    age = _count_leading_true(
-        (earlier >= 0) & (read(buffer.steps.ending, earlier.clip(0)) == CONTINUES)
-    )
+    if frames is None:
+        obs, next_obs = read(buffer.obs, row), read(buffer.obs, row + last)
+    else:
+        earlier = start[:, None] - span(1, frames)
+        continues = read(buffer.steps.ending, earlier.clip(0)) == CONTINUES
+        age = _count_leading_true((earlier >= 0) & continues)
 
-    def stack(ahead: Array | int) -> PyTree:
-        # Within an episode, rows follow each other, and a truncation's spare row comes next.
-        offsets = jnp.reshape(ahead, (-1, 1)) + jnp.arange(1 - frames, 1, dtype=jnp.int32)[None]
-        offsets = jnp.clip(offsets, -age[:, None], (steps - terminated)[:, None])
-        return read(buffer.obs, (start + spares)[:, None] + offsets)
+        def stack(offsets: Array) -> PyTree:
+            offsets = jnp.clip(offsets, -age[:, None], last[:, None])
+            return read(buffer.obs, row[:, None] + offsets + count_rows(buffer))
+
+        obs, next_obs = stack(span(1 - frames, 1)), stack(span(1 - frames, 1) + steps[:, None])
 
     return Batch(
-        obs=stack(0),
+        obs=obs,
         action=action,
         reward=jnp.where(taken, powers[None, :-1] * rewards, 0).sum(1),
-        discount=jnp.where(count > 0, jnp.where(terminated, 0, powers[steps]), jnp.nan),
+        discount=jnp.where(found, jnp.where(terminated, 0, powers[steps]), jnp.nan),
         terminated=terminated,
-        next_obs=stack(steps),
+        next_obs=next_obs,
+        extras=read(buffer.extras, row),
+        next_extras=read(buffer.extras, row + last),
     )
 
 

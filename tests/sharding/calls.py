@@ -223,13 +223,19 @@ def of_data(x):
     t = lazy.of(x)
     doubled = lazy.concatenate([lazy.map(lazy.repeat(t, 2), jnp.sin)] * 2)
     rows = lazy.minibatches(own_key(x), t, 2).scan(lambda s, b: (s, lazy.materialize(b)), 0)[1]
-    buffer, ids = ps.replay.init(obs=x, action=[0] * len(x), capacity=64), jnp.arange(len(x))
+    buffer = ps.replay.init(obs=x, action=[0] * len(x), capacity=64, extras=x, prioritized=True)
+    key, ids = own_key(x), jnp.arange(len(x))
+    step = {"action": ids, "reward": x, "terminated": x > 1, "truncated": x < -1, "extras": x}
     for i in range(3):
-        step = {"obs": x + i, "action": ids, "reward": x, "terminated": x > 1, "truncated": x < -1}
-        buffer = ps.replay.add(buffer, **step, final_obs=-x)
-    batch = ps.replay.sample(own_key(x), buffer, 4, gamma=0.5, n_step=2)
+        buffer = ps.replay.add(buffer, **step, obs=x + i, final_obs=-x, final_extras=-x)
+    buffer = ps.replay.set_priorities(buffer, ids, abs(x))
+    batches = (
+        ps.replay.sample(key, buffer, 4, gamma=0.5, n_step=2),
+        ps.replay.sample_prioritized(key, buffer, 4, gamma=0.5),
+        ps.replay.sample_sequences(key, buffer, 4, 2),
+    )
     slope = ps.mean_grad(lambda w, x: jnp.sin(w * x).mean())(x[0], x)
-    return rows, lazy.materialize(doubled), lazy.equal(t, t), batch, ps.replay.size(buffer), slope
+    return rows, lazy.materialize(doubled), lazy.equal(t, t), batches, ps.replay.size(buffer), slope
 
 
 def of_an_agent(agent, env, **config):
