@@ -1,10 +1,9 @@
-"""The manual's and the notebooks' policy-gradient recipes, against plain float64 loops.
+"""The notebooks' policy-gradient recipes, against plain float64 loops.
 
 Linear maps stand in for the networks, and every axis has a length of its own.
 """
 
 import json
-import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -35,7 +34,7 @@ def advantages(weights, steps):
     found = np.zeros(steps["reward"].shape)
     for env in range(found.shape[1]):
         later = 0.0
-        for t in np.flatnonzero(steps["valid"][:, env])[::-1]:
+        for t in reversed(range(len(found))):
             step = {name: x[t, env] for name, x in steps.items()}
             after = 0 if step["terminated"] else step["final_obs"] @ weights[:, 0]
             error = 0.1 * step["reward"] + 0.99 * after - step["obs"] @ weights[:, 0]
@@ -44,17 +43,17 @@ def advantages(weights, steps):
     return found
 
 
-def ppo_loss(params, start, steps, value_weight):
+def ppo_loss(params, start, steps):
     """With the advantages and targets of the critic `start`."""
-    advantage, valid, terms = advantages(start, steps), steps["valid"] > 0, []
-    mean, std = advantage[valid].mean(), advantage[valid].std()
-    for index in map(tuple, np.argwhere(valid)):
+    advantage, terms = advantages(start, steps), []
+    mean, std = advantage.mean(), advantage.std()
+    for index in np.ndindex(advantage.shape):
         obs, gain = steps["obs"][index], (advantage[index] - mean) / std
         logs = special.log_softmax(obs @ params["actor"])
         ratio = np.exp(logs[int(steps["action"][index])] - steps["log_prob"][index])
         error = obs @ params["critic"][:, 0] - (obs @ start[:, 0] + advantage[index])
         policy = -min(ratio * gain, np.clip(ratio, 0.8, 1.2) * gain)
-        terms.append(policy + value_weight * error**2 / 2 + 0.01 * np.exp(logs) @ logs)
+        terms.append(policy + error**2 / 2 + 0.01 * np.exp(logs) @ logs)
     return np.mean(terms)
 
 
@@ -63,30 +62,6 @@ def assert_gradient(found, loss, params):
         direction = normals(*weights.shape, seed=9, dtype=float)
         ahead, behind = (loss(params | {name: weights + x * direction}) for x in (1e-6, -1e-6))
         assert_close((as_float64(found[name]) * direction).sum(), (ahead - behind) / 2e-6, 1e-5)
-
-
-def test_the_gymnasium_page_descends_ppos_loss():
-    page, names = (ROOT / "docs" / "gymnasium.md").read_text(encoding="utf-8"), {}
-    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL)[:2]:
-        exec(example, names)
-    # Its state is the last gradient, and it moves nothing.
-    spy = optax.GradientTransformation(None, lambda x, _: (jax.tree.map(jnp.zeros_like, x), x))
-    names |= {"networks": LINEAR, "optimizer": spy}
-
-    rng, shape = np.random.default_rng(0), (32, 8)  # One minibatch.
-    terminated, truncated = rng.random((2, *shape)) < 0.1
-    steps = {"terminated": terminated, "truncated": truncated, "reward": 5 * normals(*shape)}
-    steps["valid"] = ~np.roll(terminated | truncated, 1, 0)
-    steps["obs"], steps["final_obs"] = normals(2, *shape, 5, seed=1)
-    steps["action"], steps["log_prob"] = (
-        rng.integers(3, size=shape),
-        normals(*shape, seed=2) / 3 - 1,
-    )
-    params = {"actor": normals(5, 3, seed=3) / 4, "critic": normals(5, 1, seed=4)}
-
-    _, gradient = quick_jit(names["learn"])(params, params, KEY, steps)
-    params, steps = jax.tree.map(as_float64, (params, steps))
-    assert_gradient(gradient, lambda x: ppo_loss(x, params["critic"], steps, 0.5), params)
 
 
 def test_the_ppo_notebook_descends_ppos_loss():
@@ -119,14 +94,14 @@ def test_the_ppo_notebook_descends_ppos_loss():
         return jax.value_and_grad(names["loss"])(new, batch), steps | ends, after.reward
 
     (loss, gradient), steps, reward = run(normals(5, 4, seed=3))
-    steps = jax.tree.map(as_float64, steps | {"reward": reward, "valid": np.ones((11, 5))})
+    steps = jax.tree.map(as_float64, steps | {"reward": reward})
     assert (steps["terminated"] > steps["truncated"]).any()
     assert (steps["terminated"] < steps["truncated"]).any()
     old, new = jax.tree.map(as_float64, (old, new))
     logs = special.log_softmax(steps["obs"] @ old["actor"], -1)
     assert_close(steps["log_prob"], np.choose(steps["action"].astype(int), logs.transpose(2, 0, 1)))
-    assert_close(loss, ppo_loss(new, old["critic"], steps, 1), 1e-5)
-    assert_gradient(gradient, lambda x: ppo_loss(x, old["critic"], steps, 1), new)
+    assert_close(loss, ppo_loss(new, old["critic"], steps), 1e-5)
+    assert_gradient(gradient, lambda x: ppo_loss(x, old["critic"], steps), new)
 
 
 def test_the_tours_loss_is_reinforce_over_the_legal_actions():

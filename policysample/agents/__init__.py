@@ -3,6 +3,7 @@
 from policysample.agents import (
     checkpoint,
     descent,
+    dqn,
     networks,
     normalization,
     policy,
@@ -20,17 +21,19 @@ from policysample.agents._runs import (
     train,
     watch,
 )
-from policysample.agents.base import Agent, Config, as_metrics
+from policysample.agents.base import Agent, Config, ReplayConfig, as_metrics
 
 __all__ = [
     "Agent",
     "Config",
+    "ReplayConfig",
     "Run",
     "RunError",
     "TrainedPolicy",
     "as_metrics",
     "checkpoint",
     "descent",
+    "dqn",
     "evaluate",
     "find",
     "load",

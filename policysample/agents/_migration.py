@@ -1,7 +1,7 @@
 """How the states and settings of older formats become today's.
 
-Format 3 has every actor inside an `Actor`, and more fields in `Envs`, `Batch` and the metrics.
-Format 2 gave SAC's critics actions in [-1, 1], where format 1 had the environment's units.
+Format 3 has every actor inside an `Actor`, and more fields in `Envs`, `Timestep`, `Batch` and
+the metrics. Format 2 gave SAC's critics actions in [-1, 1], where format 1 had them unscaled.
 """
 
 import functools
@@ -71,6 +71,8 @@ def to_version_3(like: PyTree, saved: Collection[str]) -> tuple[dict[str, str], 
             elif kind == "ppo.Batch" and field == "raw_action":
                 olds = [name_of((*before, old, *after)) for old in ("draw", "action")]
                 moved[name] = olds[0] if olds[0] in saved else olds[1]
+            elif field == "final_legal":
+                moved[name] = name_of((*before, "legal", *after))
             elif field in _ADDED.get(kind, ()):
                 added[name] = np.full(x.shape, _ADDED[kind][field], x.dtype)
     return moved, added
@@ -89,7 +91,7 @@ def _fields_on(path: Any, like: PyTree) -> Iterator[tuple[str, Any, str, Any]]:
 def _kind(node: object) -> str:
     """Such as `sac.State`. It goes by name, since a run imports no algorithm."""
     package, _, module = type(node).__module__.rpartition(".")
-    return f"{module}.{type(node).__name__}" if package == __package__ else ""
+    return f"{module}.{type(node).__name__}" if package in (__package__, envs.__name__) else ""
 
 
 def _optional(node: object) -> tuple[str, ...]:

@@ -22,10 +22,10 @@ from policysample._core.types import PyTree
 from policysample.agents import networks
 from policysample.envs import Env
 
-__all__ = ["BUILT_IN", "MAX_STEPS", "Agent", "Config", "PyTree", "as_metrics"]
+__all__ = ["BUILT_IN", "MAX_STEPS", "Agent", "Config", "PyTree", "ReplayConfig", "as_metrics"]
 
 # Each is a module of this package, which a run finds by its name.
-BUILT_IN = ("ppo", "sac")
+BUILT_IN = ("ppo", "sac", "dqn")
 MAX_STEPS = 10**12
 _MAX_COUNT = 10**9
 
@@ -143,6 +143,48 @@ class Config:
 
     def _named(self) -> contextlib.AbstractContextManager[None]:
         return named(f"{type(self).__module__.rpartition('.')[2]}.{type(self).__name__}")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReplayConfig(Config):
+    """The settings of an agent that learns from a replay buffer after each step that it takes.
+
+    Attributes:
+        gradient_steps: the number of gradient steps after each step of the environments.
+        warmup_steps: the number of steps over all environments that `init` takes before learning.
+        capacity: the number of steps in the replay buffer, over all environments.
+        batch_size: the number of transitions in a gradient step.
+        n_step: the number of rewards in a target before it bootstraps.
+    """
+
+    gradient_steps: int = 1
+    warmup_steps: int = 1000
+    capacity: int = 250_000
+    batch_size: int = 128
+    n_step: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_parts()
+        self.check_counts("gradient_steps", "warmup_steps", "batch_size", "n_step")
+        # Room for a window even if every step is cut off, and so takes a spare row.
+        self.check_counts("capacity", least=16 * self.n_step * self.num_envs)
+        with self._named():
+            for name in ("network", "critic_network"):
+                if networks.Stepper(getattr(self, name, None)).recurrent:
+                    raise value_error(
+                        f"{name} is recurrent, but this agent learns from single transitions; "
+                        "use a feedforward network, or ppo"
+                    )
+
+    @property
+    def warmup_length(self) -> int:
+        """The warm-up steps in each environment, which are enough for one n-step window."""
+        return max(-(-self.warmup_steps // self.num_envs), self.n_step)
+
+    def steps_after(self, updates: Any) -> Any:
+        """Return the environment steps of the warm-up and of this many `updates`."""
+        return super().steps_after(updates) + self.num_envs * self.warmup_length
 
 
 class Agent(Protocol):

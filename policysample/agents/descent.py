@@ -13,6 +13,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from policysample._core.errors import names_errors, type_error, user_code, value_error
 from policysample._core.types import PyTree
 from policysample.agents.normalization import Statistics
+from policysample.envs import HostState
 
 __all__ = ["explained_variance", "init", "replicate", "shard", "step", "trainable"]
 
@@ -66,6 +67,8 @@ def shard(tree: PyTree, mesh: Mesh | None, name: str = "num_envs") -> PyTree:
     """Return `tree` with its leading axis, which errors call `name`, split over all the devices."""
     if mesh is None:
         return tree
+    if any(isinstance(x, HostState) for x in jax.tree.leaves(tree, lambda x: type(x) is HostState)):
+        raise value_error("gymnasium's environments run on the host, so they take only one device")
     if uneven := [len(x) for x in jax.tree.leaves(tree) if len(x) % _checked(mesh).size]:
         raise value_error(f"{name} must be a multiple of the {mesh.size} devices, got {uneven[0]}")
     return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, jax.P(mesh.axis_names)))

@@ -15,7 +15,7 @@ from jax import lax
 from policysample import random
 from policysample._core.errors import named, type_error, value_error
 from policysample._core.types import DTypeLike, PyTree
-from policysample.envs import Env, Timestep, check, random_action
+from policysample.envs import Env, HostState, Timestep, check, random_action
 
 __all__ = ["Envs", "evaluate", "reset", "step"]
 
@@ -112,17 +112,19 @@ def step(key: random.Key, env: Env, envs: Envs, actions: PyTree) -> Envs:
     envs = envs._replace(state=state, timestep=timestep)
     total, length = envs.running_return + jnp.float32(timestep.reward), envs.running_length + 1
     ended, info = envs.ended, timestep.info or {}
+    # An episode that was lost with its simulator has no return.
+    finished = ended & ~state.restarted if isinstance(state, HostState) else ended
 
-    def if_ended(now: jax.Array, before: jax.Array) -> jax.Array:
-        return jnp.where(ended, now.astype(before.dtype), before)
+    def if_finished(now: jax.Array, before: jax.Array) -> jax.Array:
+        return jnp.where(finished, now.astype(before.dtype), before)
 
     return envs._replace(
         running_return=jnp.where(ended, 0, total),
-        last_return=if_ended(total, envs.last_return),
-        episodes=if_ended(jnp.minimum(envs.episodes, 2**31 - 2) + 1, envs.episodes),
+        last_return=if_finished(total, envs.last_return),
+        episodes=if_finished(jnp.minimum(envs.episodes, 2**31 - 2) + 1, envs.episodes),
         running_length=jnp.where(ended, 0, length),
-        last_length=if_ended(length, envs.last_length),
-        last_info=jax.tree.map(if_ended, info, envs.last_info),
+        last_length=if_finished(length, envs.last_length),
+        last_info=jax.tree.map(if_finished, info, envs.last_info),
     )
 
 

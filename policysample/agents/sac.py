@@ -11,7 +11,7 @@ It imports public names only, so copy it. The functions share these arguments:
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,20 +43,12 @@ _Critics = tuple[PyTree, PyTree]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Config(base.Config):
-    """SAC's hyperparameters, beside `total_steps` and `num_envs`.
+class Config(base.ReplayConfig):
+    """SAC's hyperparameters, beside those of `ReplayConfig`.
 
     Every float may be a traced scalar, so `vmap` can sweep it.
 
     Attributes:
-        rollout_length: the number of steps in each environment for one update, which gives one row
-            of metrics.
-        gradient_steps: the number of gradient steps after each step of the environments.
-        warmup_steps: the number of steps over all environments that `init` takes with the
-            untrained policy.
-        capacity: the number of steps in the replay buffer, over all environments.
-        batch_size: the number of transitions in a gradient step.
-        n_step: the number of rewards in a target before it bootstraps.
         hidden_sizes: the widths of the default network's hidden layers.
         head: a continuous head that keeps to the bounds. None is `policy.for_actions`'s default.
         network: the actor's network. None is `networks.Mlp(hidden_sizes, "relu")`.
@@ -85,11 +77,6 @@ class Config(base.Config):
     total_steps: int = 20_000
     num_envs: int = 1
     rollout_length: int = 250
-    gradient_steps: int = 1
-    warmup_steps: int = 1000
-    capacity: int = 250_000
-    batch_size: int = 128
-    n_step: int = 1
     hidden_sizes: tuple[int, ...] = (64, 64)
     head: heads.Head | None = None
     network: networks.Network | None = None
@@ -109,35 +96,11 @@ class Config(base.Config):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.check_parts()
-        self.check_counts("gradient_steps", "warmup_steps", "batch_size", "n_step")
-        # Room for a window even if every step is cut off, and so takes a spare row.
-        self.check_counts("capacity", least=16 * self.n_step * self.num_envs)
         self.check_flags("normalize_obs", "normalize_rewards")
         self.check_floats("gamma", "tau", most=1)
         self.check_floats("learning_rate", "reward_scale")
         self.check_floats("initial_alpha", least=1e-30, most=1e30)
         self.check_floats("target_entropy", least=-math.inf)
-        if self.steps_after(self.updates) > self.num_envs * 2**30:
-            raise ValueError(
-                "sac.Config: a replay buffer takes 2**30 steps of each environment, so "
-                f"total_steps of {self.total_steps} needs num_envs above {self.total_steps >> 30}"
-            )
-        for name in ("network", "critic_network"):
-            if networks.Stepper(getattr(self, name)).recurrent:
-                raise ValueError(
-                    f"sac.Config: {name} is recurrent, but SAC learns from single transitions; "
-                    "use a feedforward network, or ppo"
-                )
-
-    @property
-    def warmup_length(self) -> int:
-        """The warm-up steps in each environment, which are enough for one n-step window."""
-        return max(-(-self.warmup_steps // self.num_envs), self.n_step)
-
-    def steps_after(self, updates: Any) -> Any:
-        """Return the environment steps of the warm-up and of this many `updates`."""
-        return super().steps_after(updates) + self.num_envs * self.warmup_length
 
 
 class Params(NamedTuple):
@@ -191,7 +154,7 @@ class Metrics(NamedTuple):
             units.
         alpha: the entropy temperature.
         episode_length: the mean length of the episodes of `episode_return`.
-        explained_variance: how much of the variance of a batch's targets the first critic foresaw.
+        explained_variance: how much of the variance of the targets the first critic foresaw.
         gradient_norm: the norm of the gradient of all the parameters.
     """
 
@@ -277,16 +240,17 @@ def step(key: random.Key, state: State, env: Env, config: Config) -> tuple[State
         explore_key, learn_key = random.split(key)
         state, obs = _explore(explore_key, state, env, config)
         keys = random.split(learn_key, config.gradient_steps)
-        state, terms = lax.scan(lambda state, key: _learn(key, state, policy, config), state, keys)
-        return state, (obs, terms)
+        state, (terms, fit) = lax.scan(lambda s, key: _learn(key, s, policy, config), state, keys)
+        return state, (obs, terms, fit[-1])
 
     keys = random.split(random.fold_in(key, state.updates), config.rollout_length)
-    state, (obs, terms) = lax.scan(explore_and_learn, state, keys)
+    state, (obs, terms, fit) = lax.scan(explore_and_learn, state, keys)
     state = _observed(state, obs)._replace(updates=state.updates + 1)
 
     steps = config.steps_after(state.updates)
-    names = ("critic_loss", "actor_loss", "entropy", "alpha", "explained_variance", "gradient_norm")
+    names = ("critic_loss", "actor_loss", "entropy", "alpha", "gradient_norm")
     figures = dict(zip(names, terms.mean((0, 1)), strict=True), steps=steps)
+    figures["explained_variance"] = descent.explained_variance(fit[:, 0], fit[:, 1])
     return state, base.as_metrics(Metrics, figures, state.envs.metrics(steps.dtype))
 
 
@@ -339,7 +303,7 @@ def _loss(
     policy: Policy,
     config: Config,
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    """`loss`, with the explained variance as a last term."""
+    """`loss`, with the first critic's values and their targets as a last term."""
     now_key, next_key = random.split(key)
     actor, alpha = params.actor, jnp.exp(params.log_alpha)
 
@@ -371,7 +335,7 @@ def _loss(
     actor_loss = losses.sac_actor(log_prob, q, alpha=alpha).mean()
     target = config.target_entropy * sum(x.shape[-1] for x in jax.tree.leaves(taken))
     alpha_loss = losses.sac_temperature(params.log_alpha, log_prob, target_entropy=target).mean()
-    entropy, fit = policy.log_volume - log_prob.mean(), descent.explained_variance(first, targets)
+    entropy, fit = policy.log_volume - log_prob.mean(), jnp.stack([first, targets])
     return critic_loss + actor_loss + alpha_loss, (critic_loss, actor_loss, entropy, alpha, fit)
 
 
@@ -409,21 +373,19 @@ def _observed(state: State, seen: tuple[PyTree, PyTree]) -> State:
     return state._replace(params=state.params._replace(actor=actor, log_alpha=log_alpha))
 
 
-def _learn(
-    key: random.Key, state: State, policy: Policy, config: Config
-) -> tuple[State, jax.Array]:
+def _learn(key: random.Key, state: State, policy: Policy, config: Config) -> tuple[State, PyTree]:
     batch_key, loss_key = random.split(key)
     batch = replay.sample(
         batch_key, state.buffer, config.batch_size, gamma=config.gamma, n_step=config.n_step
     )
-    gradients, terms = jax.grad(_loss, has_aux=True)(
+    gradients, (*terms, fit) = jax.grad(_loss, has_aux=True)(
         state.params, loss_key, state.target_critics, batch, policy, config
     )
     norm = jnp.linalg.norm(ravel_pytree(descent.trainable(gradients))[0])
     params, optimiser = descent.step(_optimiser(config), state.params, gradients, state.optimiser)
     targets = optax.incremental_update(params.critics, state.target_critics, config.tau)
     state = state._replace(params=params, target_critics=targets, optimiser=optimiser)
-    return state, jnp.stack([*terms, norm])
+    return state, (jnp.stack([*terms, norm]), fit)
 
 
 def _critic(config: Config) -> networks.Stepper:

@@ -44,7 +44,7 @@ def _add_train(commands: Any) -> list[argparse.Action]:
         allow_abbrev=False,
     )
     train.add_argument("agent", help=", ".join([*base.BUILT_IN, "or your own as module:name"]))
-    others = "gymnax:NAME, pgx:NAME, brax:NAME, brax:NAME:BACKEND, or your own as module:name"
+    others = "gymnasium:NAME, gymnax:NAME, pgx:NAME, brax:NAME[:BACKEND], or your module:name"
     train.add_argument("env", help=", ".join([*envs.names(), others]))
     count = functools.partial(_add_count, train)
     earlier_run = train.add_mutually_exclusive_group()

@@ -3,6 +3,7 @@
 from policysample.envs._brax import Brax
 from policysample.envs._cartpole import CartPole
 from policysample.envs._define import State, define
+from policysample.envs._gymnasium import Gymnasium, HostState
 from policysample.envs._gymnax import Gymnax
 from policysample.envs._pendulum import Pendulum
 from policysample.envs._pgx import Pgx
@@ -17,7 +18,9 @@ __all__ = [
     "CartPole",
     "Discrete",
     "Env",
+    "Gymnasium",
     "Gymnax",
+    "HostState",
     "MultiBinary",
     "MultiDiscrete",
     "Pendulum",

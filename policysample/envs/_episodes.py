@@ -68,7 +68,7 @@ class AutoReset(abc.ABC, Generic[_State]):
             state, obs, legal = self._first(key)
             info = self._first_info(key, state)
         no = jnp.array(False)
-        timestep = Timestep(obs, jnp.float32(0), no, no, obs, legal, info)
+        timestep = Timestep(obs, jnp.float32(0), no, no, obs, legal, info, legal)
         return self._with_time(state, jnp.int32(0)), timestep
 
     def step(self, key: Key, state: _State, action: PyTree) -> tuple[_State, Timestep]:
@@ -94,7 +94,7 @@ class AutoReset(abc.ABC, Generic[_State]):
         truncated |= time + 1 >= (self.time_limit or math.inf)
         ended = terminated | truncated
         inner, obs, legal = jax.tree.map(lambda x, y: jnp.where(ended, x, y), first, final)
-        timestep = Timestep(obs, reward, terminated, truncated, final.obs, legal, info)
+        timestep = Timestep(obs, reward, terminated, truncated, final.obs, legal, info, final.legal)
         return self._with_time(inner, jnp.where(ended, 0, time + 1)), timestep
 
 

@@ -23,6 +23,7 @@ class Timestep(NamedTuple):
             with None for a part that has no mask.
         info: a dict of scalars, such as `{"success": ...}`, or None. The agents report the mean of
             each value at the ends of episodes.
+        final_legal: the mask at `final_obs`, which a value-based agent needs after a truncation.
     """
 
     obs: PyTree
@@ -32,6 +33,7 @@ class Timestep(NamedTuple):
     final_obs: PyTree
     legal: PyTree = None
     info: dict[str, Array] | None = None
+    final_legal: PyTree = None
 
 
 @runtime_checkable

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from policysample._core.errors import public, value_error
 from policysample.envs._brax import Brax
 from policysample.envs._cartpole import CartPole
+from policysample.envs._gymnasium import Gymnasium
 from policysample.envs._gymnax import Gymnax
 from policysample.envs._pendulum import Pendulum
 from policysample.envs._pgx import Pgx
@@ -13,10 +14,6 @@ from policysample.envs._protocol import Env
 
 _BUILT_IN: dict[str, Callable[[], Env]] = {"CartPole-v1": CartPole, "Pendulum-v1": Pendulum}
 _IN_GYMNAX = ("Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0")
-_NOT_JAX = (
-    "gymnasium's environments run on the host, and cannot be compiled into an agent; "
-    "the manual's page docs/gymnasium.md shows how to train on one"
-)
 
 
 def _brax(task: str) -> Env:
@@ -24,7 +21,12 @@ def _brax(task: str) -> Env:
     return Brax(name, backend=backend or None)
 
 
-_SUITES: dict[str, Callable[[str], Env]] = {"gymnax": Gymnax, "pgx": Pgx, "brax": _brax}
+_SUITES: dict[str, Callable[[str], Env]] = {
+    "gymnasium": Gymnasium,
+    "gymnax": Gymnax,
+    "pgx": Pgx,
+    "brax": _brax,
+}
 
 
 def names() -> tuple[str, ...]:
@@ -45,12 +47,13 @@ def make(name: str) -> Env:
     """Make an environment from its name.
 
     Args:
-        name: one of `names()`, or `gymnax:NAME`, `pgx:NAME` or `brax:NAME` for an environment of
-            that package, which needs the extra of the same name. `brax:NAME:BACKEND` also
-            chooses the physics, as in `brax:hopper:positional`.
+        name: one of `names()`, or `gymnasium:NAME`, `gymnax:NAME`, `pgx:NAME` or `brax:NAME` for an
+            environment of that package, which needs the extra of the same name.
+            `brax:NAME:BACKEND` also chooses the physics, as in `brax:hopper:positional`.
 
     Returns:
-        The environment, with its default settings. Two that are made from one name are equal.
+        The environment, with its default settings. Two that are made from one name are equal,
+        but for gymnasium's, which each hold their own copies.
 
     Raises:
         ValueError: if there is no such environment. The message lists the choices.
@@ -65,8 +68,8 @@ def make(name: str) -> Env:
         return _SUITES[suite](task)
     if name not in _BUILT_IN:
         choices = ", ".join([*names(), *(f"{suite}:NAME" for suite in _SUITES)])
-        is_gym = re.fullmatch(r"gym(nasium)?:.*|.*-v\d+", str(name))
-        hint = f". {_NOT_JAX}" if is_gym else ""
+        gym = re.fullmatch(r"(?:gym:)?(.*-v\d+)", str(name))
+        hint = f". Did you mean gymnasium:{gym[1]}?" if gym else ""
         if name in _IN_GYMNAX or str(name).endswith(("-MinAtar", "-bsuite", "-misc")):
             hint = f". Did you mean gymnax:{name}?"
         raise value_error(f"name must be one of {choices}, got {name!r}{hint}")
@@ -91,8 +94,8 @@ def check(env: object) -> None:
     if isinstance(env, Env) and not isinstance(env, type):
         return
     remedies = {
-        **dict.fromkeys(("gym", "gymnasium"), _NOT_JAX),
         **{suite: f"wrap it in ps.envs.{suite.title()}" for suite in _SUITES},
+        **dict.fromkeys(("gym", "gymnasium"), "pass ps.envs.Gymnasium a function that makes one"),
     }
     packages = (base.__module__.partition(".")[0] for base in type(env).__mro__)
     remedy = next((remedies[name] for name in packages if name in remedies), "see ps.envs.Env")

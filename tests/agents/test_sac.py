@@ -84,7 +84,6 @@ def test_x64_widens_nothing():
         ("CartPole-v1", {}, "actions must be continuous"),
         ("Pendulum-v1", {"head": ps.normal}, "must keep to the bounds"),
         ("Pendulum-v1", {"capacity": 10}, "capacity must lie in [16,"),
-        ("Pendulum-v1", {"total_steps": 10**12}, "needs num_envs above 931"),
         ("Pendulum-v1", {"initial_alpha": 0}, "initial_alpha must lie in"),
     ],
 )

@@ -83,8 +83,8 @@ def test_a_callback_can_stop_a_run_and_tensorboard_gets_each_update_once():
     ("arguments", "fragment"),
     [
         ({"agent": "nothing"}, "choose from ppo, sac"),
-        ({"env": gymnasium.make("CartPole-v1")}, "docs/gymnasium.md"),
-        ({"env": gymnasium.make_vec("CartPole-v1")}, "docs/gymnasium.md"),
+        ({"env": gymnasium.make("CartPole-v1")}, "pass ps.envs.Gymnasium a function"),
+        ({"env": gymnasium.make_vec("CartPole-v1")}, "pass ps.envs.Gymnasium a function"),
         ({"env": ps.envs.CartPole}, "pass an instance"),
         ({"config": ps.agents.sac.Config()}, "must be a ppo.Config"),
         ({"step": 5}, "ppo has no 'step' (choose from total_steps"),
@@ -119,8 +119,8 @@ def test_a_wrong_argument_is_named_and_nothing_is_written(arguments, fragment):
 
 
 @pytest.mark.parametrize("agent", [ppo, ps.agents.sac])
-def test_the_pure_functions_refuse_gymnasium_too(agent):
-    with raises(TypeError, "docs/gymnasium.md"):
+def test_the_pure_functions_refuse_a_bare_gymnasium_environment(agent):
+    with raises(TypeError, "pass ps.envs.Gymnasium a function"):
         agent.train(jax.random.key(0), gymnasium.make("Pendulum-v1"), agent.Config())
 
 

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from policysample import envs, random
+from policysample._core.host import own_errors
 from policysample._core.types import PyTree
 from policysample.agents import base, checkpoint
 from policysample.agents._runs import _experiment, _probes, _programs, _record, _reports, _settings
@@ -54,9 +55,10 @@ def load(
     """
     own |= {"agent": agent, "env": env, "network": network, "head": head}
     experiment, _, params = _open(folder, best=best, **own)
-    return _member(experiment, params, seed_index, sweep_index)
+    return OfAgent(*_member(experiment, params, seed_index, sweep_index))
 
 
+@own_errors()
 def evaluate(
     folder: str | os.PathLike[str],
     *,
@@ -89,6 +91,7 @@ def evaluate(
     return _reports.summarize(experiment, about["updates"], jax.device_get(returns), diverged)
 
 
+@own_errors()
 def watch(
     folder: str | os.PathLike[str],
     path: str | os.PathLike[str],
@@ -112,12 +115,18 @@ def watch(
         The sum of the rewards in the recording, which has at most 1000 steps.
     """
     experiment, _, params = _open(folder, **own)
-    trained, carry = _member(experiment, params, seed_index, sweep_index), None
+    member, params = _member(experiment, params, seed_index, sweep_index)
+    carry = _programs.initial_carry(member, 1)
+
+    @jax.jit
+    def choose(params: PyTree, seen: PyTree, carry: PyTree) -> PyTree:
+        seen = jax.tree.map(lambda x: x[None], seen)
+        action, carry = _programs.act(member, None, params, seen.obs, seen.legal, carry)
+        return jax.tree.map(lambda x: x[0], action), carry
 
     def act(timestep: envs.Timestep) -> PyTree:
         nonlocal carry
-        chosen = trained.act(timestep.obs, legal=timestep.legal, carry=carry)
-        action, carry = chosen if trained.recurrent else (chosen, None)
+        action, carry = choose(params, timestep, carry)
         return action
 
     with bad_input(), suite_errors(experiment.stored["env"]):
@@ -198,15 +207,15 @@ def _read_by_act(experiment: Experiment, like_state: PyTree) -> PyTree:
 
 def _member(
     experiment: Experiment, params: PyTree, seed_index: int, sweep_index: int
-) -> TrainedPolicy:
-    """The policy of one seed and one swept value."""
+) -> tuple[Experiment, PyTree]:
+    """The settings and the parameters of one seed and one swept value."""
     counts = {"seed_index": experiment.stored["seeds"], "sweep_index": len(experiment.points)}
     for (name, count), index in zip(counts.items(), (seed_index, sweep_index), strict=True):
         if index not in range(count):
             raise RunError(f"`{name}` must be from 0 to {count - 1} in this run, got {index!r}")
     row = int(sweep_index * counts["seed_index"] + seed_index)
     params = jax.tree.map(lambda x: x[row], params) if experiment.shape else params
-    return OfAgent(experiment.with_values(**experiment.points[int(sweep_index)]), params)
+    return experiment.with_values(**experiment.points[int(sweep_index)]), params
 
 
 def _seed(seed: int | None, default: Any) -> Any:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from policysample import random, testing
+from policysample import envs, random, testing
 from policysample._core.types import PyTree
 from policysample.agents import descent, networks
 from policysample.agents._runs import _programs, _settings
@@ -76,6 +76,8 @@ def _probe(name: str, experiment: Experiment, like_state: PyTree) -> Probe:
     code = getattr(experiment if name in ("agent", "env") else experiment.config, name)
     actions = repr(experiment.env.action_spec) if name in ("agent", "head") else None
     probe: Probe = {"name": _settings.in_words(code), "actions": actions, "numbers": None}
+    if isinstance(code, envs.Gymnasium):  # It may be slow, and need not follow its seed.
+        return probe
     if name == "env":
         trial = testing.check_env(code)
         episodes = np.array([trial.returns, trial.lengths], float)

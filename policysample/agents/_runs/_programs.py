@@ -238,6 +238,8 @@ def _placement(experiment: Experiment, devices: int) -> dict[str, jax.sharding.M
     """The `mesh` argument, if there is to be one."""
     if devices == 1:
         return {}
+    if isinstance(experiment.env, envs.Gymnasium):
+        raise RunError("`devices` must be 1 for gymnasium's environments, which run on the host")
     functions = (experiment.agent.init, experiment.agent.step)
     if not all("mesh" in inspect.signature(f).parameters for f in functions):
         raise RunError("`devices` is for an agent whose init and step take mesh=, such as ppo")

@@ -22,6 +22,7 @@ from policysample.agents._runs._errors import SUITES, RunError, bad_input, suite
 
 HEADS = {name: x for name in heads.__all__ if inspect.ismodule(x := getattr(heads, name))}
 NETWORK_FIELDS = ("network", "critic_network")
+_SUITES = (*SUITES, "gymnasium")
 _NETWORKS = {"mlp": networks.Mlp, "conv": networks.Conv, "gru": networks.Gru}
 # A member that tells such an object from a function that makes one.
 _MEMBERS = {"env": "step", "head": "from_output", **dict.fromkeys(NETWORK_FIELDS, "apply")}
@@ -87,7 +88,7 @@ def from_caller(field: str, given: Any, default: Any = None) -> Setting:
     is_code = (field in _CODE and not isinstance(default, str)) or callable(default)
     if is_code and isinstance(given, str):
         module, colon, _ = given.partition(":")
-        if colon and not (field == "env" and module in (*SUITES, "gym", "gymnasium")):
+        if colon and not (field == "env" and module in (*_SUITES, "gym")):
             return Setting(_imported(field, given), given, True)
         if field == "env":
             with suite_errors(given):
@@ -102,7 +103,7 @@ def from_file(field: str, stored: Any, default: Any = None) -> Setting:
     """A stored setting that is not the user's own code."""
     if field == "env":
         suite, colon, _ = stored.partition(":")
-        if not (stored in envs.names() or (colon and suite in SUITES)):
+        if not (stored in envs.names() or (colon and suite in _SUITES)):
             raise not_given(field, stored)
         return from_caller(field, stored)
     if field == "head" and isinstance(stored, str) and not isinstance(default, str):
@@ -123,6 +124,8 @@ def not_given(field: str, stored: str) -> RunError:
 
 def described(field: str, value: Any) -> Setting:
     """With enough stored to make a built-in thing again, and to name anything else."""
+    if isinstance(value, envs.Gymnasium) and type(value) is envs.Gymnasium and value.name:
+        return Setting(value, value.name, False)
     is_adapter = isinstance(value, envs.Gymnax | envs.Pgx | envs.Brax)
     names = [value.name] if is_adapter and value.name else envs.names()
     known = {name: envs.make(name) for name in names} if field == "env" else {}

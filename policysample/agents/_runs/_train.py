@@ -1,5 +1,6 @@
 """Train an agent into a folder."""
 
+import contextlib
 import dataclasses
 import importlib.metadata
 import os
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import jax
 
 import policysample
+from policysample._core.host import own_errors
 from policysample._core.signals import StopSignals
 from policysample._core.types import PyTree
 from policysample.agents import base
@@ -21,7 +23,7 @@ from policysample.agents._runs._errors import RunError, bad_input, require_extra
 from policysample.agents._runs._experiment import whole_number
 from policysample.agents._runs._programs import Programs
 from policysample.agents._runs._record import CHECKPOINT, Record
-from policysample.envs import Env
+from policysample.envs import Env, Gymnasium
 
 _Values = dict[str, Any]
 
@@ -75,7 +77,7 @@ def train(
     its last good update is saved. Unlike `ppo.train`, it cannot be put under `jit`.
 
     Args:
-        agent: `"ppo"`, `"sac"`, your own `Agent`, or `"module:name"` of one.
+        agent: `"ppo"`, `"sac"`, `"dqn"`, your own `Agent`, or `"module:name"` of one.
         env: an environment, a name that `ps.envs.make` takes, or `"module:name"`.
         config: the agent's `Config`. None takes the defaults, with the environment's preset.
         out: the run's folder. None makes a new one under `runs/`.
@@ -124,11 +126,14 @@ def train(
     if resume and overwrite:
         raise RunError("pass `resume` or `overwrite`, but not both")
 
-    with StopSignals() as signals, _folder.locked(place, _folder.name(given), resume) as folder:
+    with StopSignals() as signals, own_errors(), contextlib.ExitStack() as stack:
+        folder = stack.enter_context(_folder.locked(place, _folder.name(given), resume))
         started, stoppable = time.perf_counter(), signals.interruptible
         earlier = _folder.earlier_run(folder, resume=resume, overwrite=overwrite)
         programs, record = stoppable(_prepare, folder, given, earlier, resume, compiling)
         experiment, done, ready = record.experiment, len(record.metrics), time.perf_counter()
+        if isinstance(experiment.env, Gymnasium):
+            stack.callback(experiment.env.close)
         if not (resumes := bool(resume and earlier)):
             if resume:
                 print(f"{folder} held no checkpoint, so the run starts afresh", file=sys.stderr)
@@ -204,7 +209,7 @@ def _prepare(
         _probes.require_same(
             saved["probes"] if saved else {}, experiment, programs.like_state, probes
         )
-        record = Record(experiment, programs.compile(params), probes)
+    record = Record(experiment, programs.compile(params), probes)
     if saved:
         record.load(folder / CHECKPOINT, programs.names)
     return programs, record

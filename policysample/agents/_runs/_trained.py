@@ -12,7 +12,7 @@ from policysample._core.types import PyTree
 from policysample.agents._runs import _programs
 from policysample.agents._runs._experiment import Experiment
 from policysample.agents.policy import Actor, Policy
-from policysample.envs import Env
+from policysample.envs import Env, Gymnasium
 
 
 class TrainedPolicy:
@@ -34,6 +34,9 @@ class TrainedPolicy:
     def _start(self, env: Env, params: PyTree) -> None:
         self.env, self._params = env, params
         self._timestep = jax.eval_shape(env.reset, jax.random.key(0))[1]
+        self._host = env if isinstance(env, Gymnasium) else None
+        if self._host:
+            self._timestep = self._timestep._replace(obs=self._host.gymnasium_obs)
         self._recurrent = jax.eval_shape(lambda: self.initial_carry(1)) is not None
         self._choose = jax.jit(self._on_batch, static_argnums=0)
 
@@ -56,6 +59,8 @@ class TrainedPolicy:
         carry: PyTree = None,
     ) -> PyTree:
         """Choose an action for one observation, or for each of a batch.
+
+        If the environment is a `ps.envs.Gymnasium`, both are as gymnasium itself has them.
 
         Args:
             obs: an observation as the environment gives it, or a batch of them, `[B, ...]`.
@@ -82,7 +87,9 @@ class TrainedPolicy:
         if len(jax.tree.leaves(legal)) < len(jax.tree.leaves(self._timestep.legal)):
             raise value_error("this environment has illegal actions, so pass its mask as legal=")
         action, carry = self._choose(is_batch, self._params, obs, legal, key, carry)
-        return (jax.device_get(action), carry) if self.recurrent else jax.device_get(action)
+        action = jax.device_get(action)
+        action = self._host.to_gymnasium(action) if self._host else action
+        return (action, carry) if self.recurrent else action
 
     def _read(self, obs: PyTree) -> tuple[PyTree, bool]:
         """`obs` as arrays, and whether it is a batch."""
@@ -109,6 +116,7 @@ class TrainedPolicy:
         self, is_batch: bool, params: PyTree, obs: PyTree, legal: PyTree, key: Any, carry: PyTree
     ) -> tuple[PyTree, PyTree]:
         obs = jax.tree.map(lambda x, like: x.astype(like.dtype), obs, self._timestep.obs)
+        obs = self._host.from_gymnasium(obs) if self._host else obs
         if not is_batch:
             obs, legal, carry = jax.tree.map(lambda x: x[None], (obs, legal, carry))
         first = self.initial_carry(rows := len(jax.tree.leaves(obs)[0]))

@@ -1,0 +1,160 @@
+"""The adapter for gymnasium, whose environments run on the host."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from policysample import random
+from policysample._core.errors import named, names_errors, type_error, user_code, value_error
+from policysample._core.host import call_on_rows
+from policysample._core.types import Array, PyTree
+from policysample.envs import _spaces
+from policysample.envs._adapter import import_suite
+from policysample.envs._protocol import Timestep
+from policysample.envs._simulators import Handle, Outcome, Simulators
+
+_HANDLE = jax.ShapeDtypeStruct((len(Handle._fields),), jnp.uint32)
+
+
+class HostState(NamedTuple):
+    """The state of a `Gymnasium` environment, which refers to a copy on the host.
+
+    Attributes:
+        handle: which copy, at which of its steps.
+        seen: the latest observation and mask.
+        restarted: whether the latest step found its copy gone, and so only began a new episode.
+    """
+
+    handle: Array
+    seen: PyTree
+    restarted: Array
+
+
+class Gymnasium:
+    """An adapter for a gymnasium environment. One call to the host steps all the rows of a `vmap`.
+
+    Discrete observations become one-hot, actions are flat and count from 0, and
+    `info["action_mask"]` is `Timestep.legal`. A copy cannot be stored or wound back. So a step from
+    a state that was already stepped, closed or loaded truncates its episode, with a reward of 0.
+
+    Args:
+        make: a function with no arguments that returns a new environment, or a registered name.
+
+    Attributes:
+        action_spec: the action space.
+        name: the name that `ps.envs.make` takes, or None if `make` is a function.
+
+    Examples:
+        >>> ps.envs.Gymnasium("FrozenLake-v1").action_spec
+        Discrete(size=4)
+    """
+
+    @names_errors
+    def __init__(self, make: Callable[[], Any] | str) -> None:
+        gymnasium = import_suite("gymnasium")
+        self.name = f"gymnasium:{make}" if isinstance(make, str) else None
+        if isinstance(make, str):
+            make = functools.partial(_make_by_name, gymnasium, make)
+        if not callable(make):
+            raise type_error(
+                "make must be a function that returns a new environment, such as "
+                f"lambda: gymnasium.make(name), got {type(make).__name__}"
+            )
+        with contextlib.nullcontext() if self.name else user_code():
+            sample = make()
+        if not isinstance(sample, gymnasium.Env):
+            raise type_error(
+                f"make must return one gymnasium.Env, got {type(sample).__name__}; "
+                "the adapter makes as many copies as it needs"
+            )
+        with contextlib.closing(sample):
+            with user_code():
+                first = sample.reset(seed=0)
+            if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)):
+                raise type_error(f"reset must return (obs, info), got {first!r}")
+            self._simulators = Simulators(make, sample, first[1])
+            self._description = f"{sample}, {sample.observation_space}, {sample.action_space}"
+        self.action_spec = self._simulators.action_spec
+        weakref.finalize(self, self._simulators.close)
+
+    def __repr__(self) -> str:
+        return f"Gymnasium({self.name or self._description})"
+
+    def reset(self, key: random.Key) -> tuple[HostState, Timestep]:
+        """Return the state and the first `Timestep` of a new copy, which `key` seeds."""
+        like = _HANDLE, self._simulators.like
+        handle, seen = call_on_rows(self._simulators.reset, like, random.bits(key, 1))
+        no = jnp.array(False)
+        return HostState(handle, seen, no), self._timestep(seen, seen, jnp.float32(0), no, no)
+
+    def step(self, key: random.Key, state: HostState, action: PyTree) -> tuple[HostState, Timestep]:
+        """Return the next `state` and `Timestep`. A copy has its own randomness, and ignores `key`.
+
+        An `action` that is NaN or out of range ends its episode with a reward of NaN.
+        """
+        action = jax.tree.map(lambda _, x: jnp.asarray(x), self.action_spec, action)
+        expected = jax.tree.map(_spaces.action_shape, self.action_spec)
+        if (shapes := jax.tree.map(jnp.shape, action)) != expected:
+            with named("envs.Gymnasium.step"):
+                raise value_error(
+                    f"action must have shape {expected}, got {shapes}; "
+                    "use jax.vmap for several environments"
+                )
+        seen, scalars = self._simulators.like, [((), jnp.float32), ((3,), bool)]
+        like = Outcome(_HANDLE, seen, seen, *(jax.ShapeDtypeStruct(*x) for x in scalars))
+        handle, seen, final, reward, flags = call_on_rows(
+            self._simulators.step, like, state.handle, action
+        )
+        terminated, truncated, restarted = flags
+        final = jax.tree.map(functools.partial(jnp.where, restarted), state.seen, final)
+        timestep = self._timestep(seen, final, reward, terminated, truncated)
+        return HostState(handle, seen, restarted), timestep
+
+    def render(self, state: HostState) -> np.ndarray:
+        """Return an RGB image of one environment's latest `state`. It cannot be put under `jit`."""
+        env = self._simulators.find(np.asarray(state.handle)).unwrapped
+        if "rgb_array" not in env.metadata.get("render_modes", ()):
+            raise ValueError(f"{self} has nothing to draw: it has no render mode rgb_array")
+        env.render_mode = "rgb_array"
+        return env.render()
+
+    def close(self) -> None:
+        """Close every copy. The adapter can still be used."""
+        self._simulators.close()
+
+    @property
+    def gymnasium_obs(self) -> PyTree:
+        """The shapes and dtypes of one observation as gymnasium gives it."""
+        return self._simulators.like[0]
+
+    def from_gymnasium(self, obs: PyTree) -> PyTree:
+        """Return gymnasium's `obs`, one or a batch, as a `Timestep` has it."""
+        return jax.tree.map(
+            lambda space, x: _spaces.one_hot(space, jnp.asarray(x)), self._simulators.obs_space, obs
+        )
+
+    def to_gymnasium(self, action: PyTree) -> PyTree:
+        """Return an `action` of `action_spec`, one or a batch, as gymnasium takes it."""
+        space = self._simulators.action_space
+        return jax.tree.map(_spaces.in_space, space, self.action_spec, action)
+
+    def _timestep(self, seen: PyTree, final: PyTree, *scalars: Array) -> Timestep:
+        reward, terminated, truncated = scalars
+        obs, final_obs = self.from_gymnasium(seen[0]), self.from_gymnasium(final[0])
+        return Timestep(obs, reward, terminated, truncated, final_obs, seen[1], None, final[1])
+
+
+def _make_by_name(gymnasium: Any, name: str) -> Any:
+    # gymnasium would import the module of `module:name`, and a run's file may hold the name.
+    if ":" in name:
+        raise value_error(f"{name!r} names a module; import it, and pass a function that makes it")
+    try:
+        return gymnasium.make(name, disable_env_checker=True)
+    except gymnasium.error.Error as error:
+        raise value_error(f"gymnasium cannot make {name!r}: {error}") from error

@@ -1,0 +1,99 @@
+"""Whole runs on environments that live on the host."""
+
+import signal
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import policysample as ps
+from policysample.agents import RunError, checkpoint
+from policysample.cli import main
+from tests.cli.runs import rows
+from tests.support import raises
+
+pytestmark = pytest.mark.usefixtures("no_curve")
+
+
+class Broken(ValueError):
+    pass
+
+
+class Rooms(gym.Env):
+    """Naming the room pays 1 at each of three steps. The door after the next is illegal."""
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    observation_space, action_space = spaces.Discrete(3, start=7), spaces.Discrete(3, start=7)
+    steps, fails_at, failure, open = 0, None, None, 0
+
+    def __init__(self):
+        Rooms.open += 1
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.enter()
+
+    def enter(self):
+        self.room = self.np_random.integers(3)
+        return self.room + 7, {"action_mask": np.int8(np.arange(3) != (self.room + 2) % 3)}
+
+    def step(self, action):
+        Rooms.steps += 1
+        if Rooms.steps == Rooms.fails_at:
+            Rooms.failure()
+        assert action - 7 != (self.room + 2) % 3
+        reward, self.time = float(action - 7 == self.room), self.time + 1
+        obs, info = self.enter()
+        return obs, reward, False, self.time == 3, info
+
+    def render(self):
+        return np.full((4, 4, 3), 80 * self.room, np.uint8)
+
+    def close(self):
+        Rooms.open -= 1
+
+
+def fail():
+    raise Broken("the simulator broke")
+
+
+def test_a_run_saves_at_an_error_restarts_its_episodes_and_acts_in_gymnasiums_terms(monkeypatch):
+    env = ps.envs.Gymnasium(Rooms)
+    settings = {"num_envs": 2, "rollout_length": 10, "warmup_steps": 20, "hidden_sizes": ()}
+    settings |= {"steps": 420, "capacity": 500, "learning_rate": 0.05, "gamma": 0.5, "n_step": 1}
+    monkeypatch.setattr(Rooms, "fails_at", Rooms.steps + 20 + 5 * 20 + 7)
+    monkeypatch.setattr(Rooms, "failure", fail)
+    with raises(Broken, "the simulator broke") as caught:
+        ps.agents.train("dqn", env, out="run", eval_episodes=4, progress=False, **settings)
+    assert caught.traceback[-1].name == "fail"
+    assert checkpoint.metadata("run/checkpoint.safetensors")["updates"] == len(rows("run")) == 5
+    assert Rooms.open == 0
+
+    run = ps.agents.train("dqn", ps.envs.Gymnasium(Rooms), out="run", resume=True, progress=False)
+    assert run.summary["resumed_at_step"] == 120
+    assert run.summary["eval_return"] == 3
+    assert (run.metrics.episode_length == 3).all()
+    assert run.metrics.episodes[-1] == 2 * (60 // 3 + (150 - 1) // 3)
+
+    policy = ps.agents.load("run", env=env)
+    assert policy.act([7, 8, 9], legal=np.ones(3, np.int8)).tolist() == [7, 8, 9]
+    assert Rooms.action_space.contains(policy.act(9, legal=np.int8([1, 0, 1])))
+    assert ps.agents.watch("run", "rooms.gif", env=env) == 3
+    with raises(RunError, "the run used its own env"):
+        ps.agents.load("run")
+
+
+@pytest.mark.slow
+def test_the_command_trains_seeds_by_name_and_repeats_its_evaluation(capsys, monkeypatch):
+    monkeypatch.setitem(gym.registry, "Rooms-v0", gym.envs.registration.EnvSpec("Rooms-v0", Rooms))
+    words = "train ppo gymnasium:Rooms-v0 --num-envs 4 --steps 1280 --seeds 2 --out run --resume"
+    sets = "--set rollout_length=16 --set hidden_sizes=4 --set learning_rate=0.05 --set gamma=0"
+    command = f"{words} {sets} --set minibatches=1 --eval-episodes 5".split()
+    monkeypatch.setattr(Rooms, "fails_at", Rooms.steps + 3 * 128 + 9)
+    monkeypatch.setattr(Rooms, "failure", lambda: signal.raise_signal(signal.SIGTERM))
+    assert main(command) == 128 + signal.SIGTERM
+    assert len(rows("run")) == 2 * 3
+    assert main(command) == main(["eval", "run"]) == 0
+    assert capsys.readouterr().out.count("3.00 (seeds from 3.00 to 3.00) over 5 greedy") == 2

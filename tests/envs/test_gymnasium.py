@@ -1,0 +1,224 @@
+"""The adapter against plain loops over gymnasium's own environments."""
+
+import gymnasium as gym
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import policysample as ps
+from policysample.agents import rollout
+from policysample.envs import Box, Gymnasium, MultiBinary, MultiDiscrete, _simulators
+from tests.support import assert_close, assert_equal, quick_jit, raises
+
+KEY = ps.random.stream(0)
+
+
+class Walk(gym.Env):
+    """It ends in both ways, reuses its arrays, and has a mask and actions that start at -1."""
+
+    observation_space, action_space = spaces.Box(-99, 99, (2,), float), spaces.Discrete(3, start=-1)
+
+    def __init__(self, log=None):
+        self.obs, self.mask, self.log = np.zeros(2), np.zeros(3, np.int8), log
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.obs[:] = self.np_random.normal(), 0
+        return self.seen()
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        self.obs += action + self.np_random.normal(), 1
+        obs, info = self.seen()
+        return obs, self.obs[0] * action, abs(self.obs[0]) > 2, self.obs[1] == 3, info
+
+    def seen(self):
+        self.mask[:] = self.obs[0] > 0, 1, self.obs[1] % 2
+        return self.obs, {"action_mask": self.mask}
+
+    def close(self):
+        if self.log is not None:
+            self.log.append(self)
+
+
+def seeds(keys):
+    return quick_jit(jax.vmap(lambda key: ps.random.bits(key, 1)[0]))(keys).tolist()
+
+
+def test_steps_are_those_of_a_plain_loop_in_one_call_each(monkeypatch):
+    sizes, real = [], _simulators.Simulators.step
+
+    def counted(self, handles, actions):
+        sizes.append(len(handles))
+        return real(self, handles, actions)
+
+    monkeypatch.setattr(_simulators.Simulators, "step", counted)
+    env, keys = Gymnasium(Walk), ps.random.split(jax.random.key(0), 6)
+    actions = np.random.default_rng(0).integers(3, size=(6, 11))
+
+    def play(key, actions):
+        state, first = env.reset(key)
+        return first, jax.lax.scan(lambda state, x: env.step(key, state, x), state, actions)[1]
+
+    found = quick_jit(jax.vmap(jax.vmap(play)))(keys.reshape(2, 3), actions.reshape(2, 3, 11))
+    first, found = jax.tree.map(lambda x: np.asarray(x).reshape(6, *x.shape[2:]), found)
+    assert sizes == [6] * 11
+    assert (found.terminated > found.truncated).any()
+    assert (found.terminated < found.truncated).any()
+    for i, seed in enumerate(seeds(keys)):
+        obs, info = (theirs := Walk()).reset(seed=seed)
+        assert_close(first.obs[i], obs)
+        assert_equal(first.legal[i], info["action_mask"])
+        for t, action in enumerate(actions[i]):
+            obs, reward, terminated, truncated, info = theirs.step(action - 1)
+            assert_close(found.final_obs[i, t], obs)
+            assert_equal(found.final_legal[i, t], info["action_mask"])
+            assert_close(found.reward[i, t], reward)
+            assert (found.terminated[i, t], found.truncated[i, t]) == (terminated, truncated)
+            obs, info = theirs.reset() if terminated or truncated else (obs, info)
+            assert_close(found.obs[i, t], obs)
+            assert_equal(found.legal[i, t], info["action_mask"])
+
+
+class Nested(gym.Env):
+    observation_space = spaces.Dict(
+        room=spaces.Discrete(3, start=5),
+        pair=spaces.Tuple([spaces.MultiDiscrete([2, 3], start=[1, -1]), spaces.MultiBinary(2)]),
+        image=spaces.Box(0, 255, (2, 2), np.uint8),
+    )
+    action_space = spaces.Dict(
+        dials=spaces.MultiDiscrete([[2, 3]], start=[[10, 20]]),
+        rest=spaces.Tuple([spaces.MultiBinary([1, 2]), spaces.Box(-0.1, 0.1, (2, 1), float)]),
+    )
+    OBS = (("room", 7), ("pair", ([2, -1], [0, 1])), ("image", np.full((2, 2), 200, np.uint8)))
+
+    def __init__(self, log):
+        self.log = log
+
+    def reset(self, *, seed=None, options=None):
+        return dict(self.OBS), {"action_mask": {"dials": np.int8([1, 0, 0, 1, 1])}}
+
+    def step(self, action):
+        self.log.append(action)
+        return dict(self.OBS), np.ones(1), True, False, {}
+
+
+def test_nested_spaces():
+    log = []
+    env = Gymnasium(lambda: Nested(log))
+    rest = MultiBinary(2), Box(2, (-0.1, -0.1), (0.1, 0.1))
+    assert env.action_spec == {"dials": MultiDiscrete((2, 3)), "rest": rest}
+    action = {"dials": np.array([0, 2]), "rest": (np.array([1, 0]), np.float32([0.1, -5]))}
+    timestep = quick_jit(lambda: env.step(KEY, env.reset(KEY)[0], action)[1])()
+    obs, legal = jax.tree.map(lambda x: x.tolist(), (timestep.obs, timestep.legal))
+    assert obs == {"room": [0, 0, 1], "pair": ([0, 1, 1, 0, 0], [0, 1]), "image": [[200] * 2] * 2}
+    assert timestep.obs["image"].dtype == np.uint8
+    assert legal == {"dials": ([1, 0], [0, 1, 1]), "rest": None}
+    (given,) = log
+    assert Nested.action_space.contains(given)
+    expected = {"dials": [[10, 22]], "rest": ([[1, 0]], [[0.1], [-0.1]])}
+    assert jax.tree.map(np.ndarray.tolist, given) == expected
+
+
+def test_a_state_that_is_stepped_again_restarts_and_counts_no_episode():
+    env = Gymnasium(Walk)
+    step = quick_jit(lambda envs, action: rollout.step(KEY, env, envs, jnp.full(4, action)))
+    first = quick_jit(lambda: rollout.reset(KEY, env, 4))()
+    # A first state is known by its seed, so it can be used any number of times.
+    second, twin = (jax.device_get(step(first, 2)) for _ in range(2))
+    assert jax.tree.all(jax.tree.map(np.array_equal, second.timestep, twin.timestep))
+    third, again = (jax.device_get(step(second, 2)) for _ in range(2))
+    assert not third.state.restarted.any()
+    assert (again.state.restarted & again.timestep.truncated & ~again.timestep.terminated).all()
+    assert_equal(again.timestep.final_obs, second.timestep.obs)
+    assert_equal(again.timestep.final_legal, second.timestep.legal)
+    assert_equal(again.timestep.obs[:, 1], np.zeros(4))
+    assert not (again.timestep.reward.any())
+    assert not (again.running_return.any())
+    assert_equal(again.episodes, second.episodes)
+    assert_equal(again.last_return, second.last_return)
+    # Both go on, each with its own copies.
+    assert not any(step(envs, 1).state.restarted.any() for envs in (third, again))
+    marked = step(first, -1).timestep
+    assert np.isnan(marked.reward).all()
+    assert marked.terminated.all()
+
+
+def test_policies_under_vmap_play_the_same_episodes():
+    made = []
+    env = Gymnasium(lambda: made.append(None) or gym.make("CartPole-v1"))
+
+    def returns(gain):
+        def act(timestep):
+            return (gain * (timestep.obs[:, 2] + timestep.obs[:, 3]) > 0).astype(int)
+
+        return rollout.evaluate(KEY, env, act, episodes=3, max_steps=60)
+
+    found = quick_jit(jax.vmap(returns))(np.float32([-1, 1]))
+    assert len(made) <= 1 + 6 + 3  # The loop that has finished takes one copy a row, and no more.
+    for gain, totals in zip([-1, 1], found.tolist(), strict=True):
+        for seed, total in zip(seeds(ps.random.split(KEY, 3)), totals, strict=True):
+            obs, _ = (theirs := gym.make("CartPole-v1")).reset(seed=seed)
+            steps, ended = 0, False
+            while not ended and steps < 60:
+                obs, _, ended, *_ = theirs.step(int(gain * (obs[2] + obs[3]) > 0))
+                steps += 1
+            assert total == steps
+    assert found[0].max() < found[1].min()
+
+
+def test_old_copies_are_closed_and_their_states_refused():
+    closed = []
+    env = Gymnasium(lambda: Walk(closed))
+    reset, step = quick_jit(env.reset), quick_jit(env.step)
+    states = [jax.device_get(reset(KEY)[0]) for _ in range(10)]
+    assert len(closed) == 1 + 2
+    assert not step(KEY, states[2], 0)[0].restarted
+    with raises(Exception, "only 8 batches are kept"):
+        jax.block_until_ready(step(KEY, states[1], 0))
+    env.close()
+    assert len({*closed}) == len(closed) == 1 + 10
+
+
+def changed(**members):
+    return type("Changed", (Walk,), members)
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        ("CartPool-v1", ValueError, "Did you mean: `CartPole`"),
+        ("os:CartPole-v1", ValueError, "names a module"),
+        (Walk(), TypeError, "must be a function that returns a new environment"),
+        (lambda: gym.make_vec("CartPole-v1"), TypeError, "must return one gymnasium.Env"),
+        (changed(observation_space=spaces.Dict(a=spaces.Text(3))), TypeError, "space['a'] must"),
+        (changed(action_space=spaces.Box(0, 3, (1,), int)), TypeError, "use MultiDiscrete"),
+        (changed(action_space=spaces.Discrete(2)), ValueError, 'info["action_mask"] does not fit'),
+        (changed(reset=lambda self, seed: np.zeros(2)), TypeError, "must return (obs, info)"),
+    ],
+)
+def test_what_cannot_be_adapted_is_refused(make, error, message):
+    with raises(error, message):
+        Gymnasium(make)
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        ((0.0, 0, False, False, {"action_mask": [1, 1, 1]}), "an observation does not fit Box"),
+        (([0, 0], 0, False, True, {}), "must come from every reset and step"),
+        (([0, 0], [1, 2], True, False, {}), "a reward must be one number"),
+    ],
+)
+def test_a_wrong_result_of_step_is_named(result, message):
+    simulators = Gymnasium(changed(step=lambda self, action: result))._simulators
+    with raises(ValueError, message):
+        simulators.step(simulators.reset(np.zeros((1, 1), int))[0], np.zeros(1, int))
+
+
+def test_several_devices_are_refused():
+    mesh, ppo = jax.sharding.Mesh(jax.devices()[:1], ("envs",)), ps.agents.ppo
+    with raises(ValueError, "only one device"):
+        jax.eval_shape(lambda: ppo.init(KEY, Gymnasium(Walk), ppo.Config(), mesh=mesh))
