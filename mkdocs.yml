@@ -34,6 +34,7 @@ nav:
   - agents.md
   - training.md
   - own-agent.md
+  - self-play.md
   - gymnasium.md
   - equinox.md
   - flax.md

@@ -1,7 +1,7 @@
 """The adapter for pgx."""
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,24 +12,34 @@ from policysample._core.errors import public, user_code, value_error
 from policysample._core.types import Array, PyTree
 from policysample.envs._adapter import Adapter, import_suite, require_name, untraced
 from policysample.envs._episodes import Snapshot, Transition
+from policysample.envs._opponent import Opponent
 from policysample.envs._specs import Discrete
-from policysample.heads import categorical
-from policysample.logits import mask
 
 _AGENT = 0
+
+
+class _WithMemory(NamedTuple):
+    """A game, and a recurrent opponent's carry for each player."""
+
+    game: Any
+    memory: PyTree
 
 
 class Pgx(Adapter):
     """An adapter for a pgx game, whose timesteps carry the mask of legal actions.
 
-    The agent is player 0, who may or may not move first. Any other players make uniformly random
-    legal moves within the agent's step. A wrapper that changes `state.observation` in a game with
-    several players must change `observe` in the same way, or it is refused.
+    The agent is player 0, whose seat pgx draws for each game. Any other players move within the
+    agent's step. A wrapper that changes `state.observation` in a game with several players must
+    change `observe` in the same way, or it is refused.
 
     Args:
         env: a pgx game, or the name of one.
         time_limit: the number of the agent's moves after which a game is truncated, since some
             games need never end.
+        opponent: the policy of the other players, as `ps.agents.load` returns it. None makes
+            uniformly random legal moves, and so does a policy in place of an illegal one.
+        greedy: whether the opponent takes its most likely move, in place of sampling one. A greedy
+            agent then meets only two distinct games, unless the game itself is random.
 
     Examples:
         >>> _, timestep = jax.jit(ps.envs.Pgx("tic_tac_toe").reset)(jax.random.key(0))
@@ -38,7 +48,9 @@ class Pgx(Adapter):
     """
 
     @public
-    def __init__(self, env: Any, time_limit: int = 10_000) -> None:
+    def __init__(
+        self, env: Any, time_limit: int = 10_000, *, opponent: Any = None, greedy: bool = False
+    ) -> None:
         name = env if isinstance(env, str) else None
         if name is not None:
             with untraced():
@@ -48,7 +60,7 @@ class Pgx(Adapter):
         super().__init__(as_count("time_limit", time_limit, least=1), name and f"pgx:{name}")
         self.env = env
         with user_code():
-            mask_type = jax.eval_shape(lambda: env.init(jax.random.key(0)).legal_action_mask)
+            like = jax.eval_shape(lambda: env.init(jax.random.key(0)))
             self._wraps_steps = _overrides(env, "init") or _overrides(env, "step")
             has_two_views = self._wraps_steps and (
                 env.num_players > 1 or _overrides(env, "observe")
@@ -59,43 +71,58 @@ class Pgx(Adapter):
                 f"{type(env).__name__} gives one observation in state.observation and another "
                 "from observe, so one would be skipped; change both in the same way"
             )
-        self.action_spec = Discrete(len(mask_type))
+        self.action_spec = Discrete(len(like.legal_action_mask))
+        if opponent is not None and env.num_players == 1:
+            raise value_error("this game has one player, so it takes no opponent")
+        self._opponent = Opponent(opponent, bool(greedy))
+        self._opponent.check_fits(like.observation, like.legal_action_mask)
+
+    def _settings(self) -> str:
+        others = "" if self._opponent.policy is None else f", {self._opponent.in_words()}"
+        return super()._settings() + others
+
+    def _identity(self) -> object:
+        return super()._identity(), id(self._opponent.policy), self._opponent.greedy
 
     def _start(self, key: Array) -> Snapshot:
-        def deal(key: Array) -> tuple[Array, Any]:
+        def deal(key: Array) -> tuple[Array, Any, PyTree]:
             key, init_key, others_key = jax.random.split(key, 3)
-            return key, self._others_move(others_key, self.env.init(init_key))[0]
+            memory = self._opponent.initial_memory(self.env.num_players)
+            return key, *self._others_move(others_key, self.env.init(init_key), memory)[:2]
 
         if self.env.num_players == 1:
-            return self._snapshot(self.env.init(key))
+            return self._snapshot(self.env.init(key), None)
         # Where the others can end a game before the agent has moved, it is dealt again.
-        _, state = lax.while_loop(lambda c: c[1].terminated, lambda c: deal(c[0]), deal(key))
-        return self._snapshot(state)
+        _, game, memory = lax.while_loop(lambda c: c[1].terminated, lambda c: deal(c[0]), deal(key))
+        return self._snapshot(game, memory)
 
     def _move(self, key: Array, state: PyTree, action: Array) -> Transition:
         own_key, others_key = jax.random.split(key)
-        state, reward = self._others_move(others_key, self.env.step(state, action, own_key))
-        return Transition(self._snapshot(state), reward, state.terminated, state.truncated)
+        game, memory = game_and_memory(state)
+        game = self.env.step(game, action, own_key)
+        game, memory, reward = self._others_move(others_key, game, memory)
+        return Transition(self._snapshot(game, memory), reward, game.terminated, game.truncated)
 
-    def _others_move(self, key: Array, state: Any) -> tuple[Any, Array]:
-        """The state at the agent's next turn, and its rewards from this state until then."""
+    def _others_move(self, key: Array, game: Any, memory: PyTree) -> tuple[Any, PyTree, Array]:
+        """The game and the others' memory at the agent's next turn, and its rewards until then."""
 
-        def waiting(carry: tuple[Array, Any, Array]) -> Array:
-            state = carry[1]
-            return (state.current_player != _AGENT) & ~(state.terminated | state.truncated)
+        def waiting(loop: tuple[Array, Any, PyTree, Array]) -> Array:
+            game = loop[1]
+            return (game.current_player != _AGENT) & ~(game.terminated | game.truncated)
 
-        def move(carry: tuple[Array, Any, Array]) -> tuple[Array, Any, Array]:
-            key, state, reward = carry
+        def move(loop: tuple[Array, Any, PyTree, Array]) -> tuple[Array, Any, PyTree, Array]:
+            key, game, memory, reward = loop
             key, action_key, step_key = jax.random.split(key, 3)
-            logits = mask(jnp.zeros(self.action_spec.size), state.legal_action_mask)
-            state = self.env.step(state, categorical.sample(action_key, logits), step_key)
-            return key, state, reward + state.rewards[_AGENT]
+            turn = game.current_player, game.observation, game.legal_action_mask
+            action, memory = self._opponent.move(action_key, *turn, memory)
+            game = self.env.step(game, action, step_key)
+            return key, game, memory, reward + game.rewards[_AGENT]
 
         if self.env.num_players == 1:
-            return state, state.rewards[_AGENT]
-        return lax.while_loop(waiting, move, (key, state, state.rewards[_AGENT]))[1:]
+            return game, memory, game.rewards[_AGENT]
+        return lax.while_loop(waiting, move, (key, game, memory, game.rewards[_AGENT]))[1:]
 
-    def _snapshot(self, state: Any) -> Snapshot:
+    def _snapshot(self, state: Any, memory: PyTree) -> Snapshot:
         # A game's last state may be another player's turn, and `state.observation` their view.
         if not self._wraps_steps:
             obs = _observe(self.env, state, jnp.int32(_AGENT))
@@ -105,7 +132,13 @@ class Pgx(Adapter):
             own = _observe(self.env, state, jnp.int32(_AGENT))
             to_move = state.current_player == _AGENT
             obs = jax.tree.map(lambda x, y: jnp.where(to_move, x, y), state.observation, own)
-        return Snapshot(state, obs, state.legal_action_mask)
+        whole = state if memory is None else _WithMemory(state, memory)
+        return Snapshot(whole, obs, state.legal_action_mask)
+
+
+def game_and_memory(state: PyTree) -> tuple[Any, PyTree]:
+    """pgx's own state, and the opponent's memory or None."""
+    return state if isinstance(state, _WithMemory) else (state, None)
 
 
 def _observe(env: Any, state: Any, player: Array) -> PyTree:

@@ -15,7 +15,7 @@ from policysample._core.files import replacing
 from policysample._core.types import PyTree
 from policysample.envs._adapter import import_suite
 from policysample.envs._brax import Brax
-from policysample.envs._pgx import Pgx
+from policysample.envs._pgx import Pgx, game_and_memory
 from policysample.envs._protocol import Env, Timestep
 
 # The longer side of a GIF. Every frame is in memory until the file is written.
@@ -84,7 +84,7 @@ def _format(env: Any, obs: PyTree) -> tuple[str, Callable[..., Any], Callable[..
     if isinstance(env, Brax) and hasattr(env.env, "sys"):
         return ".html", lambda state, _: state and state[0].pipeline_state, _write_html
     if isinstance(env, Pgx) and not env.env.id.startswith("minatar"):
-        return ".svg", lambda state, _: state[0], _write_svg
+        return ".svg", lambda state, _: game_and_memory(state[0])[0], _write_svg
     if _image(obs) is None:
         raise value_error(
             "the environment has nothing to draw: no observation is an image, "
