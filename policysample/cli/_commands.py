@@ -21,6 +21,7 @@ def train(options: argparse.Namespace) -> None:
         sweep=_settings.read_sweep(options.sweep) or None,
         **_given(options, "out", "resume", "overwrite", "checkpoint_seconds", "tensorboard"),
         **_given(options, "devices", "deterministic", "eval_every", "eval_episodes", "init_from"),
+        cache=options.cache,
         **(settings | flags | steps),
     )
     print(f"{_report(run.summary)}; see {run.folder}")

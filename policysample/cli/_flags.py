@@ -87,6 +87,12 @@ def _add_train(commands: Any) -> list[argparse.Action]:
             help="have a GPU repeat a run exactly, at some cost in speed",
         ),
         train.add_argument(
+            "--no-cache",
+            dest="cache",
+            action="store_false",
+            help="do not keep the compiled programs in your cache folder",
+        ),
+        train.add_argument(
             "--out",
             type=_folder,
             metavar="DIR",

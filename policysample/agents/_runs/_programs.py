@@ -4,6 +4,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -117,16 +118,28 @@ class Programs:
         self._evaluate = self._jit(evaluation(experiment, episodes, samples=bool(every)))
         self._evaluate.eval_shape(self._eval_inputs, self.like_state.params)
 
-    def compile(self, params: PyTree) -> PyTree:
-        """Compile the programs, and return the first state. `params` are another run's, or None."""
-        state = jax.block_until_ready(self._init(self.inputs, params))
+    def compile(self, params: PyTree, *, starts: bool = True) -> PyTree:
+        """Compile the programs side by side, and return the first state, or else only its types.
+
+        `params` are another run's, or None.
+        """
+        state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.like_state)
+        step = self._step
         if self._placement:
             # Fixed shardings make one program serve every update, here and in a resumed process.
+            state = self._init(self.inputs, params)
             shardings = jax.tree.map(lambda x: x.sharding, state)
-            self._step = self._jit(self._checked_step, out_shardings=(shardings, None))
-        self._compiled_step = self._step.lower(self.inputs, state, np.uint32(0)).compile()
-        self._compiled_evaluate = self._evaluate.lower(self._eval_inputs, state.params).compile()
-        self.inputs = jax.tree.map(jnp.asarray, self.inputs)
+            step = self._jit(self._checked_step, out_shardings=(shardings, None))
+        calls = [
+            (step, self.inputs, state, np.uint32(0)),
+            (self._evaluate, self._eval_inputs, state.params),
+        ]
+        calls += [(self._init, self.inputs, params)] * (starts and not self._placement)
+        with ThreadPoolExecutor(len(calls)) as threads:
+            jobs = [threads.submit(f.lower(*args).compile) for f, *args in calls]
+        self._compiled_step, self._compiled_evaluate, *init = (job.result() for job in jobs)
+        state = jax.block_until_ready(init[0](self.inputs, params)) if init else state
+        self.inputs = jax.device_put(self.inputs)
         return state
 
     def step(self, state: PyTree, done: int) -> tuple[PyTree, Row, dict[int, str]]:

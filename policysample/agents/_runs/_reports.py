@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from policysample.agents._runs._programs import Row, evaluation_row
 from policysample.agents._runs._record import CHECKPOINT, Record, Table
 
 _SUMMARY_VERSION = 1
+_LINES = 10  # In place of a progress bar, in a log.
 _EVALUATION = ["steps", "eval_return", "eval_stderr", "sampled_return", "sampled_stderr"]
 _Listener = Iterator[Callable[[Row], object]]
 
@@ -71,12 +73,20 @@ def _progress_bar(experiment: Experiment, done: int) -> _Listener:
     from tqdm import tqdm
 
     def show(row: Row) -> None:
-        if "episode_return" in row:
-            bar.set_postfix_str(f"return {_mean(row['episode_return']):.4g}", refresh=False)
-        bar.update(int(row["steps"].max()) - bar.n)
+        before, steps = bar.n, int(row["steps"].max())
+        note = f"return {_mean(row['episode_return']):.4g}" if "episode_return" in row else ""
+        if not bar.disable:
+            bar.set_postfix_str(note, refresh=False)
+            bar.update(steps - before)
+            return
+        bar.n = steps
+        if steps * _LINES // total > before * _LINES // total:
+            print(f"step {steps} of {total}{', ' * bool(note)}{note}", file=sys.stderr, flush=True)
 
     total, initial = map(experiment.config.steps_after, (experiment.config.updates, done))
-    with tqdm(total=total, initial=initial, unit="step", unit_scale=True) as bar:
+    # None shows a bar only on a terminal. A notebook can redraw a line too.
+    hidden = False if "ipykernel" in sys.modules else None
+    with tqdm(total=total, initial=initial, unit="step", unit_scale=True, disable=hidden) as bar:
         yield show
 
 

@@ -29,7 +29,7 @@ _MEMBERS = {"env": "step", "head": "from_output", **dict.fromkeys(NETWORK_FIELDS
 _CODE = (*_MEMBERS, "optimizer", "learning_rate")
 _RUNS_OWN = (
     "agent env config out steps seed seeds sweep eval_every eval_episodes init_from resume "
-    "overwrite checkpoint_seconds devices deterministic tensorboard progress callback"
+    "overwrite checkpoint_seconds devices deterministic cache tensorboard progress callback"
 )
 
 

@@ -18,7 +18,15 @@ from policysample._core.host import own_errors
 from policysample._core.signals import StopSignals
 from policysample._core.types import PyTree
 from policysample.agents import base
-from policysample.agents._runs import _experiment, _folder, _load, _probes, _reports, _settings
+from policysample.agents._runs import (
+    _cache,
+    _experiment,
+    _folder,
+    _load,
+    _probes,
+    _reports,
+    _settings,
+)
 from policysample.agents._runs._errors import RunError, bad_input, require_extra, suite_errors
 from policysample.agents._runs._experiment import whole_number
 from policysample.agents._runs._programs import Programs
@@ -66,6 +74,7 @@ def train(
     checkpoint_seconds: float = 30,
     devices: int = 1,
     deterministic: bool = False,
+    cache: bool = True,
     tensorboard: bool = False,
     progress: bool = True,
     callback: Callable[[PyTree], object] | None = None,
@@ -95,6 +104,7 @@ def train(
         checkpoint_seconds: the time between checkpoints. 0 saves after every update.
         devices: the number of devices that share the work of an agent that takes `mesh=`.
         deterministic: have a GPU repeat a run exactly, at some cost in speed.
+        cache: keep the compiled programs in your cache folder, unless JAX has a cache set already.
         tensorboard: also log the metrics to TensorBoard. It needs the `tensorboard` extra.
         progress: show a progress bar.
         callback: called after each update with its metrics, as NumPy scalars, or as arrays over
@@ -109,7 +119,7 @@ def train(
         RunError: if a setting is wrong, the folder is in use or holds a run, or every seed and
             swept value diverges.
     """
-    require_extra("train", "filelock", "matplotlib", "safetensors", "tqdm")
+    require_extra("train", "filelock", "matplotlib", "platformdirs", "safetensors", "tqdm")
     if tensorboard:
         require_extra("tensorboard", "tensorboardX")
     run: _Values = {"total_steps": steps, "seed": seed, "seeds": seeds, "sweep": sweep}
@@ -130,7 +140,7 @@ def train(
         folder = stack.enter_context(_folder.locked(place, _folder.name(given), resume))
         started, stoppable = time.perf_counter(), signals.interruptible
         earlier = _folder.earlier_run(folder, resume=resume, overwrite=overwrite)
-        programs, record = stoppable(_prepare, folder, given, earlier, resume, compiling)
+        programs, record = stoppable(_prepare, folder, given, earlier, resume, compiling, cache)
         experiment, done, ready = record.experiment, len(record.metrics), time.perf_counter()
         if isinstance(experiment.env, Gymnasium):
             stack.callback(experiment.env.close)
@@ -187,7 +197,12 @@ def _given(
 
 
 def _prepare(
-    folder: Path, given: _Values, earlier: _Values | None, resume: bool, compiling: _Values
+    folder: Path,
+    given: _Values,
+    earlier: _Values | None,
+    resume: bool,
+    compiling: _Values,
+    cache: bool,
 ) -> tuple[Programs, Record]:
     """Check all that can be checked, and only then compile."""
     saved, source = (earlier, None) if resume and earlier else (None, given.get("init_from"))
@@ -209,7 +224,8 @@ def _prepare(
         _probes.require_same(
             saved["probes"] if saved else {}, experiment, programs.like_state, probes
         )
-    record = Record(experiment, programs.compile(params), probes)
+    with _cache.kept(cache):
+        record = Record(experiment, programs.compile(params, starts=not saved), probes)
     if saved:
         record.load(folder / CHECKPOINT, programs.names)
     return programs, record
