@@ -52,25 +52,47 @@ def replay(work: str, obs: tuple[int, ...], dtype: str, capacity: int, frames: i
     return Case(f"replay {work}", shape, lambda _: build(), 1, maps=False)
 
 
-def _replay(work: str, shape: tuple[int, ...], dtype: str, capacity: int, frames: int) -> Race:
-    no = jnp.zeros(_ENVS, bool)
-    obs = jnp.ones((_ENVS, *shape), dtype)
-    step = {"obs": obs, "action": no * 1, "reward": no * 1.0, "terminated": no, "truncated": no}
-    # Its windows hold the same frames, but it leaves episode ends to the user.
-    theirs = importlib.import_module("flashbax").make_trajectory_buffer(
+def one_step(shape: tuple[int, ...], dtype: str) -> dict[str, jax.Array]:
+    """The arguments of `add` for 16 environments, but for `final_obs`."""
+    no, obs = jnp.zeros(_ENVS, bool), jnp.ones((_ENVS, *shape), dtype)
+    return {"obs": obs, "action": no * 1, "reward": no * 1.0, "terminated": no, "truncated": no}
+
+
+def _flashbax(maker: str, capacity: int, window: int, **options: Any) -> Any:
+    """Its windows hold the same observations as ours, but it leaves episode ends to the user."""
+    return getattr(importlib.import_module("flashbax"), maker)(
         add_batch_size=_ENVS,
         sample_batch_size=_BATCH,
-        sample_sequence_length=frames + 1,
+        sample_sequence_length=window,
         period=1,
-        min_length_time_axis=frames + 1,
+        min_length_time_axis=window,
         max_length_time_axis=capacity // _ENVS,
+        **options,
     )
 
-    def our_add(buffer: Any, step: Any) -> Any:
-        return ps.replay.add(buffer, **step, final_obs=step["obs"])
 
-    def their_add(buffer: Any, step: Any) -> Any:
-        return theirs.add(buffer, jax.tree.map(lambda x: x[:, None], step))
+def _our_add(buffer: Any, step: Any) -> Any:
+    return ps.replay.add(buffer, **step, final_obs=step["obs"])
+
+
+def _their_add(theirs: Any, buffer: Any, step: Any) -> Any:
+    return theirs.add(buffer, jax.tree.map(lambda x: x[:, None], step))
+
+
+def _full(theirs: Any, step: Any, capacity: int, **options: Any) -> tuple[Any, Any]:
+    """Our buffer and flashbax's, each filled with copies of `step`."""
+
+    def fill(add: Any, buffer: Any) -> Any:
+        return lax.fori_loop(0, capacity // _ENVS, lambda _, b: add(b, step), buffer)
+
+    ours = ps.replay.init(obs=step["obs"], action=step["action"], capacity=capacity, **options)
+    peer = theirs.init(jax.tree.map(lambda x: x[0], step))
+    filled = jax.jit(fill, static_argnums=0)
+    return filled(_our_add, ours), filled(functools.partial(_their_add, theirs), peer)
+
+
+def _replay(work: str, shape: tuple[int, ...], dtype: str, capacity: int, frames: int) -> Race:
+    step, theirs = one_step(shape, dtype), _flashbax("make_trajectory_buffer", capacity, frames + 1)
 
     def our_sample(key: jax.Array, buffer: Any) -> Any:
         return ps.replay.sample(key, buffer, _BATCH, gamma=0.99, frames=frames)
@@ -81,11 +103,79 @@ def _replay(work: str, shape: tuple[int, ...], dtype: str, capacity: int, frames
         return seen[:, :-1], seen[:, 1:], jax.tree.map(lambda x: x[:, -2], window)
 
     def contender(add: Any, sample: Any, buffer: Any) -> Contender:
-        fill = jax.jit(lambda b: lax.fori_loop(0, capacity // _ENVS, lambda _, b: add(b, step), b))
         if work == "add":
-            return Contender(add, [fill(buffer), step], updates=True)
-        return Contender(sample, [_KEY(), fill(buffer)])
+            return Contender(add, [buffer, step], updates=True)
+        return Contender(sample, [_KEY(), buffer])
 
-    ours = ps.replay.init(obs=obs, action=step["action"], capacity=capacity)
-    peer = contender(their_add, their_sample, theirs.init(jax.tree.map(lambda x: x[0], step)))
-    return Race(contender(our_add, our_sample, ours), {"flashbax": peer})
+    ours, peer = _full(theirs, step, capacity)
+    peer = contender(functools.partial(_their_add, theirs), their_sample, peer)
+    return Race(contender(_our_add, our_sample, ours), {"flashbax": peer})
+
+
+def sequences(obs: tuple[int, ...], dtype: str, capacity: int, length: int) -> Case:
+    """256 sequences, with time first and each step's next observation."""
+    build = functools.partial(_sequences, obs, dtype, capacity, length)
+    shape = f"{describe((capacity, *obs), dtype)}, {length} steps"
+    return Case("replay sequences", shape, lambda _: build(), 1, maps=False)
+
+
+def _sequences(shape: tuple[int, ...], dtype: str, capacity: int, length: int) -> Race:
+    theirs = _flashbax("make_trajectory_buffer", capacity, length + 1)
+
+    def our_sample(key: jax.Array, buffer: Any) -> Any:
+        return ps.replay.sample_sequences(key, buffer, _BATCH, length)
+
+    def their_sample(key: jax.Array, buffer: Any) -> Any:
+        window = jax.tree.map(lambda x: x.swapaxes(0, 1), theirs.sample(buffer, key).experience)
+        return jax.tree.map(lambda x: x[:-1], window), window["obs"][1:]
+
+    def contender(sample: Any, buffer: Any) -> Contender:
+        def call(state: Any, buffer: Any) -> Any:  # One key would find its rows in the cache.
+            return state[0] + 1, sample(jax.random.key(state[0]), buffer)
+
+        return Contender(
+            call, [(jnp.int32(0), jax.jit(sample)(_KEY(), buffer)), buffer], updates=True
+        )
+
+    ours, peer = _full(theirs, one_step(shape, dtype), capacity)
+    return Race(contender(our_sample, ours), {"flashbax": contender(their_sample, peer)})
+
+
+def prioritized(width: int, capacity: int) -> Case:
+    """Draw 256 transitions with their weights, and set their priorities."""
+    build = functools.partial(_prioritized, width, capacity)
+    return Case("replay prioritized", describe((capacity, width)), lambda _: build(), 1, maps=False)
+
+
+def _prioritized(width: int, capacity: int) -> Race:
+    options = {"priority_exponent": 1, "device": jax.default_backend()}
+    theirs = _flashbax("make_prioritised_trajectory_buffer", capacity, 2, **options)
+
+    def priorities(weight: jax.Array, *arrays: jax.Array) -> jax.Array:
+        """They differ from call to call, and depend on all that a learner would read."""
+        read = sum(x.reshape(_BATCH, -1).sum(1) for x in arrays)
+        return 1 + jnp.sin(read * weight + jnp.arange(_BATCH)) ** 2
+
+    def our_update(state: Any) -> Any:
+        buffer, count = state
+        key = jax.random.key(count)
+        batch, index, weight = ps.replay.sample_prioritized(
+            key, buffer, _BATCH, gamma=0.99, beta=0.4
+        )
+        new = priorities(weight, *jax.tree.leaves(batch))
+        return ps.replay.set_priorities(buffer, index, new), count + 1
+
+    def their_update(state: Any) -> Any:
+        buffer, count = state
+        key = jax.random.key(count)
+        drawn = theirs.sample(buffer, key)
+        # It keeps no least priority, so its users divide by the batch's largest weight.
+        weight = (drawn.probabilities / drawn.probabilities.min()) ** -0.4
+        new = priorities(weight, *jax.tree.leaves(drawn.experience))
+        return theirs.set_priorities(buffer, drawn.indices, new), count + 1
+
+    ours, peer = _full(theirs, one_step((width,), "float32"), capacity, prioritized=True)
+    return Race(
+        Contender(our_update, [(ours, jnp.int32(0))], updates=True),
+        {"flashbax": Contender(their_update, [(peer, jnp.int32(0))], updates=True)},
+    )

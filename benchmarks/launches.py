@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import policysample as ps
-from benchmarks import agents, filtering, h100, language_models, matrices, scoring
+from benchmarks import agents, data, filtering, h100, language_models, matrices, scoring
 from benchmarks.case import describe, over_rows
 from benchmarks.hlo import Cost
 from policysample.agents import ppo, sac
@@ -174,6 +174,19 @@ def _update(agent: Any, name: str, config: Any, *budget: Any) -> Row:
     return Row(title, functools.partial(agent.step, **task), None, [_KEY, state], *budget)
 
 
+def _replay(capacity: int, *budget: Any) -> Row:
+    def call(key: jax.Array, buffer: ps.replay.Buffer, step: Any) -> Any:
+        buffer = ps.replay.add(buffer, **step, final_obs=step["obs"])
+        batch, index, weight = ps.replay.sample_prioritized(key, buffer, 256, gamma=0.99)
+        return batch, ps.replay.set_priorities(buffer, index, weight * abs(batch.reward))
+
+    step = jax.eval_shape(lambda: data.one_step((17,), "float32"))
+    init = functools.partial(ps.replay.init, capacity=capacity, prioritized=True)
+    buffer = jax.eval_shape(init, obs=step["obs"], action=step["action"])
+    name = f"replay: add, draw 256 by priority and set them, {describe((capacity, 17))}"
+    return Row(name, call, None, [_KEY, buffer, step], *budget)
+
+
 ROWS = [
     _sample((4096, 18), "float32", 1, 0.1),
     _sample((1024, 131072), "bfloat16", 8, 10),
@@ -199,6 +212,7 @@ ROWS = [
     small_matrices(256, 6, False)[0],
     *small_matrices(65536, 8, False),
     *small_matrices(65536, 8, True),
+    _replay(10**6, 80, 5),
     _update(ppo, "CartPole-v1", ppo.Config(num_envs=1024), 5000, 40),
     _update(sac, "Pendulum-v1", sac.Config(rollout_length=1, capacity=4096), 200, 10),
 ]

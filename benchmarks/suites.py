@@ -172,5 +172,8 @@ SUITES: dict[str, list[Case]] = {
             ]
             for factor in (1, 10)
         ),
+        *(data.prioritized(17, 10**digits) for digits in (5, 6, 7)),
+        *(data.sequences((17,), "float32", 10**n, length) for n in (5, 6) for length in (8, 64)),
+        data.sequences((84, 84), "uint8", 10_000, 8),
     ],
 }

@@ -202,19 +202,23 @@ def learning(buffer, seed):
     return lax.scan(step, buffer, ps.random.split(ps.random.stream(seed), 9))
 
 
+def fresh(_):
+    no = np.zeros(5, bool)
+    return replay.init(obs=no, action=no, capacity=4000, prioritized=True)
+
+
+def largest_copy(program):
+    shapes = re.findall(r"\[([\d,]+)\]\S* copy\(", program)
+    return max(np.prod(np.int64(shape.split(","))) for shape in ["0", *shapes])
+
+
 @pytest.mark.slow
 def test_a_learning_loop_stays_in_place_and_maps():
-    def fresh(_):
-        return replay.init(
-            obs=np.zeros(5, bool), action=np.zeros(5, bool), capacity=4000, prioritized=True
-        )
-
     results, seeds = [], np.arange(2)
     for over, seed in ((lambda f: f, seeds[1]), (jax.vmap, seeds)):
         buffer = quick_jit(over(fresh))(seed)
         compiled = quick_jit(over(learning), donate_argnums=0).lower(buffer, seed).compile()
-        copied = re.findall(r"\[([\d,]+)\]\S* copy\(", compiled.as_text())
-        assert max(np.prod(np.int64(shape.split(","))) for shape in ["0", *copied]) < 250
+        assert largest_copy(compiled.as_text()) < 250
         results.append(compiled(buffer, seed)[1])
     for alone, mapped in zip(*results, strict=True):
         assert_close(np.asarray(mapped)[1, 1:], np.asarray(alone)[1:])

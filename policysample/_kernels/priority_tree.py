@@ -5,119 +5,172 @@ so no error builds up. Each level of a draw takes a uniform number of its own, s
 cannot tell millions of weights apart.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from policysample._core.types import Array
+from policysample._core.sharding import varying_together
+from policysample._core.types import Array, PyTree
+from policysample._kernels.backend import by_backend, computed_once
 from policysample._kernels.sum_tree import find_share
 from policysample._kernels.unrolling import across_columns
 
 _BITS = 4
 _CHILDREN = 2**_BITS
-MOST_LEVELS = 8
+_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+_OR_DROP: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
 
 
 class Tree(NamedTuple):
-    """Flat levels from the weights upwards, each padded to whole nodes. The root is not stored."""
+    """Flat levels from below the root down to the weights, each padded to whole nodes."""
 
-    sums: tuple[Array, ...]
-    # From the second level on. Where nothing is positive, inf.
-    least: tuple[Array, ...]
+    sums: Array
+    # It ends before the weights' level. Where nothing is positive, inf.
+    least: Array
     # The largest weight that any place has had, or 1 if that is more.
     largest: Array
 
 
+def _starts(size: int) -> np.ndarray:
+    """Where each level starts, from the weights up. There are at least two."""
+    nodes = [-(-size // _CHILDREN)]
+    while nodes[-1] > 1 or len(nodes) == 1:
+        nodes.append(-(-nodes[-1] // _CHILDREN))
+    return _CHILDREN * np.array([sum(nodes[i + 1 :]) for i in range(len(nodes))], np.int32)
+
+
+def count_levels(size: int) -> int:
+    """The number of choices that a draw among `size` weights makes."""
+    return len(_starts(size))
+
+
 def zeros(size: int) -> Tree:
     """A tree of `size` weights."""
-    nodes = [-(-size // _CHILDREN)]
-    while nodes[-1] > 1:
-        nodes.append(-(-nodes[-1] // _CHILDREN))
-    return Tree(
-        tuple(jnp.zeros(n * _CHILDREN, jnp.float32) for n in nodes),
-        tuple(jnp.full(n * _CHILDREN, jnp.inf, jnp.float32) for n in nodes[1:]),
-        jnp.float32(1),
-    )
+    above = int(_starts(size)[0])
+    sums = jnp.zeros(above + size + -size % _CHILDREN, jnp.float32)
+    return Tree(sums, jnp.full(above, jnp.inf, jnp.float32), jnp.float32(1))
 
 
-def fill(tree: Tree, first: Array, count: int) -> Tree:
+def fill(tree: Tree, first: Array, count: int, *, size: int) -> Tree:
     """Give `count` places in a row the largest weight so far."""
-    run = jnp.full(count, tree.largest)
-    weights = lax.dynamic_update_slice(tree.sums[0], run, (first,), allow_negative_indices=False)
-    offsets = jnp.arange(0, count + _CHILDREN - 1, _CHILDREN, jnp.int32).clip(max=count - 1)
-    return _refreshed(tree, weights, first + offsets)
+    run, start = jnp.full(count, tree.largest), first + _starts(size)[0]
+    sums = lax.dynamic_update_slice(tree.sums, run, (start,), allow_negative_indices=False)
+    offsets = np.arange(0, count + _CHILDREN - 1, _CHILDREN, dtype=np.int32).clip(max=count - 1)
+    return _refreshed(tree._replace(sums=sums), size, first + offsets)
 
 
-def update(tree: Tree, places: Array, weights: Array) -> Tree:
+def set_weights_reference(tree: Tree, places: Array, weights: Array, *, size: int) -> Tree:
+    sums = tree.sums[len(tree.least) :]
+    chosen = places[None] == jnp.arange(len(sums))[:, None]
+    sums = jnp.where(chosen.any(1), (chosen * weights[None]).max(1), sums)
+    levels = [(sums, jnp.where(sums > 0, sums, jnp.inf))]
+    for width in -np.diff(_starts(size)):
+        sums, least = (x.reshape(-1, _CHILDREN) for x in levels[0])
+        pad = functools.partial(jnp.pad, pad_width=(0, width - len(sums)))
+        levels.insert(0, (pad(sums.sum(1)), pad(least.min(1), constant_values=jnp.inf)))
+    sums, least = map(jnp.concatenate, zip(*levels, strict=True))
+    return Tree(sums, least[: len(tree.least)], jnp.maximum(tree.largest, weights.max()))
+
+
+def set_weights(tree: Tree, places: Array, weights: Array, *, size: int) -> Tree:
     """Set the weights at `places`, other than -1. Of repeated places the largest weight wins."""
-    places, weights = places.ravel(), weights.ravel()
-    tree = tree._replace(largest=jnp.maximum(tree.largest, weights.max(initial=0)))
-    drop: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
-    cleared = tree.sums[0].at[places].set(0, **drop)
-    return _refreshed(tree, cleared.at[places].max(weights, **drop), places.clip(0))
+    places, weights = computed_once((places.ravel(), weights.ravel()))
+    at = jnp.where(places < 0, -1, places + _starts(size)[0])
+    sums = tree.sums.at[at].set(0, **_OR_DROP).at[at].max(weights, **_OR_DROP)
+    largest = jnp.maximum(tree.largest, weights.max(initial=0))
+    return _refreshed(Tree(sums, tree.least, largest), size, places.clip(0))
 
 
-def _children(level: Array, nodes: Array) -> Array:
-    rows = level.reshape(-1, _CHILDREN)
-    return rows.at[nodes].get(mode="promise_in_bounds", wrap_negative_indices=False)
+def _over_levels(
+    step: Callable[..., PyTree], carry: PyTree, levels: PyTree, reverse: bool = False
+) -> PyTree:
+    """A scan. A CPU compiles its body once; a GPU would launch more for a loop."""
+    cpu, gpu = (functools.partial(lax.scan, step, reverse=reverse, unroll=x) for x in (1, True))
+    return by_backend(*varying_together((carry, levels)), cpu=cpu, gpu=gpu)
 
 
-def _positive(weights: Array) -> Array:
-    return jnp.where(weights > 0, weights, jnp.inf)
+def _children(values: Array, start: Array | int, nodes: Array) -> Array:
+    return values.reshape(-1, _CHILDREN).at[(start >> _BITS) + nodes].get(**_IN_BOUNDS)
 
 
-def _refreshed(tree: Tree, weights: Array, places: Array) -> Tree:
-    """The tree over `weights`, which differ from its own only at `places`."""
-    sums = [weights]
-    least: list[Array] = []
-    for old_sums, old_least in zip(tree.sums[1:], tree.least, strict=True):
-        places >>= _BITS
-        below = _children(sums[-1], places)
-        least_below = _children(least[-1], places) if least else _positive(below)
-        known: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-        sums.append(old_sums.at[places].set(across_columns(lax.add, below), **known))
-        least.append(old_least.at[places].set(across_columns(lax.min, least_below), **known))
-    return Tree(tuple(sums), tuple(least), tree.largest)
+def _least_of_children(tree: Tree, start: Array, nodes: Array, sums: Array) -> Array:
+    is_lowest = start == len(tree.least)
+    stored = _children(tree.least, 0, jnp.where(is_lowest, 0, (start >> _BITS) + nodes))
+    return jnp.where(is_lowest, jnp.where(sums > 0, sums, jnp.inf), stored)
 
 
-def draw(tree: Tree, low: Array, high: Array, shares: Array) -> tuple[Array, Array, Array]:
+def _refreshed(tree: Tree, size: int, places: Array) -> Tree:
+    """The tree, with every node above `places` computed again."""
+
+    def climb(carry: PyTree, starts: PyTree) -> PyTree:
+        (tree, nodes), (below, above) = carry, starts
+        sums = _children(tree.sums, below, nodes)
+        least = _least_of_children(tree, below, nodes, sums)
+        tree = tree._replace(
+            sums=tree.sums.at[above + nodes].set(across_columns(lax.add, sums), **_IN_BOUNDS),
+            least=tree.least.at[above + nodes].set(across_columns(lax.min, least), **_IN_BOUNDS),
+        )
+        return (tree, nodes >> _BITS), None
+
+    starts = _starts(size)
+    return _over_levels(climb, (tree, places >> _BITS), (starts[:-1], starts[1:]))[0][0]
+
+
+def draw_places_reference(
+    tree: Tree, low: Array, high: Array, shares: Array, *, size: int
+) -> tuple[Array, ...]:
+    ids = jnp.arange(_CHILDREN ** count_levels(size))
+    inside = (ids < size) & ((ids - low) % size < (high - low) % size)
+    weights = jnp.where(inside, tree.sums[len(tree.least) + ids], 0)
+    places = jnp.zeros(len(shares), jnp.int32)
+    for depth, share in enumerate(shares.T):
+        totals = weights.reshape(_CHILDREN**depth, _CHILDREN, -1).sum(2)[places].cumsum(1)
+        places = places * _CHILDREN + (totals <= share[:, None] * totals[:, -1:]).sum(1)
+    return places, weights[places], jnp.where(weights > 0, weights, jnp.inf).min()
+
+
+def draw_places(
+    tree: Tree, low: Array, high: Array, shares: Array, *, size: int
+) -> tuple[Array, ...]:
     """Places from `low` up to `high`, round the end if that is lower, in proportion to weight.
 
-    `shares` is `[B, MOST_LEVELS]`, in (0, 1). Returns the places, their weights, and the least
-    positive weight in the range, or inf.
+    `shares` is `[B, levels]`, in (0, 1), from the root down. Returns the places, their weights, and
+    the least positive weight in the range, or inf.
     """
-    ends = jnp.stack([low, high])
+    tree, low, high = varying_together((tree, low, high))
+    starts = _starts(size)
+    shifts = _BITS * np.arange(len(starts), dtype=np.int32)
+    levels = starts, jnp.stack([low, high])[None] >> shifts[:, None]
 
-    def within(
-        level: int, values: Array, nodes: Array, at_ends: Array | None, empty: float
-    ) -> Array:
-        """The children of `nodes`, as if the tree held nothing outside the range."""
+    def within(values: Array, nodes: Array, ends: Array, at_ends: Array, empty: float) -> Array:
+        """The values of the children of `nodes`, as if the tree held nothing outside the range."""
         ids = nodes[:, None] * _CHILDREN + jnp.arange(_CHILDREN, dtype=jnp.int32)[None]
-        first, last = low >> _BITS * level, high >> _BITS * level
-        found = jnp.where(
-            (ids >= first) ^ (ids >= last) ^ (high < low), _children(values, nodes), empty
-        )
-        if at_ends is None:
-            return found
-        return jnp.where(ids == first, at_ends[0], jnp.where(ids == last, at_ends[1], found))
+        values = jnp.where((ids >= ends[0]) ^ (ids >= ends[1]) ^ (high < low), values, empty)
+        return jnp.where(ids == ends[1], at_ends[1], jnp.where(ids == ends[0], at_ends[0], values))
 
     # On each level, only the two nodes that hold the range's ends can lie partly inside it.
-    end_sums: list[Any] = [None]
-    least: Any = None
-    for level, sums in enumerate(tree.sums):
-        nodes = ends >> _BITS * (level + 1)
-        below = within(level, sums, nodes, end_sums[-1], 0)
-        end_sums.append(across_columns(lax.add, below))
-        below = (
-            within(level, tree.least[level - 1], nodes, least, jnp.inf)
-            if level
-            else _positive(below)
-        )
-        least = across_columns(lax.min, below)
+    def climb(at_ends: PyTree, level: PyTree) -> PyTree:
+        start, ends = level
+        sums = _children(tree.sums, start, nodes := ends >> _BITS)
+        least = _least_of_children(tree, start, nodes, sums)
+        return (
+            across_columns(lax.add, within(sums, nodes, ends, at_ends[0], 0)),
+            across_columns(lax.min, within(least, nodes, ends, at_ends[1], jnp.inf)),
+        ), at_ends[0]
 
-    places = jnp.zeros(len(shares), jnp.int32)
-    for level, sums in reversed(list(enumerate(tree.sums))):
-        below = within(level, sums, places, end_sums[level], 0)
-        places = places * _CHILDREN + find_share(jnp.unstack(below, axis=1), shares[:, level])[0]
-    return places, tree.sums[0][places], least[0]
+    def descend(nodes: Array, level: PyTree) -> PyTree:
+        start, ends, at_ends, share = level
+        sums = within(_children(tree.sums, start, nodes), nodes, ends, at_ends, 0)
+        return nodes * _CHILDREN + find_share(jnp.unstack(sums, axis=1), share)[0], None
+
+    inside = jnp.stack([tree.sums[starts[0] + low], jnp.float32(0)])
+    (_, least), at_ends = _over_levels(
+        climb, (inside, jnp.where(inside > 0, inside, jnp.inf)), levels
+    )
+    root = jnp.zeros(len(shares), jnp.int32)
+    places = _over_levels(descend, root, (*levels, at_ends, shares.T[::-1]), reverse=True)[0]
+    return places, tree.sums[starts[0] + places], least[0]

@@ -20,6 +20,7 @@ from policysample._core.errors import public, type_error, value_error
 from policysample._core.sharding import partitioned_by_xla, spec_of
 from policysample._core.types import Array, ArrayLike, PyTree
 from policysample._kernels import priority_tree
+from policysample._kernels.rings import wrap
 
 CONTINUES, TERMINATED, TRUNCATED = range(3)
 # A truncation's final observation takes a row of its own. This many steps share one spare row.
@@ -132,11 +133,6 @@ def row_of(buffer: Buffer, step: Array, spares: Array) -> Array:
     """The row of a step's observation."""
     number = jnp.where(step > _LAST_STEP - period(buffer), step - period(buffer), step)
     return wrap(number, spares, count_rows(buffer))
-
-
-def wrap(x: Array, y: Array | int, length: int) -> Array:
-    """`(x + y) % length`, for a sum that is not negative but may be too large for int32."""
-    return lax.rem((x + y).astype(jnp.uint32), jnp.uint32(length)).astype(jnp.int32)
 
 
 def _is_list_of_numbers(x: PyTree) -> bool:
@@ -257,7 +253,7 @@ def _write(buffer: Buffer, *step: Any) -> Buffer:
         return lax.dynamic_update_index_in_dim(ring, x, slot, 0, allow_negative_indices=False)
 
     if buffer.priorities is not None:
-        priorities = priority_tree.fill(buffer.priorities, slot * envs, envs)
+        priorities = priority_tree.fill(buffer.priorities, slot * envs, envs, size=length * envs)
         buffer = buffer._replace(priorities=priorities)
     last_period = _LAST_STEP - period(buffer) + 1
     added = jnp.where(buffer.added == _LAST_STEP, last_period, buffer.added + 1)

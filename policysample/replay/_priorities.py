@@ -4,6 +4,8 @@ Step `t` of environment `e` has index `t * num_envs + e`, with `t` modulo the bu
 priority is at that index modulo the capacity.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -41,7 +43,8 @@ def sample_prioritized(
     is never drawn.
 
     Args:
-        key: a JAX key or a `Stream`. Row `i` reads its random words `8i` to `8i + 7`.
+        key: a JAX key or a `Stream`. Each row reads a random word for each level of a tree: the
+            capacity's logarithm to base 16, rounded up, and at least 2.
         buffer: a replay buffer made with `prioritized=True`.
         batch_size: the number of transitions, `B`; a static integer.
         gamma: the discount, a scalar.
@@ -71,7 +74,7 @@ def sample_prioritized(
     """
     _require_priorities(buffer)
     gamma, beta = _windows.as_scalar("gamma", gamma), _windows.as_scalar("beta", beta)
-    shape = as_count("batch_size", batch_size), priority_tree.MOST_LEVELS
+    shape = as_count("batch_size", batch_size), priority_tree.count_levels(buffer.steps.reward.size)
     shares = random.uniform(key, shape, dtype=jnp.float32) + 2**-24
     return _sample(shares, buffer, gamma, beta, *_windows.as_window(buffer, n_step, frames))
 
@@ -122,15 +125,15 @@ def _sample(
     first, count = _windows.starts(buffer, n_step, frames)
     _windows.check_not_empty(count)
     low, high = (step % length * envs for step in (first, first + count))
+    draw = functools.partial(priority_tree.draw_places, size=length * envs)
     arguments = buffer.priorities, low, high, shares
-    place, priority, least = partitioned_by_xla(
-        priority_tree.draw, *arguments, out_specs=(jax.P(),) * 3
-    )
+    place, priority, least = partitioned_by_xla(draw, *arguments, out_specs=(jax.P(),) * 3)
     found = least < jnp.inf
     check("every step that can be sampled has priority 0", lambda: ~found)
     start, env = first + (place // envs - first) % length, place % envs
     log_ratio = jnp.log(least) - jnp.log(priority)
     weight = jnp.where(found, jnp.exp(upcast(beta).astype(jnp.float32) * log_ratio), jnp.nan)
+    # As the index waits for the weight, XLA need not copy the tree for `set_priorities`.
     index = jnp.where(jnp.isnan(weight), -1, start % period(buffer) * envs + env)
     return _windows.transitions(buffer, start, env, found, gamma, n_step, frames), index, weight
 
@@ -150,7 +153,6 @@ def _set(buffer: Buffer, index: Array, priorities: Array) -> Buffer:
     counts = is_index & is_priority & (age < jnp.minimum(buffer.added, length))
     places = jnp.where(counts, index % (length * envs), -1)
     arguments = buffer.priorities, places, jnp.where(counts, priorities, 0).astype(jnp.float32)
+    write = functools.partial(priority_tree.set_weights, size=length * envs)
     specs = jax.tree.map(spec_of, buffer.priorities)
-    return buffer._replace(
-        priorities=partitioned_by_xla(priority_tree.update, *arguments, out_specs=specs)
-    )
+    return buffer._replace(priorities=partitioned_by_xla(write, *arguments, out_specs=specs))

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from policysample import lazy, random
+from policysample import random
 from policysample._core.arguments import as_count, as_float
 from policysample._core.checks import check
 from policysample._core.errors import public, value_error
 from policysample._core.types import Array, ArrayLike, PyTree
+from policysample._kernels.rings import read_rings, wrap
 from policysample.replay._buffer import (
     CONTINUES,
     TERMINATED,
@@ -17,7 +18,6 @@ from policysample.replay._buffer import (
     Buffer,
     count_rows,
     row_of,
-    wrap,
 )
 
 
@@ -227,23 +227,14 @@ def _choose(
     return start, (words[:, 1] % len(buffer.spares)).astype(jnp.int32), count > 0
 
 
-def _read(rings: PyTree, row: Array, env: Array, found: Array) -> PyTree:
-    """The rings' entries at rows that are not negative, or NaN and -1 unless `found`."""
-    if not (leaves := jax.tree.leaves(rings)):
-        return rings
-    rows, envs = leaves[0].shape[:2]
-    ids = wrap(row, 0, rows) * envs + env
-    return lazy.materialize(lazy.of(rings, ids=jnp.where(found, ids, -1), batch_axes=2))
-
-
 @jax.jit(static_argnums=2)
 def _sample_sequences(words: Array, buffer: Buffer, length: int) -> Sequences:
     start, env, found = _choose(words, buffer, length, None)
     step = start[None] + jnp.arange(length, dtype=jnp.int32)[:, None]
-    action, reward, ending, spares = _read(buffer.steps, step, env[None], found)
+    action, reward, ending, spares = read_rings(buffer.steps, step, env[None], found)
     row, terminated = row_of(buffer, step, spares), ending == TERMINATED
     (obs, extras), (next_obs, next_extras) = (
-        _read((buffer.obs, buffer.extras), row, env[None], found)
+        read_rings((buffer.obs, buffer.extras), row, env[None], found)
         for row in (row, row + ~terminated)
     )
     truncated = ending == TRUNCATED
@@ -267,7 +258,7 @@ def transitions(
     """The windows that start at these steps of these environments."""
 
     def read(rings: PyTree, row: Array) -> PyTree:
-        return _read(rings, row, jnp.expand_dims(env, range(1, row.ndim)), found)
+        return read_rings(rings, row, jnp.expand_dims(env, range(1, row.ndim)), found)
 
     def span(first: int, stop: int) -> Array:
         return jnp.arange(first, stop, dtype=jnp.int32)[None]

@@ -17,6 +17,7 @@ from scipy import special
 from policysample import _kernels
 from policysample._kernels import backend
 from policysample._kernels.elements import Elements
+from policysample._kernels.priority_tree import Tree
 from tests.linalg.matrices import easy_batch
 from tests.support import as_float64, assert_trees_close, inf, nan, normals, quick_jit
 
@@ -82,11 +83,19 @@ def beta(a, b):
     return a, b, u, np.float32(special.logit(special.betaincinv(*map(as_float64, (a, b, u)))))
 
 
+def weight_tree(weights):
+    """Over 256 weights, so with two levels."""
+    rows = weights.reshape(16, 16)
+    least = np.where(rows > 0, rows, inf).min(1)
+    return Tree(np.concatenate([rows.sum(1), weights]), least, np.float32(1))
+
+
 def case(*arguments, tolerance=2e-6, **options):
     return arguments, options, tolerance
 
 
 SLOPE, WIDTH, MASS, EDGE = tail()
+TREE = weight_tree(normals(256).clip(0))
 # The sizes lie on both sides of each kernel's changes of method.
 HALVES = [(jnp.bfloat16, jnp.bfloat16), (np.float32, jnp.bfloat16)]
 CASES = {
@@ -109,6 +118,7 @@ CASES = {
     "diagonal": [case(normals(2, 3, 3))],
     "digamma_minus_log": [case(30 * uniforms(9))],
     "downcast": [case(normals(99), jnp.bfloat16)],
+    "draw_places": [case(TREE, np.int32(201), np.int32(70), uniforms(99, 2), size=256)],
     "elementwise": [case(jnp.arctan2, normals(2, d), normals(d, seed=1)) for d in (2, 3)],
     "enclosing_interval": [
         case(np.arange(k, dtype=np.float32), (k * normals(2, 40)).round() / 2) for k in (2, 12)
@@ -136,6 +146,7 @@ CASES = {
     "normal32": [case(elements(3, 5))],
     "normal32_in_order": [case(elements(2, 64))],
     "philox": [case(words(4, 7), words(2), tolerance=0)],
+    "read_rings": [case(normals(4, 3, 2), np.arange(9), np.arange(9) % 3, np.True_)],
     "row_max": [case(logits(k)) for k in (5, 40)],
     "row_nanmax": [case(with_nan(logits(k))) for k in (5, 70)],
     "first_places": [case(np.int32(4 * uniforms(3, 11)) - 1)],
@@ -144,6 +155,7 @@ CASES = {
     "among_largest": [case(with_nan(logits(70)).round()[:3], np.int32([1, 9, 70]))],
     "packed": [case(normals(3, 70) > 0, tolerance=0)],
     "unpacked": [case(np.array(words(2, 4)), 50, x) for x in (None, np.int32([0, 31, 64, 78]))],
+    "set_weights": [case(TREE, np.int32([7, 7, -1, 255]), np.float32([3, 2, 0, 0]), size=256)],
     "shortlist": [case(with_nan(logits(k)).round(), 3) for k in (9, 333)],
     "shuffled": [case(np.array(words(32, 2)), np.arange(50, dtype=np.int32), 50, tolerance=0)],
     "softmax_stats": [case(logits(k), entropy) for k in (5, 40) for entropy in (False, True)],

@@ -14,7 +14,7 @@ import pytest
 import policysample as ps
 from tests.heads.subjects import SUBJECTS
 from tests.random.kinds import KINDS
-from tests.support import assert_close, assert_equal
+from tests.support import assert_close, assert_equal, quick_jit
 
 PATH = Path(__file__).with_name("frozen_draws.json")
 SEED = 2026
@@ -40,6 +40,30 @@ def words_of(keys):
     return keys if isinstance(keys, ps.random.Stream) else jax.random.key_data(keys)
 
 
+@functools.cache
+def replay_buffer(tilt):
+    """Each action is its step's number. The buffer has wrapped."""
+
+    def step(buffer, numbers):
+        no = numbers < 0
+        fields = dict.fromkeys(("obs", "action", "reward", "final_obs"), numbers)
+        return ps.replay.add(buffer, **fields, terminated=no, truncated=no), None
+
+    @quick_jit
+    def fill(numbers, priorities):
+        buffer = ps.replay.init(obs=numbers[0], action=numbers[0], capacity=300, prioritized=True)
+        return ps.replay.set_priorities(jax.lax.scan(step, buffer, numbers)[0], numbers, priorities)
+
+    return fill(np.arange(400).reshape(200, 2), np.exp(logits(200, tilt)).reshape(200, 2))
+
+
+def of_replay(key, tilt):
+    buffer = replay_buffer(tilt)
+    uniform = ps.replay.sample(key, buffer, 4, gamma=1)
+    prioritized = ps.replay.sample_prioritized(key, buffer, 4, gamma=1)[0]
+    return [x.action for x in (uniform, prioritized, ps.replay.sample_sequences(key, buffer, 4, 2))]
+
+
 SAMPLERS = {
     **{
         f"random.{name} {kind}{width}": functools.partial(
@@ -63,6 +87,7 @@ SAMPLERS = {
     "straight_through": lambda key, tilt: ps.categorical.straight_through(key, logits(3, tilt)),
     "lm.sample": lambda key, tilt: ps.lm.sample(key, logits(6, tilt), top_k=4, offset=3).token,
     "relaxed": lambda key, tilt: ps.categorical.relaxed(key, logits(3, tilt)),
+    "replay": of_replay,
 }
 
 
