@@ -177,6 +177,22 @@ def test_the_extremes_of_priority():
     np.testing.assert_allclose(weight, 1e-15, rtol=1e-5)
 
 
+@pytest.mark.parametrize(("x64", "rows"), [(False, 0), (True, 3)])
+def test_dtypes_with_any_batch_and_inside_shard_map(x64, rows):
+    def run(x):
+        buffer = replay.set_priorities(two_steps(2), jnp.arange(rows), x[0].astype(jnp.bfloat16))
+        _, index, weight = replay.sample_prioritized(KEY, buffer, rows, gamma=x[0], beta=x[0])
+        return index, weight, replay.sample_sequences(KEY, buffer, rows, 1).reward[0]
+
+    mesh = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,))
+    mapped = jax.shard_map(run, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    with jax.enable_x64(x64):
+        found = jax.eval_shape(mapped, np.ones(1))
+    assert [(x.shape, x.dtype.name) for x in found] == [
+        ((rows,), name) for name in ("int32", "float32", "float32")
+    ]
+
+
 def test_arguments_must_fit():
     plain, buffer = (jax.eval_shape(functools.partial(empty, prioritized=x)) for x in (False, True))
     with raises(ValueError, "replay.set_priorities: the buffer keeps no priorities"):
