@@ -1,5 +1,6 @@
 """Reading from ring buffers `[rows, num_envs, ...]`."""
 
+import functools
 import math
 
 import jax
@@ -8,7 +9,10 @@ from jax import lax
 
 from policysample._core.sharding import partitioned_by_xla, spec_of
 from policysample._core.types import Array, PyTree
-from policysample._kernels.backend import computed_once
+from policysample._kernels.backend import by_backend, computed_once
+
+# The sizes of entry, in bytes, whose reading on a CPU is mostly a wait for memory.
+_NARROW = range(32, 513)
 
 
 def wrap(x: Array, y: Array | int, length: int) -> Array:
@@ -24,18 +28,57 @@ def read_rings(rings: PyTree, row: Array, env: Array, found: Array) -> PyTree:
     """Entries of equally long rings, at rows that are not negative. Unless `found`, NaN or -1."""
     if not (leaves := jax.tree.leaves(rings)):
         return rings
-    rows, envs = leaves[0].shape[:2]
-    # Otherwise a CPU works out an entry's place again for each number in it.
-    ids, found = computed_once((wrap(row, 0, rows) * envs + env, found))
+    ids, found = computed_once((_ids(leaves[0], row, env), found))
+    take = functools.partial(partitioned_by_xla, _take, out_specs=spec_of(ids))
+    return jax.tree.map(lambda ring: take(ring, ids, found), rings)
 
-    def take(ring: Array, ids: Array, found: Array) -> Array:
-        flat = ring.reshape(rows * envs, math.prod(ring.shape[2:]))  # One long inner loop.
-        entries = flat.at[ids].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return jnp.where(found, entries, _mark(ring)).reshape(ids.shape + ring.shape[2:])
 
-    return jax.tree.map(
-        lambda x: partitioned_by_xla(take, x, ids, found, out_specs=spec_of(ids)), rings
+def read_runs_reference(
+    ring: Array, row: Array, next_row: Array, env: Array, found: Array
+) -> tuple[Array, ...]:
+    return tuple(read_rings_reference(ring, x, env, found) for x in (row, next_row))
+
+
+def read_runs(
+    ring: Array, row: Array, next_row: Array, env: Array, found: Array
+) -> tuple[Array, ...]:
+    """`read_rings` at two sets of rows `[T, B]`, where `next_row[t]` is mostly `row[t + 1]`."""
+    ids, next_ids = (_ids(ring, x, env) for x in (row, next_row))
+    ids, next_ids, found = computed_once((ids, next_ids, found))
+    is_narrow = math.prod(ring.shape[2:]) * ring.dtype.itemsize in _NARROW
+    read = functools.partial(by_backend, cpu=_run_by_run if is_narrow else _directly, gpu=_directly)
+    return partitioned_by_xla(read, ring, ids, next_ids, found, out_specs=(spec_of(ids),) * 2)
+
+
+def _directly(ring: Array, ids: Array, next_ids: Array, found: Array) -> tuple[Array, ...]:
+    return _take(ring, ids, found), _take(ring, next_ids, found)
+
+
+def _run_by_run(ring: Array, ids: Array, next_ids: Array, found: Array) -> tuple[Array, ...]:
+    """Read along each run, at a stride that a CPU foresees, and reorder that in its cache."""
+    steps, runs = ids.shape
+    all_ids = jnp.concatenate([ids, next_ids[-1:]])
+    cached = computed_once(_take(ring, computed_once(all_ids.T), found))
+    places = jnp.arange(runs)[None] * (steps + 1) + jnp.arange(steps)[:, None]
+    is_cached = next_ids == all_ids[1:]
+    other_ids = jnp.where(is_cached, 0, next_ids)
+    places, is_cached, other_ids = computed_once((places, is_cached, other_ids))
+    others = _take(ring, other_ids, found)
+    is_cached = jnp.expand_dims(is_cached, range(2, ring.ndim))
+    return _take(cached, places, True), jnp.where(
+        is_cached, _take(cached, places + 1, True), others
     )
+
+
+def _ids(ring: Array, row: Array, env: Array) -> Array:
+    return wrap(row, 0, len(ring)) * ring.shape[1] + env
+
+
+def _take(ring: Array, ids: Array, found: Array | bool) -> Array:
+    """Store `ids` first, or a CPU works out an entry's place again for each number in it."""
+    flat = ring.reshape(math.prod(ring.shape[:2]), math.prod(ring.shape[2:]))  # One inner loop.
+    entries = flat.at[ids].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return jnp.where(found, entries, _mark(ring)).reshape(ids.shape + ring.shape[2:])
 
 
 def _mark(like: Array) -> Array:

@@ -10,7 +10,7 @@ from policysample._core.arguments import as_count, as_float
 from policysample._core.checks import check
 from policysample._core.errors import public, value_error
 from policysample._core.types import Array, ArrayLike, PyTree
-from policysample._kernels.rings import read_rings, wrap
+from policysample._kernels.rings import read_rings, read_runs, wrap
 from policysample.replay._buffer import (
     CONTINUES,
     TERMINATED,
@@ -233,10 +233,9 @@ def _sample_sequences(words: Array, buffer: Buffer, length: int) -> Sequences:
     step = start[None] + jnp.arange(length, dtype=jnp.int32)[:, None]
     action, reward, ending, spares = read_rings(buffer.steps, step, env[None], found)
     row, terminated = row_of(buffer, step, spares), ending == TERMINATED
-    (obs, extras), (next_obs, next_extras) = (
-        read_rings((buffer.obs, buffer.extras), row, env[None], found)
-        for row in (row, row + ~terminated)
-    )
+    rings, structure = jax.tree.flatten((buffer.obs, buffer.extras))
+    pairs = (read_runs(ring, row, row + ~terminated, env[None], found) for ring in rings)
+    (obs, extras), (next_obs, next_extras) = map(structure.unflatten, zip(*pairs, strict=True))
     truncated = ending == TRUNCATED
     return Sequences(obs, action, reward, terminated, truncated, next_obs, extras, next_extras)
 

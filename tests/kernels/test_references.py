@@ -95,6 +95,7 @@ def case(*arguments, tolerance=2e-6, **options):
 
 
 SLOPE, WIDTH, MASS, EDGE = tail()
+ROWS = np.int32([[0, 6], [1, 7], [3, 8]])
 TREE = weight_tree(normals(256).clip(0))
 # The sizes lie on both sides of each kernel's changes of method.
 HALVES = [(jnp.bfloat16, jnp.bfloat16), (np.float32, jnp.bfloat16)]
@@ -147,6 +148,9 @@ CASES = {
     "normal32_in_order": [case(elements(2, 64))],
     "philox": [case(words(4, 7), words(2), tolerance=0)],
     "read_rings": [case(normals(4, 3, 2), np.arange(9), np.arange(9) % 3, np.True_)],
+    "read_runs": [
+        case(normals(7, 3, 2, 4), ROWS, ROWS + np.int32([1, 0]), np.int32([[2, 0]]), np.True_)
+    ],
     "row_max": [case(logits(k)) for k in (5, 40)],
     "row_nanmax": [case(with_nan(logits(k))) for k in (5, 70)],
     "first_places": [case(np.int32(4 * uniforms(3, 11)) - 1)],

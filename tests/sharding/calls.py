@@ -223,11 +223,11 @@ def of_data(x):
     t = lazy.of(x)
     doubled = lazy.concatenate([lazy.map(lazy.repeat(t, 2), jnp.sin)] * 2)
     rows = lazy.minibatches(own_key(x), t, 2).scan(lambda s, b: (s, lazy.materialize(b)), 0)[1]
-    buffer = ps.replay.init(obs=x, action=[0] * len(x), capacity=64, extras=x, prioritized=True)
-    key, ids = own_key(x), jnp.arange(len(x))
-    step = {"action": ids, "reward": x, "terminated": x > 1, "truncated": x < -1, "extras": x}
+    key, ids, e = own_key(x), jnp.arange(len(x)), x[:, None] * jnp.arange(8)[None]
+    buffer = ps.replay.init(obs=x, action=[0] * len(x), capacity=64, extras=e, prioritized=True)
+    step = {"action": ids, "reward": x, "terminated": x > 1, "truncated": x < -1, "extras": e}
     for i in range(3):
-        buffer = ps.replay.add(buffer, **step, obs=x + i, final_obs=-x, final_extras=-x)
+        buffer = ps.replay.add(buffer, **step, obs=x + i, final_obs=-x, final_extras=-e)
     buffer = ps.replay.set_priorities(buffer, ids, abs(x))
     batches = (
         ps.replay.sample(key, buffer, 4, gamma=0.5, n_step=2),

@@ -15,11 +15,15 @@ def test_sharded_sources_ids_and_buffers(kind):
         t = lazy.of(x)
         total = lazy.minibatches(KEY, t, 2).scan(lambda s, b: (s, lazy.materialize(b)), 0)[1]
         gradient = jax.grad(lambda x: lazy.materialize(lazy.of(x)[ids]).sum())(x)
-        buffer = ps.replay.init(obs=x, action=[0] * 4, capacity=16)
+        buffer = ps.replay.init(obs=x, action=[0] * 4, capacity=16, prioritized=True)
         for i in range(2):
             flags = {"terminated": ids < 0, "truncated": ids > 1}
             buffer = ps.replay.add(buffer, obs=x + i, action=ids, reward=ids, final_obs=-x, **flags)
-        batch = ps.replay.sample(KEY, buffer, 4, gamma=0.5)
+        buffer = ps.replay.set_priorities(buffer, ids, ids + 1)
+        batch = (
+            ps.replay.sample_prioritized(KEY, buffer, 4, gamma=0.5),
+            ps.replay.sample(KEY, buffer, 4, gamma=0.5),
+        )
         return lazy.materialize((t[:2], t[ids])), total, gradient, batch
 
     args = X[:4], np.array([3, 0, 0, 2])
