@@ -117,6 +117,7 @@ def two_steps(envs):
     return replay.add(replay.add(buffer, **step), **step)
 
 
+@pytest.mark.slow
 def test_frequencies_are_right_after_a_million_updates():
     rng, envs = np.random.default_rng(0), 3000
     indices = np.stack([rng.permutation(envs)[:250] for _ in range(4000)])
@@ -228,7 +229,6 @@ def largest_copy(program):
     return max(np.prod(np.int64(shape.split(","))) for shape in ["0", *shapes])
 
 
-@pytest.mark.slow
 def test_a_learning_loop_stays_in_place_and_maps():
     results, seeds = [], np.arange(2)
     for over, seed in ((lambda f: f, seeds[1]), (jax.vmap, seeds)):

@@ -1,6 +1,6 @@
 """Sample transitions and sequences, and build their frame stacks and n-step windows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -233,6 +233,7 @@ def _sample_sequences(words: Array, buffer: Buffer, length: int) -> Sequences:
     step = start[None] + jnp.arange(length, dtype=jnp.int32)[:, None]
     action, reward, ending, spares = read_rings(buffer.steps, step, env[None], found)
     row, terminated = row_of(buffer, step, spares), ending == TERMINATED
+    structure: Any
     rings, structure = jax.tree.flatten((buffer.obs, buffer.extras))
     pairs = (read_runs(ring, row, row + ~terminated, env[None], found) for ring in rings)
     (obs, extras), (next_obs, next_extras) = map(structure.unflatten, zip(*pairs, strict=True))
