@@ -198,7 +198,7 @@ class Policy(NamedTuple):
         """Return the log-probabilities of a `Draw`'s `action` and `raw_action`, and the entropies.
 
         Both are in the environment's units. An action that its raw action does not give is marked
-        NaN. Only an entropy with no closed form needs a key.
+        NaN, and None is not compared. Only an entropy with no closed form needs a key.
         """
         inner, fitted, raw = self._inner, self._fitted, self._raw
         if ended is None:
@@ -206,10 +206,12 @@ class Policy(NamedTuple):
         else:
             params = inner.unroll(actor, obs, legal, carry, ended)
         log_prob = raw.log_prob(params, raw_action) - fitted.log_scale
-        made = fitted.to_env(raw.to_action(jax.lax.stop_gradient(params), raw_action))
         with named("policy.score"):
-            differs = _differs(self.spec, action, made, log_prob.shape)
-            check("action is not the one that raw_action gives", lambda: differs)
+            if action is not None:
+                made = fitted.to_env(raw.to_action(jax.lax.stop_gradient(params), raw_action))
+                differs = _differs(self.spec, action, made, log_prob.shape)
+                check("action is not the one that raw_action gives", lambda: differs)
+                log_prob *= jnp.where(differs, jnp.nan, 1)
             has_entropy = heads.traits_of(inner.head).has_entropy
             if key is None and not has_entropy:
                 raise type_error("this head's entropy must be estimated, so pass key=")
@@ -217,7 +219,7 @@ class Policy(NamedTuple):
             entropy = inner.head.entropy(params)
         else:  # Each of two draws is the other's baseline.
             entropy = heads.estimate_entropy(inner.head, key, params, samples=2)
-        return log_prob * jnp.where(differs, jnp.nan, 1), entropy + fitted.log_scale
+        return log_prob, entropy + fitted.log_scale
 
     def sample_unit(self, key: random.Key, actor: Actor, obs: PyTree) -> tuple[PyTree, jax.Array]:
         """Return reparameterized draws and their log-probabilities, on the scale of `to_unit`."""

@@ -296,7 +296,7 @@ def step(
     rollout_key, shuffle_key = random.split(random.fold_in(key, state.updates))
     envs, batch, observed = _collect(rollout_key, state, env, config, mesh)
     # Every device holds the whole rollout, so that the minibatches are those of one device.
-    batch = descent.replicate(batch, mesh)
+    batch = descent.replicate(batch._replace(action=None), mesh)  # The loss scores `raw_action`.
     # A row to shuffle is one step, or for a recurrent network all the steps of one environment.
     rows = lazy.of(batch.transposed()) if config.recurrent else lazy.of(batch, batch_axes=2)
     policy, optimiser = make_policy(env, config), _optimiser(config, state.updates)
