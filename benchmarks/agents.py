@@ -10,7 +10,7 @@ import jax
 import policysample as ps
 from benchmarks.case import Case, Contender, Race
 from benchmarks.products import Passes, floor
-from policysample.agents import networks, ppo, sac
+from policysample.agents import dqn, networks, ppo, sac
 
 # The peers normalize nothing.
 _RAW: dict[str, Any] = {"normalize_obs": False, "normalize_rewards": False}
@@ -19,6 +19,7 @@ _RAW: dict[str, Any] = {"normalize_obs": False, "normalize_rewards": False}
 def training(agent: str, env: str, num_envs: int, steps: int, *, must: float) -> Case:
     """`steps` steps from fresh networks on a gymnax environment, with no evaluation."""
     races = {"ppo": ppo_race, "conv ppo": _conv_ppo, "gru ppo": _gru_ppo, "sac": _sac}
+    races["dqn"] = _dqn
     build = functools.partial(races[agent], env, num_envs, steps)
     shape = f"{num_envs} envs, {steps} steps"
     return Case(f"{agent} {env}", shape, lambda _: build(), must, maps=False)
@@ -88,6 +89,25 @@ def _sac(env: str, num_envs: int, steps: int) -> Race:
     return Race(_ours(sac, env, config), _rejax(peer), products)
 
 
+def _dqn(env: str, num_envs: int, steps: int) -> Race:
+    config = dqn.Config(
+        total_steps=steps, num_envs=num_envs, rollout_length=125, capacity=65536, n_step=1, **_RAW
+    )
+    peer = importlib.import_module("rejax").DQN.create(
+        **_shared(env, config),
+        agent_kwargs={"activation": "relu"},  # Its widths are fixed at those of our default.
+        buffer_size=config.capacity,
+        fill_buffer=config.warmup_steps,
+        batch_size=config.batch_size,
+        polyak=1 - config.tau,
+    )
+    inputs, actions = _sizes(env)
+    layers = _dense(inputs, *config.hidden_sizes, actions)
+    online = Passes(config.updates * config.rollout_length, config.batch_size, layers)
+    products = floor(online._replace(to_weights=True), online, online)
+    return Race(_ours(dqn, env, config), _rejax(peer, "q_ts"), products)
+
+
 def _sizes(env: str) -> tuple[int, int]:
     """The numbers in an observation, and the size of the action space."""
     task = ps.envs.Gymnax(env)
@@ -116,9 +136,13 @@ def _ours(agent: Any, name: str, config: Any) -> Contender:
     return Contender(lambda key: agent.train(key, env, config)[0].params, [jax.random.key(0)])
 
 
-def _rejax(peer: Any) -> dict[str, Contender]:
+def _rejax(peer: Any, network: str = "actor_ts") -> dict[str, Contender]:
     peer = peer.replace(eval_callback=lambda *_: ())
-    return {"rejax": Contender(lambda key: peer.train(key)[0].actor_ts.params, [jax.random.key(0)])}
+
+    def train(key: jax.Array) -> Any:
+        return getattr(peer.train(key)[0], network).params
+
+    return {"rejax": Contender(train, [jax.random.key(0)])}
 
 
 def _flax(env: str, network: str, config: ppo.Config) -> dict[str, Contender]:

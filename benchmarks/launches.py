@@ -12,7 +12,7 @@ import policysample as ps
 from benchmarks import agents, data, filtering, h100, language_models, matrices, scoring
 from benchmarks.case import describe, over_rows
 from benchmarks.hlo import Cost
-from policysample.agents import ppo, sac
+from policysample.agents import dqn, ppo, sac
 
 _Function = Callable[..., Any]
 _Type = jax.ShapeDtypeStruct
@@ -215,6 +215,7 @@ ROWS = [
     _replay(10**6, 80, 5),
     _update(ppo, "CartPole-v1", ppo.Config(num_envs=1024), 5000, 40),
     _update(sac, "Pendulum-v1", sac.Config(rollout_length=1, capacity=4096), 200, 10),
+    _update(dqn, "CartPole-v1", dqn.Config(rollout_length=1, capacity=4096), 200, 10),
 ]
 
 

@@ -156,6 +156,9 @@ SUITES: dict[str, list[Case]] = {
         agents.training("gru ppo", "CartPole-v1", 32, 2**14, must=1),
         agents.training("sac", "Pendulum-v1", 1, 2000, must=2.7),
         agents.training("sac", "Pendulum-v1", 8, 9000, must=2.7),
+        agents.training("dqn", "CartPole-v1", 1, 4000, must=1.5),
+        agents.training("dqn", "CartPole-v1", 8, 25000, must=1.5),
+        agents.training("dqn", "Acrobot-v1", 40, 101000, must=1.5),
     ],
     "data": [
         *(
