@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import policysample as ps
-from policysample.agents import ppo, sac
+from policysample.agents import dqn, ppo, sac
 from tests.heads.subjects import SUBJECTS
 from tests.heads.test_conformance import everything
 
@@ -90,7 +90,8 @@ def test_heads(subject):
 
 
 @pytest.mark.parametrize(
-    ("agent", "name"), [(ppo, "CartPole-v1"), (ppo, "Pendulum-v1"), (sac, "Pendulum-v1")]
+    ("agent", "name"),
+    [(ppo, "CartPole-v1"), (ppo, "Pendulum-v1"), (sac, "Pendulum-v1"), (dqn, "CartPole-v1")],
 )
 @pytest.mark.slow
 def test_an_agents_whole_step(agent, name):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import policysample as ps
 from policysample import categorical, lazy, linalg, lm, logits, losses, random, returns, tf_compat
 from policysample._kernels.linalg import crossovers
-from policysample.agents import ppo, sac
+from policysample.agents import dqn, ppo, sac
 from tests.heads.laplace import Laplace, laplace
 from tests.heads.subjects import SUBJECTS
 from tests.support import normals
@@ -248,7 +248,7 @@ def of_an_agent(agent, env, **config):
         if agent is ppo:
             ppo.initial_carry(2, task["config"])
             ppo.collect(key, state, **task)  # Tracing it is enough: `train` runs the same code.
-        else:
+        if agent is sac:
             batch = ps.replay.sample(key, state.buffer, 2, gamma=0.9)
             policy = sac.make_policy(**task)
             sac.loss(state.params, key, state.target_critics, batch, policy, task["config"])
@@ -277,6 +277,7 @@ def of_distrax(x):
 TINY = {"total_steps": 16, "hidden_sizes": (4,)}
 # Each of these lies beyond one more of the sizes at which a categorical kernel changes its form.
 CLASSES = (8, 20, 72, 1028, 131072)
+EVERY_DQN_OPTION = {"capacity": 96, "warmup_steps": 8, "prioritized": True, "quantiles": 2}
 CALLS = {
     "scores": Call(of_classes, CLASSES),
     "draws": Call(drawn_from_classes, CLASSES),
@@ -302,4 +303,5 @@ CALLS = {
     "ppo": of_an_agent(ppo, ps.envs.CartPole(time_limit=5), **TINY, epochs=1, minibatches=2),
     "continuous ppo": of_an_agent(ppo, ps.envs.Pendulum(time_limit=5), **TINY, minibatches=2),
     "sac": of_an_agent(sac, ps.envs.Pendulum(time_limit=5), **TINY, capacity=64, warmup_steps=4),
+    "dqn": of_an_agent(dqn, ps.envs.CartPole(time_limit=5), **TINY, **EVERY_DQN_OPTION),
 }
