@@ -12,14 +12,12 @@ import numpy as np
 
 from policysample import random
 from policysample._core.errors import named, names_errors, type_error, user_code, value_error
-from policysample._core.host import call_on_rows
 from policysample._core.types import Array, PyTree
+from policysample._kernels.host import call_on_rows
 from policysample.envs import _spaces
 from policysample.envs._adapter import import_suite
 from policysample.envs._protocol import Timestep
-from policysample.envs._simulators import Handle, Outcome, Simulators
-
-_HANDLE = jax.ShapeDtypeStruct((len(Handle._fields),), jnp.uint32)
+from policysample.envs._simulators import HANDLE, Outcome, Simulators
 
 
 class HostState(NamedTuple):
@@ -88,7 +86,7 @@ class Gymnasium:
 
     def reset(self, key: random.Key) -> tuple[HostState, Timestep]:
         """Return the state and the first `Timestep` of a new copy, which `key` seeds."""
-        like = _HANDLE, self._simulators.like
+        like = HANDLE, self._simulators.like
         handle, seen = call_on_rows(self._simulators.reset, like, random.bits(key, 1))
         no = jnp.array(False)
         return HostState(handle, seen, no), self._timestep(seen, seen, jnp.float32(0), no, no)
@@ -107,7 +105,7 @@ class Gymnasium:
                     "use jax.vmap for several environments"
                 )
         seen, scalars = self._simulators.like, [((), jnp.float32), ((3,), bool)]
-        like = Outcome(_HANDLE, seen, seen, *(jax.ShapeDtypeStruct(*x) for x in scalars))
+        like = Outcome(HANDLE, seen, seen, *(jax.ShapeDtypeStruct(*x) for x in scalars))
         handle, seen, final, reward, flags = call_on_rows(
             self._simulators.step, like, state.handle, action
         )

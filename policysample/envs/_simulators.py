@@ -21,15 +21,8 @@ from policysample.envs import _spaces
 # A program never says that it is done with a copy, so the least recently stepped ones are closed.
 BATCHES_KEPT = 8
 _MOST_REMEMBERED = 2**16
-
-
-class Handle(NamedTuple):
-    """Four uint32 words. `first` is a checksum of the observation before any step, and then 0."""
-
-    token_low: int
-    token_high: int
-    seed: int
-    first: int
+# Two uint32 words of a token, a seed, and a checksum of the observation before any step or else 0.
+HANDLE = jax.ShapeDtypeStruct((4,), np.uint32)
 
 
 class Outcome(NamedTuple):
@@ -42,9 +35,8 @@ class Outcome(NamedTuple):
     flags: PyTree  # Terminated, truncated and restarted.
 
 
-class _Copy(NamedTuple):
-    env: Any
-    seen: list[np.ndarray]
+# An environment, and the leaves of its latest `(obs, legal)`.
+_Copy = tuple[Any, list[np.ndarray]]
 
 
 class Simulators:
@@ -57,7 +49,7 @@ class Simulators:
         self.action_spec = jax.tree.map(_spaces.spec_of, self.action_space)
         legal = _spaces.masks_like(self.action_spec, info.get("action_mask"))
         self.like = jax.tree.map(_spaces.like, self.obs_space), legal
-        self._leaves, self._structure = jax.tree.flatten(self.like)
+        self._structure: Any = jax.tree.structure(self.like)
         self._copies: collections.OrderedDict[int, _Copy] = collections.OrderedDict()
         self._closed: collections.OrderedDict[int, None] = collections.OrderedDict()
         self._tokens, self._largest_batch = itertools.count(secrets.randbits(62)), 1
@@ -68,9 +60,9 @@ class Simulators:
         with self._lock:
             handles, seen = [], []
             for (seed,) in seeds.tolist():
-                copy = self._copies[token := next(self._tokens)] = self._new(seed)
-                handles.append(_handle(token, seed, _checksum(copy)))
-                seen.append(copy.seen)
+                _, first = self._copies[token := next(self._tokens)] = self._new(seed)
+                handles.append((token % 2**32, token >> 32, seed, _checksum(first)))
+                seen.append(first)
             self._close_oldest(len(seeds))
         return np.array(handles, np.uint32), self._stacked(seen)
 
@@ -78,11 +70,12 @@ class Simulators:
         """Step each handle's copy, and reset those whose episodes end."""
         valid = jax.tree.leaves(jax.tree.map(_spaces.is_action, self.action_spec, actions))
         actions = jax.tree.map(_spaces.in_space, self.action_space, self.action_spec, actions)
+        structure: Any
         parts, structure = jax.tree.flatten(actions)
-        each = map(structure.unflatten, zip(*parts, strict=True))  # type: ignore[attr-defined]
-        rows = zip(map(Handle._make, handles.tolist()), each, np.all(valid, 0), strict=True)
+        each = map(structure.unflatten, zip(*parts, strict=True))
+        rows = zip(handles.tolist(), each, np.all(valid, 0).tolist(), strict=True)
         with self._lock:
-            uses: collections.Counter[int] = collections.Counter()
+            uses: dict[int, int] = {}
             outcomes = [self._step(*row, uses) for row in rows]
             self._close_oldest(len(handles))
         words, seen, final, rewards, flags = zip(*outcomes, strict=True)
@@ -90,44 +83,45 @@ class Simulators:
         return Outcome(np.array(words, "u4"), *both, np.array(rewards, "f4"), np.array(flags, bool))
 
     def find(self, handle: np.ndarray) -> Any:
-        """The copy of a handle that has not been stepped."""
-        return self._copies[_token(Handle._make(handle.tolist()))].env
+        """The environment of a handle that has not been stepped."""
+        return self._copies[int(handle[0]) | int(handle[1]) << 32][0]
 
     def close(self) -> None:
         """Close every copy."""
         with self._lock:
             self._closed.clear()
             while self._copies:
-                self._copies.popitem()[1].env.close()
+                self._copies.popitem()[1][0].close()
 
-    def _step(self, handle: Handle, action: Any, is_valid: bool, uses: Any) -> Outcome:
-        if (copy := self._copies.pop(token := _token(handle), None)) is None:
+    def _step(self, handle: list[int], action: Any, is_valid: bool, uses: dict[int, int]) -> Any:
+        """One row of an `Outcome`."""
+        low, high, seed, first = handle
+        if (copy := self._copies.pop(token := low | high << 32, None)) is None:
             if token in self._closed:
                 raise RuntimeError(
                     f"this state's environment was closed, as only {BATCHES_KEPT} batches are kept "
                     "at once; give each agent a ps.envs.Gymnasium of its own"
                 )
             # Under `vmap`, a finished loop goes on passing its last handle, which reuses this copy.
-            uses[token] += 1
+            uses[token] = uses.get(token, 0) + 1
             token = hash((token, uses[token])) % 2**64
-            copy = self._copies.pop(token, None) or self._new(handle.seed)
-            if handle.first != _checksum(copy):
+            copy = self._copies.pop(token, None) or self._new(seed)
+            if first != _checksum(copy[1]):
                 self._copies[token] = copy
-                return Outcome(_handle(token, handle.seed), copy.seen, copy.seen, 0.0, (0, 1, 1))
-        token = next(self._tokens)
-        self._copies[token] = copy  # So that it is closed even if it raises.
-        reward, terminated, truncated, final = np.nan, True, False, copy.seen
+                return (token % 2**32, token >> 32, seed, 0), copy[1], copy[1], 0, (0, 1, 1)
+        env, final = self._copies[token := next(self._tokens)] = copy  # Closed even if it raises.
+        reward, terminated, truncated = np.nan, True, False
         if is_valid:
-            obs, reward, terminated, truncated, info = copy.env.step(action)
-            final = self._read(obs, info, needs_mask=not terminated)
-        seen = self._read(*copy.env.reset()) if terminated or truncated else final
-        self._copies[token] = _Copy(copy.env, seen)
-        flags = bool(terminated), bool(truncated), False
-        return Outcome(_handle(token, handle.seed + 1), seen, final, _number(reward), flags)
+            obs, reward, terminated, truncated, info = env.step(action)
+            final = self._read(obs, info, not terminated)
+        seen = self._read(*env.reset()) if terminated or truncated else final
+        self._copies[token] = env, seen
+        words = token % 2**32, token >> 32, (seed + 1) % 2**32, 0
+        return words, seen, final, _number(reward), (bool(terminated), bool(truncated), False)
 
     def _new(self, seed: int) -> _Copy:
         env = self._make()
-        return _Copy(env, self._read(*env.reset(seed=seed)))
+        return env, self._read(*env.reset(seed=seed))
 
     def _read(self, obs: Any, info: Any, needs_mask: bool = True) -> list[np.ndarray]:
         """Copies of the leaves of `(obs, legal)`, since an environment may reuse its arrays."""
@@ -139,40 +133,36 @@ class Simulators:
         elif legal is not None:
             legal = jax.tree.map(lambda x: np.ones(x.shape, bool), legal)
         try:
-            parts = self._structure.flatten_up_to((obs, legal))  # type: ignore[attr-defined]
-            found = [np.array(x, like.dtype) for x, like in zip(parts, self._leaves, strict=True)]
-            if all(x.shape == like.shape for x, like in zip(found, self._leaves, strict=True)):
-                return found
-        except (TypeError, ValueError):
-            pass
-        raise ValueError(f"an observation does not fit {self.obs_space}, got {obs!r}")
+            return [*map(np.array, self._structure.flatten_up_to((obs, legal)))]
+        except ValueError:
+            raise ValueError(f"an observation does not fit {self.obs_space}, got {obs!r}") from None
 
     def _stacked(self, rows: Any) -> PyTree:
-        return jax.tree.unflatten(self._structure, map(np.array, zip(*rows, strict=True)))
+        leaves = []
+        for like, parts in zip(jax.tree.leaves(self.like), zip(*rows, strict=True), strict=True):
+            for x in parts:
+                if x.shape != like.shape:
+                    raise ValueError(f"an observation does not fit {self.obs_space}, got {x!r}")
+            leaves.append(np.array(parts, like.dtype))
+        return self._structure.unflatten(leaves)
 
     def _close_oldest(self, batch_size: int) -> None:
         self._largest_batch = max(self._largest_batch, batch_size)
         while len(self._copies) > BATCHES_KEPT * self._largest_batch:
-            token, copy = self._copies.popitem(last=False)
-            copy.env.close()
+            token, (env, _) = self._copies.popitem(last=False)
+            env.close()
             self._closed[token] = None
             if len(self._closed) > _MOST_REMEMBERED:
                 self._closed.popitem(last=False)
 
 
-def _handle(token: int, seed: int, first: int = 0) -> tuple[int, ...]:
-    return token % 2**32, token >> 32, seed % 2**32, first
-
-
-def _token(handle: Handle) -> int:
-    return handle.token_low | handle.token_high << 32
-
-
-def _checksum(copy: _Copy) -> int:
-    return zlib.crc32(b"".join(x.tobytes() for x in copy.seen)) | 1
+def _checksum(seen: list[np.ndarray]) -> int:
+    return zlib.crc32(b"".join(x.tobytes() for x in seen)) | 1
 
 
 def _number(reward: Any) -> float:
-    if not isinstance(reward, float | int) and np.size(reward) != 1:
+    if isinstance(reward, float):
+        return reward
+    if np.size(reward) != 1:
         raise ValueError(f"a reward must be one number, got {reward!r}")
-    return reward if isinstance(reward, float | int) else float(np.reshape(reward, ()))
+    return float(np.asarray(reward).item())

@@ -8,6 +8,7 @@ import pytest
 from gymnasium import spaces
 
 import policysample as ps
+from policysample._kernels import host
 from policysample.agents import rollout
 from policysample.envs import Box, Gymnasium, MultiBinary, MultiDiscrete, _simulators
 from tests.support import assert_close, assert_equal, quick_jit, raises
@@ -47,7 +48,9 @@ def seeds(keys):
     return quick_jit(jax.vmap(lambda key: ps.random.bits(key, 1)[0]))(keys).tolist()
 
 
-def test_steps_are_those_of_a_plain_loop_in_one_call_each(monkeypatch):
+@pytest.mark.parametrize("call", [host.call_on_rows, host.call_on_rows_reference])
+def test_steps_are_those_of_a_plain_loop_in_one_call_each(call, monkeypatch):
+    monkeypatch.setattr("policysample.envs._gymnasium.call_on_rows", call)
     sizes, real = [], _simulators.Simulators.step
 
     def counted(self, handles, actions):

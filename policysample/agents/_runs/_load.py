@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from policysample import envs, random
-from policysample._core.host import own_errors
 from policysample._core.types import PyTree
+from policysample._kernels.host import own_errors
 from policysample.agents import base, checkpoint
 from policysample.agents._runs import _experiment, _probes, _programs, _record, _reports, _settings
 from policysample.agents._runs._errors import RunError, bad_input, require_extra, suite_errors

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import jax
 
 import policysample
-from policysample._core.host import own_errors
 from policysample._core.signals import StopSignals
 from policysample._core.types import PyTree
+from policysample._kernels.host import own_errors
 from policysample.agents import base
 from policysample.agents._runs import (
     _cache,
