@@ -100,6 +100,7 @@ TREE = weight_tree(normals(256).clip(0))
 # The sizes lie on both sides of each kernel's changes of method.
 HALVES = [(jnp.bfloat16, jnp.bfloat16), (np.float32, jnp.bfloat16)]
 CASES = {
+    "call_on_rows": [case(np.negative, jax.ShapeDtypeStruct((3,), "i4"), np.int32([1, 2, 3]))],
     "add_to_classes": [
         case(normals(3, s), np.int32(5 * uniforms(3, s)), normals(3, 5)) for s in (1, 4, 40)
     ],

@@ -130,7 +130,7 @@ class Programs:
             state = self._init(self.inputs, params)
             shardings = jax.tree.map(lambda x: x.sharding, state)
             step = self._jit(self._checked_step, out_shardings=(shardings, None))
-        calls = [
+        calls: list[Any] = [
             (step, self.inputs, state, np.uint32(0)),
             (self._evaluate, self._eval_inputs, state.params),
         ]
