@@ -73,6 +73,11 @@ class Reach(Bandit):
 
 
 @dataclasses.dataclass(frozen=True)
+class Unbounded(Reach):
+    action_spec = Box(2, -jnp.inf, jnp.inf)
+
+
+@dataclasses.dataclass(frozen=True)
 class Allocate(Bandit):
     """Pays 1 for the right shares of a budget, and less with their squared distance."""
 
@@ -138,6 +143,30 @@ class MoveAndAim(Bandit):
         return (
             MaskedChoice().reward(sign, action["move"]) + Reach().reward(sign, action["aim"])
         ) / 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Together(Bandit):
+    """Named bandits at once. It pays their mean, and reports what each pays."""
+
+    parts: tuple[tuple[str, Bandit], ...]
+
+    @property
+    def action_spec(self):
+        return {name: part.action_spec for name, part in self.parts}
+
+    def legal(self, sign):
+        return {name: part.legal(sign) for name, part in self.parts}
+
+    def reset(self, key):
+        sign, timestep = super().reset(key)
+        return sign, timestep._replace(info=dict.fromkeys(self.action_spec, timestep.reward))
+
+    def step(self, key, sign, action):
+        state, timestep = self.reset(key)
+        paid = {name: jnp.float32(x.reward(sign[0], action[name])) for name, x in self.parts}
+        reward = sum(paid.values()) / len(paid)
+        return state, timestep._replace(reward=reward, terminated=jnp.array(True), info=paid)
 
 
 @dataclasses.dataclass(frozen=True)

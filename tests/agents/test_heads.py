@@ -12,31 +12,11 @@ from policysample.agents import networks, ppo, sac
 from policysample.agents.policy import Actor, for_actions
 from policysample.envs import Box, Discrete
 from policysample.heads import Traits
-from tests.agents import tasks, test_ppo, test_sac
-from tests.heads.laplace import laplace
+from tests.agents import tasks, test_ppo
 from tests.heads.test_define import define
 from tests.support import assert_close, inf, quick_jit, raises
 
 KEY = ps.random.stream(0)
-
-
-@dataclasses.dataclass(frozen=True)
-class Unbounded(tasks.Reach):
-    action_spec = Box(2, -inf, inf)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("agent", "config"), [(ppo, test_ppo.SMALL), (sac, test_sac.SMALL)])
-def test_the_manuals_head_learns(agent, config):
-    env, config = Unbounded(), dataclasses.replace(config, head=laplace)
-
-    def run(key):
-        state, metrics = agent.train(key, env, config)
-        return metrics, agent.evaluate(key, state, env, config)
-
-    metrics, returns = quick_jit(run)(KEY)
-    assert np.isfinite(metrics).all()
-    assert returns.min() > 0.9
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,6 +16,7 @@ import policysample as ps
 from policysample.agents import checkpoint, ppo, sac
 from policysample.agents.networks import Conv, Gru, Mlp, from_equinox, from_flax
 from tests.agents import tasks, test_ppo, test_sac
+from tests.heads.laplace import laplace
 from tests.support import assert_close, assert_trees_close, normals, quick_jit, raises
 
 KEY = ps.random.stream(0)
@@ -114,30 +115,40 @@ def equinox_mlp(key, obs, outputs):
 
 
 @pytest.mark.slow
-def test_a_flax_and_an_equinox_network_train(tmp_path):
+def test_flax_and_equinox_networks_train_with_a_users_head_over_a_dict(tmp_path):
+    class TwoDials(tasks.Bandit):
+        @property
+        def action_spec(self):
+            return {"a": ps.envs.Discrete(3), "b": ps.envs.Discrete(2)}
+
+        def reward(self, sign, action):
+            return (action["a"] == 2) & (action["b"] == (sign > 0))
+
+    head = tasks.Custom(ps.Composite({"a": ps.categorical, "b": ps.categorical}))
     networks = {"network": from_flax(flax_mlp), "critic_network": from_equinox(equinox_mlp)}
-    config = dataclasses.replace(test_ppo.SMALL, **networks, **tasks.RAW, total_steps=30 * 256)
-    state, metrics = test_ppo.train(KEY, tasks.MaskedChoice(), config)
+    config = dataclasses.replace(test_ppo.SMALL, **networks, **tasks.RAW, head=head)
+    state, metrics = test_ppo.train(KEY, TwoDials(), config)
     assert metrics.episode_return[0] < 0.7 < 0.9 < metrics.episode_return[-1]
     assert metrics.value_loss[-1] < 0.02 < metrics.value_loss[0]
     checkpoint.save(tmp_path / "state", state)
-    like = jax.eval_shape(lambda: ppo.init(KEY, tasks.MaskedChoice(), config))
+    like = jax.eval_shape(lambda: ppo.init(KEY, TwoDials(), config))
     assert_trees_close(checkpoint.load(tmp_path / "state", like), state, 0)
 
 
 @pytest.mark.slow
-def test_sac_learns_from_pixels_with_a_critic_that_sees_more():
-    conv, env = Conv(((4, 3, 1),), (32,)), tasks.Seen(tasks.Reach(), pixels)
+def test_sac_learns_from_pixels_with_the_manuals_head_and_a_critic_that_sees_more():
+    conv, env = Conv(((4, 3, 1),), (32,)), tasks.Seen(tasks.Unbounded(), pixels)
     networks = {"network": Reading("image", conv), "critic_network": conv}
-    config = dataclasses.replace(test_sac.SMALL, **networks, total_steps=3000)
+    config = dataclasses.replace(test_sac.SMALL, **networks, head=laplace)
 
     def run(key):
-        state, _ = sac.train(key, env, config)
-        return state.buffer.obs, sac.evaluate(key, state, env, config)
+        state, metrics = sac.train(key, env, config)
+        return state.buffer.obs, metrics, sac.evaluate(key, state, env, config)
 
-    stored, returns = quick_jit(run)(KEY)
+    stored, metrics, returns = quick_jit(run)(KEY)
+    assert np.isfinite(metrics).all()
     assert (stored["image"].dtype, stored["secret"].dtype) == (np.uint8, bool)
-    assert returns.min() > 0.8
+    assert returns.min() > 0.9
 
 
 def test_a_rollout_keeps_its_dtypes_and_each_network_reads_its_own_leaves():

@@ -9,7 +9,6 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
-from jax.flatten_util import ravel_pytree
 
 import policysample as ps
 from policysample.agents import normalization, ppo, rollout, sac
@@ -136,7 +135,8 @@ def trainer(agent, normalizes):
     if agent is sac and not normalizes:
         # One transition a step is sampled, so the bad one need not be.
         config = dataclasses.replace(config, num_envs=1, total_steps=12, batch_size=1)
-    return quick_jit(lambda *units: agent.train(KEY, Noise(*units), config))
+    train = quick_jit(lambda *units: agent.train(KEY, Noise(*units), config))
+    return lambda *units: jax.device_get(train(*units))
 
 
 @pytest.mark.slow
@@ -169,4 +169,4 @@ def test_a_nan_observation_shows_in_its_update(agent, normalizes, bad_step):
     # The second update acts on it: PPO's takes steps 2 and 3, and SAC's follow a warm-up.
     state, metrics = trainer(agent, normalizes)(1.0, 0.0, bad_step)
     assert np.isfinite([x[0] for x in metrics[3:7]]).all()
-    assert not np.isfinite(ravel_pytree(state.params)[0]).all()
+    assert not all(np.isfinite(x).all() for x in jax.tree.leaves(state.params))

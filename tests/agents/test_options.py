@@ -41,7 +41,8 @@ def test_a_member_of_a_sweep_over_every_float_equals_the_single_run(agent):
         for x in dataclasses.fields(agent.Config)
         if float in (x.type, *typing.get_args(x.type))
     }
-    found = quick_jit(jax.vmap(run))({name: np.float32([x / 2, x]) for name, x in floats.items()})
+    swept = {name: np.float32([x / 2, x]) for name, x in floats.items()}
+    found = jax.device_get(quick_jit(jax.vmap(run))(swept))
     assert_trees_close(jax.tree.map(lambda x: x[1], found), quick_jit(lambda: run(floats))(), 1e-4)
     assert not np.allclose(*found[0].actor.network[0].weights, atol=1e-3)
 
@@ -55,8 +56,8 @@ def test_an_optimizer_gets_the_schedule_as_it_is(agent):
 
     options = {"optimizer": ignoring_gradients, "learning_rate": lambda step: 0.5 + step}
     config = dataclasses.replace(CONFIGS[agent], **options)
-    state, _ = quick_jit(lambda key: agent.train(key, ENV, config))(KEY)
-    assert_equal(state.params.actor.network[0].bias, np.full(4, -0.5 - 1.5))  # Two gradient steps.
+    bias = quick_jit(lambda key: agent.train(key, ENV, config)[0].params.actor.network[0].bias)
+    assert_equal(bias(KEY), np.full(4, -0.5 - 1.5))  # Two gradient steps.
 
 
 @pytest.mark.parametrize(
@@ -163,14 +164,16 @@ def test_a_minibatch_in_chunks_gives_the_update_of_a_whole_one(monkeypatch):
     config = ppo.Config(num_envs=100, rollout_length=60, epochs=1, minibatches=1, total_steps=1)
     config = dataclasses.replace(config, hidden_sizes=(4,), optimizer=optax.sgd, learning_rate=1.0)
 
-    def trained():
-        return quick_jit(lambda key: ppo.train(key, ps.envs.CartPole(), config))(jax.random.key(0))
-
-    state, metrics = trained()
-
     def of_the_whole(key, params, batch, policy, config):
         return jax.grad(ppo.loss, has_aux=True)(params, batch, policy, config)
 
-    monkeypatch.setattr(ppo, "_gradients", of_the_whole)
-    whole, of_whole = trained()
-    assert_trees_close((state.params, metrics), (whole.params, of_whole), 1e-5)
+    @quick_jit
+    def in_chunks_and_whole(key):
+        env = ps.envs.CartPole()
+        state = ppo.init(key, env, config)
+        in_chunks = ppo.step(key, state, env, config)
+        monkeypatch.setattr(ppo, "_gradients", of_the_whole)
+        whole = ppo.step(key, state, env, config)
+        return [(after.params, metrics) for after, metrics in (in_chunks, whole)]
+
+    assert_trees_close(*in_chunks_and_whole(jax.random.key(0)), 1e-5)

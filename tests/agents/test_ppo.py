@@ -9,10 +9,11 @@ import pytest
 
 import policysample as ps
 from policysample.agents import networks, ppo, rollout
-from policysample.agents.policy import Actor
+from policysample.agents.policy import Actor, for_actions
 from tests.agents import tasks
+from tests.heads.laplace import laplace
 from tests.heads.subjects import SUBJECTS
-from tests.support import assert_close, assert_equal, assert_trees_close, quick_jit, raises
+from tests.support import assert_close, assert_equal, assert_trees_close, normals, quick_jit, raises
 
 KEY = ps.random.stream(0)
 SMALL = ppo.Config(
@@ -25,7 +26,7 @@ SMALL = ppo.Config(
 
 
 def train(key, env, config):
-    return quick_jit(ppo.train, static_argnums=(1, 2))(key, env, config)
+    return jax.device_get(quick_jit(ppo.train, static_argnums=(1, 2))(key, env, config))
 
 
 TASKS = {
@@ -40,47 +41,77 @@ TASKS = {
     "truncated_normal": (tasks.Reach(), ps.truncated_normal),
     "mixture": (tasks.Reach(), ps.Mixture(ps.tanh_normal, 2)),
     "composite": (tasks.MoveAndAim(), None),
+    "manual": (tasks.Unbounded(), laplace),
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", SUBJECTS)
-def test_learns_with_every_head(name):
+def head_of(name):
     env, head = TASKS[name]
-    _state, metrics = train(KEY, env, dataclasses.replace(SMALL, head=head))
+    return for_actions(env.action_spec, head).head
+
+
+# Most of what a training compiles is the same for any head, so the heads learn side by side.
+TEAMS = {
+    "defaults": [name for name, (_, head) in TASKS.items() if head is None],
+    "chosen": ["normal", "multivariate_normal", "beta", "dirichlet", "truncated_normal", "manual"],
+    "estimated entropy": ["mixture"],
+}
+
+
+def test_every_head_has_a_task():
+    assert {name for team in TEAMS.values() for name in team} == TASKS.keys() >= SUBJECTS.keys()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("team", TEAMS)
+def test_learns_with_every_head(team):
+    names = TEAMS[team]
+    env = tasks.Together(tuple((name, TASKS[name][0]) for name in names))
+    head = None if team == "defaults" else ps.Composite({name: head_of(name) for name in names})
+    _state, metrics = train(KEY, env, dataclasses.replace(SMALL, head=head, hidden_sizes=(32,)))
     # One illegal action, anywhere in training, would have made these NaN.
     assert np.isfinite(metrics).all()
-    assert metrics.episode_return[0] < 0.7
-    assert metrics.episode_return[-1] > 0.9
+    for name in names:
+        assert getattr(metrics, name)[0] < 0.7, name
+        assert getattr(metrics, name)[-1] > 0.9, name
     assert_equal(metrics.steps, 256 * np.arange(1, 121))
 
 
 @pytest.mark.slow
-def test_learns_with_a_users_head_over_a_dict():
-    class TwoDials(tasks.Bandit):
-        @property
-        def action_spec(self):
-            return {"a": ps.envs.Discrete(3), "b": ps.envs.Discrete(2)}
+@pytest.mark.parametrize("name", TASKS)
+def test_a_head_acts_and_scores_alone_as_it_does_in_a_team(name):
+    env, head = TASKS[name]
+    policy = for_actions(env.action_spec, head)
+    in_team = for_actions((env.action_spec,), ps.Composite((policy.head,)))
+    signs, size = np.float32([[1], [-1]]), policy.output_size
+    actor = Actor([networks.Layer(normals(1, size), np.zeros(size, np.float32))])
 
-        def reward(self, sign, action):
-            return (action["a"] == 2) & (action["b"] == (sign > 0))
+    @quick_jit
+    def run(key, actor):
+        legal = jax.vmap(env.legal)(signs[:, 0])
+        draw, _ = policy.sample(key, actor, signs, legal)
+        taken = legal, draw.action, draw.raw_action
+        alone = policy.score(actor, signs, *taken, key=key)[0]
+        return draw.log_prob, alone, in_team.score(actor, signs, *zip(taken), key=key)[0]
 
-    head = tasks.Custom(ps.Composite({"a": ps.categorical, "b": ps.categorical}))
-    _state, metrics = train(KEY, TwoDials(), dataclasses.replace(SMALL, head=head))
-    assert metrics.episode_return[-1] > 0.9
+    sampled, *scored = run(KEY, actor)
+    assert np.isfinite(sampled).all()
+    assert_close(scored, [sampled] * 2, 1e-4)
 
 
 @pytest.mark.slow
 def test_a_time_limit_bootstraps():
     state, _ = train(KEY, tasks.Endless(), dataclasses.replace(SMALL, gamma=0.5, **tasks.RAW))
-    assert_close(networks.apply(state.params.critic, jnp.array([[1.0], [-1.0]])), [[2], [2]], 0.02)
+    values = quick_jit(networks.apply)(state.params.critic, np.float32([[1], [-1]]))
+    assert_close(values, [[2], [2]], 0.02)
 
 
 @pytest.mark.slow
 def test_seeds_under_vmap_equal_a_loop_of_steps():
     env, config = ps.envs.CartPole(), dataclasses.replace(SMALL, total_steps=512)
     keys = ps.random.split(jax.random.key(0))
-    states, metrics = quick_jit(jax.vmap(lambda key: ppo.train(key, env, config)))(keys)
+    both = quick_jit(jax.vmap(lambda key: ppo.train(key, env, config)))
+    states, metrics = jax.device_get(both(keys))
     traces = []
 
     @quick_jit
@@ -121,12 +152,13 @@ def test_the_metrics_of_the_critic_and_the_gradient_are_their_formulas():
         rows = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch)
         policy = ppo.make_policy(env, config)
         gradient = jax.grad(ppo.loss, has_aux=True)(state.params, rows, policy, config)[0]
-        return rows, gradient, ppo.step(key, state, env, config)[1]
+        metrics = ppo.step(key, state, env, config)[1]
+        return rows, gradient, [metrics.explained_variance, metrics.gradient_norm]
 
-    rows, gradient, metrics = jax.tree.map(np.float64, quick_jit(run)(KEY))
+    rows, gradient, found = jax.tree.map(np.float64, quick_jit(run)(KEY))
     explained = 1 - rows.advantage.var() / (rows.value + rows.advantage).var()
     norm = np.sqrt(sum((x**2).sum() for x in jax.tree.leaves(gradient)))
-    assert_close([metrics.explained_variance, metrics.gradient_norm], [explained, norm], 1e-4)
+    assert_close(found, [explained, norm], 1e-4)
 
 
 @pytest.mark.slow
@@ -141,13 +173,13 @@ def test_a_run_of_a_trillion_steps_counts_them_and_lowers_its_rate():
     def late(key):
         state = ppo.init(key, env, config)
         envs = state.envs._replace(episodes=jnp.full(32, 2**31 - 3))
-        return ppo.step(
-            key, state._replace(updates=jnp.int32(3 * config.updates // 4), envs=envs), env, config
-        )
+        state = state._replace(updates=jnp.int32(3 * config.updates // 4), envs=envs)
+        state, metrics = ppo.step(key, state, env, config)
+        return state.params.critic[0].bias, metrics.steps, metrics.episodes, metrics.episode_return
 
-    state, metrics = quick_jit(late)(KEY)
-    assert_close([metrics.steps, metrics.episodes, metrics.episode_return], [7.5e11, 2**36, 2])
-    assert_close(state.params.critic[0].bias, [-32 * config.learning_rate / 4])
+    bias, *counts = quick_jit(late)(KEY)
+    assert_close(counts, [7.5e11, 2**36, 2])
+    assert_close(bias, [-32 * config.learning_rate / 4])
 
 
 def test_equal_advantages_teach_nothing():

@@ -59,13 +59,15 @@ class Endless(tasks.Endless):
 @pytest.mark.slow
 def test_a_time_limit_bootstraps_for_each_seed():
     config = dataclasses.replace(SMALL, gamma=0.5, initial_alpha=1e-8, n_step=2, **tasks.RAW)
-    train = quick_jit(jax.vmap(lambda key: sac.train(key, Endless(), config)[0]))
-    states = train(ps.random.split(KEY))
-    inputs = states.buffer.steps.action[:, :8, 0]
-    inputs = jnp.concatenate([jnp.ones_like(inputs), inputs], -1)
-    for critic in states.params.critics:
-        values = jax.vmap(lambda *args: networks.apply(*args, activation=jax.nn.relu))
-        assert_close(values(critic, inputs), np.full((2, 8, 1), 2.0), 0.05)
+
+    def values(key):
+        state = sac.train(key, Endless(), config)[0]
+        actions = state.buffer.steps.action[:8, 0]
+        inputs = jnp.hstack([jnp.ones_like(actions), actions])
+        return [networks.apply(x, inputs, activation=jax.nn.relu) for x in state.params.critics]
+
+    found = quick_jit(jax.vmap(values))(ps.random.split(KEY))
+    assert_close(found, np.full((2, 2, 8, 1), 2.0), 0.05)
 
 
 def test_x64_widens_nothing():

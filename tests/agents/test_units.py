@@ -1,18 +1,18 @@
 """An agent does the same whatever the units of its actions are."""
 
 import dataclasses
-import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import stats
 
 import policysample as ps
 from policysample.agents import networks, ppo, sac
-from policysample.agents.policy import Actor
+from policysample.agents.policy import Actor, for_actions
 from policysample.envs import Box
-from tests.agents.tasks import RAW, InUnits, MoveAndAim, forwarding
+from tests.agents.tasks import RAW, Bandit, InUnits, MoveAndAim, Together, forwarding
 from tests.support import assert_close, assert_equal, assert_trees_close, inf, quick_jit, raises
 
 KEY, LARGEST = ps.random.stream(0), float(np.finfo(np.float32).max)
@@ -25,54 +25,70 @@ UNIT = InUnits(Box(2, -1.0, 1.0), (0, 0), (1, 1))
 # Stretched, shrunk and shifted, and with a fixed dimension.
 MOVED = InUnits(Box(3, (0.0, -3e-9, 7.0), (2000.0, -1e-9, 7.0)), (1000, -2e-9), (1000, 1e-9))
 FORWARDING = forwarding(ps.tanh_normal)
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
-
-
-@functools.cache
-def first_update(agent, env, head=None):
-    config = dataclasses.replace(CONFIGS[agent], head=head)
-    return quick_jit(lambda key: agent.train(key, env, config))(KEY)
-
-
-@pytest.mark.parametrize(
-    ("agent", "head"),
-    [slow(sac, None), slow(ppo, None), slow(ppo, ps.beta), slow(sac, FORWARDING)],
+NEAR = InUnits(Box(4, (0, -inf, -inf, -1), (inf, 0, inf, 1)), (1, -1, 0, 0), (1, 1, 1, 1))
+# A single bound may lie anywhere, and the largest float is none.
+FAR = InUnits(
+    Box(4, (100, -LARGEST, -LARGEST, 0), (LARGEST, -50, LARGEST, 2000)),
+    (101, -51, 0, 1000),
+    (1, 1, 1, 1000),
 )
-def test_an_update_is_the_same_in_any_units(agent, head):
-    (found, metrics), (expected, unit_metrics) = (
-        first_update(agent, env, head) for env in (MOVED, UNIT)
-    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Constant(Bandit):
+    """It has no free dimension."""
+
+    action_spec: Box
+
+    def reward(self, sign, action):
+        return jnp.where((action == np.float32(self.action_spec.low)).all(), 0, jnp.nan)
+
+
+def first_updates(agent, envs, heads=(None, None)):
+    def train(key, env, head):
+        return agent.train(key, env, dataclasses.replace(CONFIGS[agent], head=head))
+
+    both = quick_jit(lambda key: [train(key, *task) for task in zip(envs, heads, strict=True)])
+    return jax.device_get(both(KEY))
+
+
+def assert_same_moved_actions(actions, unit_actions):
+    unit = (np.float64(actions[:3, ..., :2]) - MOVED.origin) / MOVED.unit
+    assert_close(unit, unit_actions[:3], 1e-4)
+    assert (actions[:3, ..., 2] == 7).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("agent", [ppo, sac])
+def test_an_update_is_the_same_in_any_units(agent):
+    (found, metrics), (expected, unit_metrics) = first_updates(agent, (MOVED, UNIT))
     assert_trees_close(found.params, expected.params, 1e-4)
     entropy = metrics.entropy - np.log(1000 * 1e-9)
     assert_trees_close(metrics._replace(entropy=entropy), unit_metrics, 1e-4)
     if agent is sac:
-        actions, unit_actions = (state.buffer.steps.action[:3] for state in (found, expected))
-        assert_close((np.float64(actions)[..., :2] - MOVED.origin) / MOVED.unit, unit_actions, 1e-4)
-        assert (actions[..., 2] == 7).all()
+        assert_same_moved_actions(found.buffer.steps.action, expected.buffer.steps.action)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("agent", [ppo, sac])
-def test_a_single_bound_may_lie_anywhere_and_the_largest_float_is_none(agent):
-    near = InUnits(Box(4, (0, -inf, -inf, -1), (inf, 0, inf, 1)), (1, -1, 0, 0), (1, 1, 1, 1))
-    box = Box(4, (100, -LARGEST, -LARGEST, 0), (LARGEST, -50, LARGEST, 2000))
-    far = InUnits(box, (101, -51, 0, 1000), (1, 1, 1, 1000))
-    (_, found), (_, expected) = (first_update(agent, env) for env in (far, near))
-    found = found._replace(entropy=found.entropy - np.log(1000))
-    assert np.isfinite(found).all()
-    assert_trees_close(found, expected, 1e-3)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("agent", [ppo, sac])
-def test_a_part_may_have_no_free_dimension(agent):
-    class WithConstant(InUnits):
-        def reward(self, sign, action):
-            return UNIT.reward(sign, action[0]) + (action[1] - np.float32(0.1)).sum()
-
-    state, metrics = first_update(agent, WithConstant((UNIT.action_spec, Box(2, 0.1, 0.1))))
+@pytest.mark.parametrize(("agent", "head"), [(ppo, ps.beta), (sac, FORWARDING)])
+def test_so_it_is_with_other_heads_single_bounds_and_constant_parts(agent, head):
+    envs = [
+        Together((("moved", moved), ("single", single), ("constant", Constant(Box(2, x, x)))))
+        for moved, single, x in ((MOVED, FAR, 0.1), (UNIT, NEAR, 0.0))
+    ]
+    defaults = [for_actions(env.action_spec).head for env in envs]
+    heads = [ps.Composite(getattr(x, "head", x).heads | {"moved": head}) for x in defaults]
+    (found, metrics), (expected, unit_metrics) = first_updates(agent, envs, heads)
     assert np.isfinite(metrics).all()
-    assert state.params.actor.network[-1].bias.shape == (4,)
+    # Two outputs for each free dimension, of which the means start at their single bounds.
+    bias, starts = found.params.actor.network[-1].bias, np.r_[[0] * 4, 100, -50, [0] * 6]
+    assert bias.shape == starts.shape
+    params = jax.tree.map(lambda x: x - starts if x is bias else x, found.params)
+    assert_trees_close(params, expected.params, 1e-4)
+    entropy = metrics.entropy - np.log(1000 * 1e-9 * 1000)
+    assert_trees_close(metrics._replace(entropy=entropy), unit_metrics, 1e-4)
+    if agent is sac:
+        assert_same_moved_actions(*(x.buffer.steps.action["moved"] for x in (found, expected)))
 
 
 def rollout_at(means, env, steps):
@@ -91,7 +107,7 @@ def rollout_at(means, env, steps):
         slope = jax.grad(lambda params: ppo.loss(params, moved, policy, config)[1][3])(params)
         return batch, slope.actor.network[0].bias[0], ppo.loss(params, batch, policy, config)[1][3]
 
-    return quick_jit(jax.vmap(run))(np.float32(means))
+    return jax.device_get(quick_jit(jax.vmap(run))(np.float32(means)))
 
 
 @pytest.mark.slow
