@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -21,11 +22,13 @@ class Cost(NamedTuple):
     """`launches` counts kernels and library calls, and a loop's body once for each known trip.
 
     The host waits at each conditional and each loop of unknown length, to read a predicate.
+    `moved_bytes` is what all launches read and write. One that gathers counts only its output.
     """
 
     launches: int
     temporary_bytes: int
     host_waits: int
+    moved_bytes: int
 
 
 class _Instruction(NamedTuple):
@@ -45,29 +48,40 @@ def _instructions(body: str) -> Iterator[_Instruction]:
 
 
 def cost(text: str, temporary_bytes: int) -> Cost:
-    """Count a module's launches and host waits. A conditional costs as its dearest branch does."""
+    """Count a module's launches, waits and bytes. A conditional costs as its dearest branch."""
     bodies = {entry or name: body for entry, name, body in _COMPUTATION.findall(text)}
 
     def count(computation: str) -> np.ndarray:
-        total = np.zeros(2, int)
+        total, sizes = np.zeros(3, int), {}
         for op in _instructions(bodies[computation]):
+            sizes[op.name] = _bytes(op.shape)
             if op.opcode == "while":
                 trips = re.findall(r"known_trip_count\W+n\W+(\d+)", op.attributes)
                 body = count(op.callee("body"))
-                total += body * int(trips[0]) if trips else np.add(body, (0, 1))
+                total += body * int(trips[0]) if trips else np.add(body, (0, 1, 0))
             elif op.opcode == "conditional":
                 branches = [
                     name for name in re.findall(r"%[\w.-]+", op.attributes) if name in bodies
                 ]
-                total += np.add(np.max([count(name) for name in branches], 0), (0, 1))
+                total += np.add(np.max([count(name) for name in branches], 0), (0, 1, 0))
             elif op.opcode == "call":
                 total += count(op.callee("to_apply"))
-            else:
-                total += (op.opcode not in _NO_LAUNCH and not op.opcode.endswith("-done"), 0)
+            elif op.opcode not in _NO_LAUNCH and not op.opcode.endswith("-done"):
+                inside = bodies[op.callee("calls")] if op.opcode == "fusion" else f" {op.opcode}("
+                gathers = re.search(r" (gather|dynamic-slice)\(", inside)
+                read = set() if gathers else {*re.findall(r"%[\w.-]+", op.operands)}
+                total += (1, 0, sum(sizes[name] for name in (op.name, *read)))
         return total
 
-    launches, host_waits = count("ENTRY ").tolist()
-    return Cost(launches, temporary_bytes, host_waits)
+    launches, host_waits, moved_bytes = count("ENTRY ").tolist()
+    return Cost(launches, temporary_bytes, host_waits, moved_bytes)
+
+
+def _bytes(shape: str) -> int:
+    arrays = _ARRAY.findall(shape)
+    return (
+        sum([*_numbers(kind), 8][0] * math.prod(_numbers(sizes)) for kind, sizes, _ in arrays) // 8
+    )
 
 
 def portable(text: str, hlo_of: Callable[..., str]) -> str:

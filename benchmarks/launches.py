@@ -1,7 +1,8 @@
-"""Count the launches, temporary memory and host waits of an H100's programs, with no GPU."""
+"""Count the launches, temporary memory, host waits and passes of an H100's programs, with no GPU."""
 
 import argparse
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -29,6 +30,12 @@ class Row(NamedTuple):
     arguments: Sequence[Any]
     launches: int
     megabytes: float
+    passes: float | None = None
+
+    def passes_of(self, cost: Cost) -> float:
+        """The bytes that all launches read and write, over those of the largest argument."""
+        sizes = (math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self.arguments))
+        return cost.moved_bytes / max(sizes)
 
 
 def _sample(shape: tuple[int, int], dtype: str, *budget: Any) -> Row:
@@ -53,6 +60,17 @@ def _log_prob_and_entropy(rows: int, classes: int, *budget: Any) -> Row:
     ours, plain = map(_with_gradient, (ps.categorical.log_prob_and_entropy, scoring.by_log_softmax))
     types = [_Type((rows, classes), "bfloat16"), _Type((rows,), "int32"), _Type((rows,), "float32")]
     return Row(name, ours, plain, types, *budget)
+
+
+def _log_softmax(shape: tuple[int, int], *budget: Any) -> Row:
+    name = f"log_softmax, {describe(shape)}"
+    return Row(name, ps.log_softmax, jax.nn.log_softmax, [_Type(shape, "f4")], *budget)
+
+
+def _cholesky(n: int, *budget: Any) -> Row:
+    types = [_Type((65536, n, n), "f4")]
+    name = f"cholesky, {describe(types[0].shape)}"
+    return Row(name, ps.linalg.cholesky, jnp.linalg.cholesky, types, *budget)
 
 
 def _top_p(shape: tuple[int, int], *budget: Any) -> Row:
@@ -189,12 +207,13 @@ def _replay(capacity: int, *budget: Any) -> Row:
 
 ROWS = [
     _sample((4096, 18), "float32", 1, 0.1),
-    _sample((1024, 131072), "bfloat16", 8, 10),
-    _log_prob_and_entropy(8192, 131072, 10, 9),
-    _top_p((256, 131072), 32, 10),
-    _decoding(64, 151936, 20, 6),
-    _decoding_whole_rows(64, 151936, "top_p", 45, 45),
-    _decoding_whole_rows(64, 151936, "min_p", 17, 45),
+    _sample((1024, 131072), "bfloat16", 8, 10, 2.05),
+    _log_prob_and_entropy(8192, 131072, 10, 9, 4.05),
+    _log_softmax((1024, 131072), 7, 10, 4.05),
+    _top_p((256, 131072), 32, 10, 15.55),
+    _decoding(64, 151936, 20, 6, 1.45),
+    _decoding_whole_rows(64, 151936, "top_p", 45, 45, 18.7),
+    _decoding_whole_rows(64, 151936, "min_p", 17, 45, 7.1),
     _decoding_whole_rows(64, 151936, "top_k", 70, 65),
     _from_hidden_states(16384, 896, 151936, 800, 600),
     *_of_a_model(
@@ -210,17 +229,20 @@ ROWS = [
         },
     ),
     small_matrices(256, 6, False)[0],
-    *small_matrices(65536, 8, False),
+    _cholesky(8, 2, 34, 3.35),
+    _cholesky(16, 5, 135, 7.05),
+    *small_matrices(65536, 8, False)[1:],
     *small_matrices(65536, 8, True),
     _replay(10**6, 80, 5),
     _update(ppo, "CartPole-v1", ppo.Config(num_envs=1024), 5000, 40),
     _update(sac, "Pendulum-v1", sac.Config(rollout_length=1, capacity=4096), 200, 10),
-    _update(dqn, "CartPole-v1", dqn.Config(rollout_length=1, capacity=4096), 200, 10),
+    _update(dqn, "CartPole-v1", dqn.Config(rollout_length=1, capacity=4096), 100, 1),
 ]
 
 
-def _cells(cost: Cost) -> str:
-    return f"{cost.launches} | {cost.temporary_bytes / 1e6:.1f} | {cost.host_waits}"
+def _cells(cost: Cost, row: Row | None = None) -> str:
+    passes = f"{row.passes_of(cost):.1f}" if row and row.passes else ""
+    return f"{cost.launches} | {cost.temporary_bytes / 1e6:.1f} | {cost.host_waits} | {passes}"
 
 
 def main() -> None:
@@ -229,11 +251,11 @@ def main() -> None:
     parser.add_argument("--only", default="", help="count the rows whose name holds this")
     parser.add_argument("--rejax", action="store_true", help="count a PPO update in rejax as well")
     options = parser.parse_args()
-    print("| work | launches | MB | waits | plain JAX: launches | MB | waits |")
-    print("|---" * 7 + "|")
+    print("| work | launches | MB | waits | passes | plain JAX: launches | MB | waits | passes |")
+    print("|---" * 9 + "|")
     for row in (row for row in ROWS if options.only in row.name):
-        plain = _cells(h100.cost(row.plain, *row.arguments)) if row.plain else "| |"
-        ours = _cells(h100.cost(row.ours, *row.arguments))
+        plain = _cells(h100.cost(row.plain, *row.arguments), row) if row.plain else "| | |"
+        ours = _cells(h100.cost(row.ours, *row.arguments), row)
         print(f"| {row.name} | {ours} | {plain} |", flush=True)
     if options.rejax:
         race = agents.ppo_race("CartPole-v1", 1024, 2**17)

@@ -1,4 +1,4 @@
-"""An H100's programs stay within their launches and memory, and never make the host wait."""
+"""An H100's programs stay within their launches, memory and passes, with no host waits."""
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ def assert_within_budget(row):
     assert cost.launches <= row.launches, "launches"
     assert cost.temporary_bytes <= row.megabytes * 1e6, "memory"
     assert cost.host_waits == 0, "waits"
+    assert row.passes is None or row.passes_of(cost) <= row.passes, "passes"
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name)
@@ -36,6 +37,16 @@ def test_budget(row):
 def test_an_excess_would_be_found(f, cause):
     with pytest.raises(AssertionError, match=cause):
         assert_within_budget(Row("planted", f, None, [X], launches=19, megabytes=0.5))
+
+
+def test_a_pass_is_a_read_or_a_write_of_the_input():
+    def twice(x):
+        return jnp.cos(lax.optimization_barrier(jnp.sin(x)))
+
+    row = Row("planted", twice, None, [X], launches=2, megabytes=2, passes=3.9)
+    assert row.passes_of(h100.cost(twice, X)) == 4
+    with pytest.raises(AssertionError, match="passes"):
+        assert_within_budget(row)
 
 
 @pytest.mark.parametrize("samples", [3, 40])
