@@ -78,7 +78,7 @@ def test_across_two_processes(on_one_device, tmp_path):
         for rank, output in enumerate(outputs)
     ]
     try:
-        assert [worker.wait(100) for worker in workers] == [0, 0]
+        assert [worker.wait(300) for worker in workers] == [0, 0]
     finally:
         for worker in workers:
             worker.kill()

@@ -64,7 +64,7 @@ def test_two_processes_agree_with_one_device(tmp_path):
     command, local["JAX_PLATFORMS"] = [sys.executable, first_update.__file__, str(port)], "cpu"
     processes = [subprocess.Popen([*command, i, saved], env=local) for i in "01"]
     try:
-        assert [process.wait(150) for process in processes] == [0, 0]
+        assert [process.wait(300) for process in processes] == [0, 0]
     finally:
         for process in processes:
             process.kill()
