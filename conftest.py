@@ -22,6 +22,28 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # JAX's caches hold millions of objects, which the collector would otherwise keep walking.
 gc.set_threshold(100_000)
+# Part of the keys of JAX's caches, so that no other test gets an unoptimized program from them.
+_UNOPTIMIZED = jax.make_user_context(False)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Apply the mark `unoptimized` to a test, to its fixtures and to its subprocesses."""
+    if not item.get_closest_marker("unoptimized"):
+        return (yield)
+    with pytest.MonkeyPatch.context() as patch, _UNOPTIMIZED(True):
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+        jax.config.update("jax_disable_most_optimizations", True)
+        try:
+            return (yield)
+        finally:
+            jax.config.update("jax_disable_most_optimizations", False)
+
+
+def pytest_runtest_logfinish():
+    # What outlives a test is in JAX's caches, and need never be walked again.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -78,7 +78,8 @@ def assert_derivatives(f, point, direction=None, tolerance=1e-6):
         if direction is None:
             direction = jax.tree.map(lambda x: rng.standard_normal(x.shape), point)
         step = 1e-5
-        here, ahead, behind = (derivatives(along(point, d)) for d in (0, step, -step))
+        points = (along(point, d) for d in (0, step, -step))
+        here, ahead, behind = jax.device_get([derivatives(x) for x in points])
         first, second = jax.tree.map(lambda a, b: (a - b) / (2 * step), ahead[:2], behind[:2])
         assert np.isfinite(first)
         assert first != 0

@@ -20,6 +20,7 @@ from benchmarks import (
     scoring,
     wrong_answers,
 )
+from benchmarks.case import KEY_IMPLS
 from tests.support import assert_close, quick_jit
 
 SMALL = [
@@ -36,17 +37,21 @@ SMALL = [
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimized
 @pytest.mark.parametrize("case", SMALL, ids=lambda case: case.work)
 def test_contenders_match_the_reference(case):
     race = case.build(True)
-    for contender in (race.ours, *race.peers.values()):
-        if contender.error:
-            result = quick_jit(contender.function)(*contender.arguments)
+    for name, contender in {"ours": race.ours, **race.peers}.items():
+        if contender.error and KEY_IMPLS[1] in name:  # The same function has run with another key.
+            jax.eval_shape(contender.function, *contender.arguments)
+        elif contender.error:
+            result = jax.device_get(jax.jit(contender.function)(*contender.arguments))
             assert contender.error(result) < 1e-5
             assert contender.error(jax.tree.map(lambda x: x[::-1], result)) > 1e-2
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimized
 def test_the_command_prints_and_saves_its_rows(monkeypatch, tmp_path, capsys):
     monkeypatch.setitem(command.SUITES, "cpu", SMALL)
     monkeypatch.setattr(jax, "clear_caches", lambda: None)  # Later tests would compile again.
@@ -74,6 +79,7 @@ def test_lazy_and_hand_indexing_do_the_same_work():
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimized
 def test_the_device_check_runs_to_its_end(tmp_path):
     assert device_check.main(["--small", str(tmp_path)]) == 0
     assert 'failures="0"' in (tmp_path / "tests.xml").read_text()

@@ -24,7 +24,7 @@ from tests.cli.counting import TASK
 from tests.cli.runs import VERSION_1, contents, rows
 from tests.support import assert_close, assert_equal, assert_trees_close, raises
 
-pytestmark = pytest.mark.usefixtures("compiles_once")
+pytestmark = [pytest.mark.unoptimized, pytest.mark.usefixtures("compiles_once")]
 ROOT = Path(__file__).parents[2]
 
 

@@ -13,7 +13,7 @@ from policysample.cli import main
 from tests.cli.runs import rows
 from tests.support import raises
 
-pytestmark = pytest.mark.usefixtures("no_curve")
+pytestmark = [pytest.mark.unoptimized, pytest.mark.usefixtures("no_curve")]
 
 
 class Broken(ValueError):

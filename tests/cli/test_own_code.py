@@ -19,7 +19,7 @@ from tests.cli.runs import VERSION_2, contents
 from tests.cli.test_any_agent import changed, with_fields
 from tests.support import assert_close, raises
 
-pytestmark = pytest.mark.usefixtures("no_curve")
+pytestmark = [pytest.mark.unoptimized, pytest.mark.usefixtures("no_curve")]
 TINY = {"steps": 16, "num_envs": 2, "rollout_length": 8, "epochs": 1, "minibatches": 1}
 
 

@@ -23,7 +23,7 @@ from tests.cli import own
 from tests.cli.runs import SHORT, VERSION_1, VERSION_2, contents, rows
 from tests.support import assert_close, assert_equal, assert_trees_close, normals, raises
 
-pytestmark = pytest.mark.usefixtures("compiles_once", "no_curve")
+pytestmark = [pytest.mark.unoptimized, pytest.mark.usefixtures("compiles_once", "no_curve")]
 TINY = {"num_envs": 4, "hidden_sizes": (4,), "rollout_length": 8, "total_steps": 192}
 
 

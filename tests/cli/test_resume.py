@@ -26,7 +26,7 @@ from tests.cli.runs import (
 )
 from tests.support import assert_close, assert_equal
 
-pytestmark = pytest.mark.usefixtures("no_curve")
+pytestmark = [pytest.mark.unoptimized, pytest.mark.usefixtures("no_curve")]
 
 # The command, in a process that is killed between an update's row of metrics and its checkpoint.
 KILLED = """

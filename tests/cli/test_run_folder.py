@@ -21,7 +21,7 @@ from policysample.cli import main
 from tests.cli.runs import SHORT, VERSION_1, contents, rows
 from tests.support import raises
 
-pytestmark = pytest.mark.usefixtures("compiles_once")
+pytestmark = [pytest.mark.unoptimized, pytest.mark.usefixtures("compiles_once")]
 DEFAULT = Path("runs/ppo-CartPole-v1-seed0")
 FILES = {"checkpoint.safetensors", "metrics.csv", "curve.png", "summary.json"}
 

@@ -248,6 +248,7 @@ def test_a_suite_is_not_blamed_for_a_wrong_name(capsys):
     assert capsys.readouterr().err.startswith("policysample: envs.make: gymnax has no 'nope'")
 
 
+@pytest.mark.unoptimized
 @pytest.mark.parametrize("flags", [[], ["--deterministic"]])
 def test_deterministic_reaches_the_compiler_and_the_summary(flags, monkeypatch, no_curve):
     given = []

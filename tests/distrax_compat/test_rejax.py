@@ -56,6 +56,7 @@ def test_sac_learns_pendulum(rejax):
     assert found > -400  # A random policy gets about -1200.
 
 
+@pytest.mark.unoptimized
 @pytest.mark.parametrize("name", ["DQN", "IQN"])
 def test_q_learning_runs_and_explores(rejax, name):
     agent = getattr(rejax, name).create(

@@ -15,6 +15,7 @@ from tests.support import assert_close, assert_trees_close, nan, normals, quick_
 
 W = np.array([0.5, 0.75, 1.0], np.float32)
 slow = pytest.mark.slow
+pytestmark = pytest.mark.unoptimized
 
 
 def ones(*zeros, shape=(8, 3)):
