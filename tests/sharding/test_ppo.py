@@ -29,10 +29,10 @@ def assert_like_one_device(found):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", [(2,), (2, 2)])
-def test_devices_share_the_work_and_agree_with_one(shape):
-    devices = np.reshape(jax.devices("cpu")[: np.prod(shape)], shape)
-    found = first_update.first_update(Mesh(devices, ("x", "y")[: len(shape)]))
+def test_devices_share_the_work_and_agree_with_one():
+    """The next two tests have a mesh of one axis."""
+    devices = np.reshape(jax.devices("cpu"), (2, 2))
+    found = first_update.first_update(Mesh(devices, ("x", "y")))
     assert_like_one_device(found)
     obs = found["state"].envs.timestep.obs
     assert obs.sharding.shard_shape(obs.shape) == (8 // devices.size, 4)
