@@ -125,7 +125,7 @@ def test_a_run_is_replaced_only_when_that_is_asked_for(capsys, no_curve):
     assert saved_updates("run") == 6
 
 
-def out_of_memory(*_):
+def out_of_memory(*_, **__):
     raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
 
 
@@ -211,7 +211,7 @@ def test_a_signal_saves_the_run_and_a_second_does_not_spoil_that(number, monkeyp
 
 def test_a_signal_does_not_wait_for_the_compiler_and_replaces_nothing(monkeypatch):
     before = contents(shutil.copytree(VERSION_1 / "sac", "run"))
-    monkeypatch.setattr(Programs, "compile", lambda *_: (send(signal.SIGTERM)(), fail()))
+    monkeypatch.setattr(Programs, "compile", lambda *_, **__: (send(signal.SIGTERM)(), fail()))
     assert main([*SHORT, "--out", "run", "--overwrite"]) == 143
     assert contents("run") == before
 

@@ -63,9 +63,9 @@ def test_the_default_sac_run_solves_pendulum():
 @pytest.mark.parametrize(
     ("arguments", "fragment"),
     [
-        (["ppo", "cartpole"], "Pendulum-v1, gymnax:NAME"),
+        (["ppo", "cartpole"], "Pendulum-v1, gymnasium:NAME, gymnax:NAME"),
         (["ppo", "Acrobot-v1"], "Did you mean gymnax:Acrobot-v1?"),
-        (["nothing", "CartPole-v1"], "choose from ppo, sac, module:name"),
+        (["nothing", "CartPole-v1"], "choose from ppo, sac, dqn, module:name"),
         (["ppo", "CartPole-v1", "--set", "max_grad_norm=0"], "for no limit, use inf"),
         (["sac", "Pendulum-v1", "--devices", "2"], "init and step take mesh="),
         (["sac", "CartPole-v1"], "actions must be continuous"),
