@@ -1,4 +1,4 @@
-"""Count the launches, temporary memory, host waits and passes of an H100's programs, with no GPU."""
+"""Count the launches, memory, host waits and passes of an H100's programs, with no GPU."""
 
 import argparse
 import functools

@@ -81,14 +81,18 @@ def reset(key: random.Key, env: Env, count: int) -> Envs:
     """
     check(env)
     state, timestep = jax.vmap(env.reset)(random.split(key, count))
-    if timestep.info is None and not type(env).__module__.startswith("policysample."):
+    if not type(env).__module__.startswith("policysample."):
 
-        def info(state: PyTree) -> dict[str, jax.Array] | None:
-            return env.step(key, state, random_action(key, env.action_spec))[1].info
+        def optional(state: PyTree) -> PyTree:
+            after = env.step(key, state, random_action(key, env.action_spec))[1]
+            return after.info, after.final_legal
 
-        # An environment that is written by hand may give its info from `step` alone.
-        like = jax.eval_shape(jax.vmap(info), state)
-        timestep = timestep._replace(info=jax.tree.map(jnp.zeros_like, like))
+        # In an environment that is written by hand, `step` decides which of these there are.
+        info, final_legal = jax.tree.map(jnp.zeros_like, jax.eval_shape(jax.vmap(optional), state))
+        timestep = timestep._replace(
+            info=info if timestep.info is None else timestep.info,
+            final_legal=None if final_legal is None else timestep.legal,
+        )
     with named("rollout.reset"):
         _check(timestep)
     zeros, none = jnp.zeros(count, jnp.float32), jnp.zeros(count, jnp.int32)

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -65,13 +64,18 @@ class Gymnasium:
                 f"lambda: gymnasium.make(name), got {type(make).__name__}"
             )
         with contextlib.nullcontext() if self.name else user_code():
-            sample = make()
+            sample, other = make(), make()
         if not isinstance(sample, gymnasium.Env):
             raise type_error(
                 f"make must return one gymnasium.Env, got {type(sample).__name__}; "
                 "the adapter makes as many copies as it needs"
             )
-        with contextlib.closing(sample):
+        if sample.unwrapped is other.unwrapped:
+            raise value_error(
+                "make returned one environment twice, and each copy needs its own; "
+                "call gymnasium.make or the class inside it"
+            )
+        with contextlib.closing(sample), contextlib.closing(other):
             with user_code():
                 first = sample.reset(seed=0)
             if not (isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict)):
@@ -79,7 +83,6 @@ class Gymnasium:
             self._simulators = Simulators(make, sample, first[1])
             self._description = f"{sample}, {sample.observation_space}, {sample.action_space}"
         self.action_spec = self._simulators.action_spec
-        weakref.finalize(self, self._simulators.close)
 
     def __repr__(self) -> str:
         return f"Gymnasium({self.name or self._description})"
@@ -87,7 +90,7 @@ class Gymnasium:
     def reset(self, key: random.Key) -> tuple[HostState, Timestep]:
         """Return the state and the first `Timestep` of a new copy, which `key` seeds."""
         like = HANDLE, self._simulators.like
-        handle, seen = call_on_rows(self._simulators.reset, like, random.bits(key, 1))
+        handle, seen = call_on_rows(self._on_host("reset"), like, random.bits(key, 1))
         no = jnp.array(False)
         return HostState(handle, seen, no), self._timestep(seen, seen, jnp.float32(0), no, no)
 
@@ -107,7 +110,7 @@ class Gymnasium:
         seen, scalars = self._simulators.like, [((), jnp.float32), ((3,), bool)]
         like = Outcome(HANDLE, seen, seen, *(jax.ShapeDtypeStruct(*x) for x in scalars))
         handle, seen, final, reward, flags = call_on_rows(
-            self._simulators.step, like, state.handle, action
+            self._on_host("step"), like, state.handle, action
         )
         terminated, truncated, restarted = flags
         final = jax.tree.map(functools.partial(jnp.where, restarted), state.seen, final)
@@ -116,15 +119,11 @@ class Gymnasium:
 
     def render(self, state: HostState) -> np.ndarray:
         """Return an RGB image of one environment's latest `state`. It cannot be put under `jit`."""
-        env = self._simulators.find(np.asarray(state.handle)).unwrapped
-        if "rgb_array" not in env.metadata.get("render_modes", ()):
-            raise ValueError(f"{self} has nothing to draw: it has no render mode rgb_array")
-        env.render_mode = "rgb_array"
-        return env.render()
+        return self._on_host("render")(np.asarray(state.handle))
 
     def close(self) -> None:
         """Close every copy. The adapter can still be used."""
-        self._simulators.close()
+        self._on_host("close")()
 
     @property
     def gymnasium_obs(self) -> PyTree:
@@ -137,10 +136,24 @@ class Gymnasium:
             lambda space, x: _spaces.one_hot(space, jnp.asarray(x)), self._simulators.obs_space, obs
         )
 
+    def read(self, obs: Any, mask: Any) -> tuple[PyTree, PyTree]:
+        """Return gymnasium's `obs` in plain dicts and tuples, and one `mask` as `Timestep.legal`.
+
+        A batch of masks, or one of JAX arrays, is left as it is.
+        """
+        leaves = jax.tree.leaves(mask)
+        if not any(isinstance(x, jax.Array) or np.ndim(x) > 1 for x in leaves):
+            mask = _spaces.as_legal(self.action_spec, mask)
+        return _spaces.nested_like(self._simulators.obs_space, obs), mask
+
     def to_gymnasium(self, action: PyTree) -> PyTree:
         """Return an `action` of `action_spec`, one or a batch, as gymnasium takes it."""
         space = self._simulators.action_space
         return jax.tree.map(_spaces.in_space, space, self.action_spec, action)
+
+    def _on_host(self, method: str) -> Callable[..., PyTree]:
+        simulators = self._simulators
+        return functools.partial(simulators.in_their_thread, getattr(simulators, method))
 
     def _timestep(self, seen: PyTree, final: PyTree, *scalars: Array) -> Timestep:
         reward, terminated, truncated = scalars

@@ -7,9 +7,10 @@ is used twice, or that comes from another process, finds no copy and gets a new 
 import collections
 import itertools
 import secrets
-import threading
+import weakref
 import zlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -53,17 +54,22 @@ class Simulators:
         self._copies: collections.OrderedDict[int, _Copy] = collections.OrderedDict()
         self._closed: collections.OrderedDict[int, None] = collections.OrderedDict()
         self._tokens, self._largest_batch = itertools.count(secrets.randbits(62)), 1
-        self._lock = threading.Lock()
+        # XLA calls from any thread, and a simulator may be bound to the one that made it.
+        self._thread = ThreadPoolExecutor(1, "gymnasium")
+        weakref.finalize(self, _close_all, self._copies)
+
+    def in_their_thread(self, method: Callable[..., PyTree], *args: Any) -> PyTree:
+        """Call `reset`, `step`, `render` or `close`."""
+        return self._thread.submit(method, *args).result()
 
     def reset(self, seeds: np.ndarray) -> tuple[np.ndarray, PyTree]:
         """The handles of new copies, and their `(obs, legal)`."""
-        with self._lock:
-            handles, seen = [], []
-            for (seed,) in seeds.tolist():
-                _, first = self._copies[token := next(self._tokens)] = self._new(seed)
-                handles.append((token % 2**32, token >> 32, seed, _checksum(first)))
-                seen.append(first)
-            self._close_oldest(len(seeds))
+        handles, seen = [], []
+        for (seed,) in seeds.tolist():
+            _, first = self._copies[token := next(self._tokens)] = self._new(seed)
+            handles.append((token % 2**32, token >> 32, seed, _checksum(first)))
+            seen.append(first)
+        self._close_oldest(len(seeds))
         return np.array(handles, np.uint32), self._stacked(seen)
 
     def step(self, handles: np.ndarray, actions: PyTree) -> Outcome:
@@ -74,24 +80,25 @@ class Simulators:
         parts, structure = jax.tree.flatten(actions)
         each = map(structure.unflatten, zip(*parts, strict=True))
         rows = zip(handles.tolist(), each, np.all(valid, 0).tolist(), strict=True)
-        with self._lock:
-            uses: dict[int, int] = {}
-            outcomes = [self._step(*row, uses) for row in rows]
-            self._close_oldest(len(handles))
+        uses: dict[int, int] = {}
+        outcomes = [self._step(*row, uses) for row in rows]
+        self._close_oldest(len(handles))
         words, seen, final, rewards, flags = zip(*outcomes, strict=True)
         both = self._stacked(seen), self._stacked(final)
         return Outcome(np.array(words, "u4"), *both, np.array(rewards, "f4"), np.array(flags, bool))
 
-    def find(self, handle: np.ndarray) -> Any:
-        """The environment of a handle that has not been stepped."""
-        return self._copies[int(handle[0]) | int(handle[1]) << 32][0]
+    def render(self, handle: np.ndarray) -> np.ndarray:
+        """An image of the copy of a handle that has not been stepped."""
+        env = self._copies[int(handle[0]) | int(handle[1]) << 32][0].unwrapped
+        if "rgb_array" not in env.metadata.get("render_modes", ()):
+            raise ValueError(f"{env} has nothing to draw: it has no render mode rgb_array")
+        env.render_mode = "rgb_array"
+        return env.render()
 
     def close(self) -> None:
         """Close every copy."""
-        with self._lock:
-            self._closed.clear()
-            while self._copies:
-                self._copies.popitem()[1][0].close()
+        self._closed.clear()
+        _close_all(self._copies)
 
     def _step(self, handle: list[int], action: Any, is_valid: bool, uses: dict[int, int]) -> Any:
         """One row of an `Outcome`."""
@@ -133,18 +140,15 @@ class Simulators:
         elif legal is not None:
             legal = jax.tree.map(lambda x: np.ones(x.shape, bool), legal)
         try:
+            obs = _spaces.nested_like(self.obs_space, obs)
             return [*map(np.array, self._structure.flatten_up_to((obs, legal)))]
         except ValueError:
             raise ValueError(f"an observation does not fit {self.obs_space}, got {obs!r}") from None
 
     def _stacked(self, rows: Any) -> PyTree:
-        leaves = []
-        for like, parts in zip(jax.tree.leaves(self.like), zip(*rows, strict=True), strict=True):
-            for x in parts:
-                if x.shape != like.shape:
-                    raise ValueError(f"an observation does not fit {self.obs_space}, got {x!r}")
-            leaves.append(np.array(parts, like.dtype))
-        return self._structure.unflatten(leaves)
+        columns, spaces = [*zip(*rows, strict=True)], jax.tree.leaves(self.obs_space)
+        obs, legal = map(_spaces.stacked, spaces, columns), map(np.array, columns[len(spaces) :])
+        return self._structure.unflatten([*obs, *legal])
 
     def _close_oldest(self, batch_size: int) -> None:
         self._largest_batch = max(self._largest_batch, batch_size)
@@ -154,6 +158,11 @@ class Simulators:
             self._closed[token] = None
             if len(self._closed) > _MOST_REMEMBERED:
                 self._closed.popitem(last=False)
+
+
+def _close_all(copies: dict[int, _Copy]) -> None:
+    while copies:
+        copies.popitem()[1][0].close()
 
 
 def _checksum(seen: list[np.ndarray]) -> int:

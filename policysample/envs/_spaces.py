@@ -1,6 +1,7 @@
 """gymnasium's spaces, as pytrees of its four simple ones, and their values as arrays."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -75,8 +76,38 @@ def in_space(space: Any, spec: Any, x: Any) -> Any:
 
 def like(space: Any) -> jax.ShapeDtypeStruct:
     """The array for a value of a simple space, in at most 32 bits."""
-    dtype = np.dtype(space.dtype)
-    return jax.ShapeDtypeStruct(space.shape, f"{dtype.kind}{min(dtype.itemsize, 4)}")
+    return jax.ShapeDtypeStruct(space.shape, _narrow(space))
+
+
+def _narrow(space: Any) -> str:
+    return f"{space.dtype.kind}{min(space.dtype.itemsize, 4)}"
+
+
+def nested_like(spaces: PyTree, obs: Any) -> PyTree:
+    """`obs` in plain dicts and tuples, where gymnasium allows any mapping or sequence."""
+    if type(spaces) is dict and isinstance(obs, Mapping) and obs.keys() == spaces.keys():
+        return {key: nested_like(part, obs[key]) for key, part in spaces.items()}
+    if type(spaces) is tuple:
+        is_sequence = isinstance(obs, tuple | list) or getattr(obs, "ndim", 0) == 1
+        if is_sequence and len(obs) == len(spaces):
+            return tuple(map(nested_like, spaces, obs))
+    return obs
+
+
+def stacked(space: Any, rows: tuple[np.ndarray, ...]) -> np.ndarray:
+    """Observations as a batch of `like(space)`, if they lose nothing by that or by `one_hot`."""
+    if all(x.shape == space.shape for x in rows):
+        given = np.array(rows)
+        found = given.astype(_narrow(space), copy=False)
+        is_kept = found.dtype.kind == "f" or (found == given).all()
+        if is_kept and hasattr(space, "start"):
+            labels = found - space.start
+            is_kept = ((labels >= 0) & (labels < (space.nvec if space.shape else space.n))).all()
+        if is_kept:
+            return found
+    misfit = next((x for x in rows if x.shape != space.shape), None)
+    got = np.array(rows) if misfit is None else misfit
+    raise ValueError(f"an observation does not fit {space}, got {got!r}")
 
 
 def one_hot(space: Any, x: Array) -> Array:

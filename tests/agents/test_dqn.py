@@ -139,6 +139,19 @@ def test_it_learns_alike_in_any_units_and_marks_a_nan_observation():
     assert np.isnan(loss[3]).all()
 
 
+def test_a_wrapper_that_gives_no_final_legal_still_serves_ppo():
+    class Wrapper(tasks.Seen):
+        def step(self, key, state, action):
+            state, timestep = self.env.step(key, state, action)
+            return state, ps.envs.Timestep(*timestep[:6])
+
+    env, rollout = Wrapper(doors(), lambda obs: obs), ps.agents.rollout
+    first = jax.eval_shape(lambda: rollout.reset(KEY, env, 2))
+    assert jax.eval_shape(lambda x: rollout.step(KEY, env, x, np.zeros(2, "i4")), first) == first
+    with raises(ValueError, "no final_legal"):
+        jax.eval_shape(lambda: dqn.init(KEY, env, SMALL))
+
+
 def test_x64_widens_nothing():
     def dtypes():
         config = dataclasses.replace(SMALL, prioritized=True)

@@ -1,5 +1,8 @@
 """The adapter against plain loops over gymnasium's own environments."""
 
+import collections
+import threading
+
 import gymnasium as gym
 import jax
 import jax.numpy as jnp
@@ -23,6 +26,7 @@ class Walk(gym.Env):
 
     def __init__(self, log=None):
         self.obs, self.mask, self.log = np.zeros(2), np.zeros(3, np.int8), log
+        self.thread = threading.current_thread()
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -31,6 +35,7 @@ class Walk(gym.Env):
 
     def step(self, action):
         assert self.action_space.contains(action)
+        assert threading.current_thread() is self.thread
         self.obs += action + self.np_random.normal(), 1
         obs, info = self.seen()
         return obs, self.obs[0] * action, abs(self.obs[0]) > 2, self.obs[1] == 3, info
@@ -95,7 +100,7 @@ class Nested(gym.Env):
         dials=spaces.MultiDiscrete([[2, 3]], start=[[10, 20]]),
         rest=spaces.Tuple([spaces.MultiBinary([1, 2]), spaces.Box(-0.1, 0.1, (2, 1), float)]),
     )
-    OBS = (("room", 7), ("pair", ([2, -1], [0, 1])), ("image", np.full((2, 2), 200, np.uint8)))
+    OBS = (("room", 7), ("pair", [[2, -1], [0, 1]]), ("image", np.full((2, 2), 200, np.uint8)))
 
     def __init__(self, log):
         self.log = log
@@ -105,7 +110,7 @@ class Nested(gym.Env):
 
     def step(self, action):
         self.log.append(action)
-        return dict(self.OBS), np.ones(1), True, False, {}
+        return collections.OrderedDict(self.OBS), np.ones(1), True, False, {}
 
 
 def test_nested_spaces():
@@ -119,6 +124,7 @@ def test_nested_spaces():
     assert obs == {"room": [0, 0, 1], "pair": ([0, 1, 1, 0, 0], [0, 1]), "image": [[200] * 2] * 2}
     assert timestep.obs["image"].dtype == np.uint8
     assert legal == {"dials": ([1, 0], [0, 1, 1]), "rest": None}
+    assert env.read(None, {"dials": [1, 0, 0, 1, 1]})[1]["dials"][1].tolist() == [0, 1, 1]
     (given,) = log
     assert Nested.action_space.contains(given)
     expected = {"dials": [[10, 22]], "rest": ([[1, 0]], [[0.1], [-0.1]])}
@@ -160,7 +166,7 @@ def test_policies_under_vmap_play_the_same_episodes():
         return rollout.evaluate(KEY, env, act, episodes=3, max_steps=60)
 
     found = quick_jit(jax.vmap(returns))(np.float32([-1, 1]))
-    assert len(made) <= 1 + 6 + 3  # The loop that has finished takes one copy a row, and no more.
+    assert len(made) <= 2 + 6 + 3  # The loop that has finished takes one copy a row, and no more.
     for gain, totals in zip([-1, 1], found.tolist(), strict=True):
         for seed, total in zip(seeds(ps.random.split(KEY, 3)), totals, strict=True):
             obs, _ = (theirs := gym.make("CartPole-v1")).reset(seed=seed)
@@ -177,12 +183,12 @@ def test_old_copies_are_closed_and_their_states_refused():
     env = Gymnasium(lambda: Walk(closed))
     reset, step = quick_jit(env.reset), quick_jit(env.step)
     states = [jax.device_get(reset(KEY)[0]) for _ in range(10)]
-    assert len(closed) == 1 + 2
+    assert len(closed) == 2 + 2
     assert not step(KEY, states[2], 0)[0].restarted
     with raises(Exception, "only 8 batches are kept"):
         jax.block_until_ready(step(KEY, states[1], 0))
     env.close()
-    assert len({*closed}) == len(closed) == 1 + 10
+    assert len({*closed}) == len(closed) == 2 + 10
 
 
 def changed(**members):
@@ -194,6 +200,7 @@ def changed(**members):
     [
         ("CartPool-v1", ValueError, "Did you mean: `CartPole`"),
         ("os:CartPole-v1", ValueError, "names a module"),
+        (lambda env=Walk(): gym.Wrapper(env), ValueError, "one environment twice"),  # noqa: B008
         (Walk(), TypeError, "must be a function that returns a new environment"),
         (lambda: gym.make_vec("CartPole-v1"), TypeError, "must return one gymnasium.Env"),
         (changed(observation_space=spaces.Dict(a=spaces.Text(3))), TypeError, "space['a'] must"),
@@ -219,6 +226,21 @@ def test_a_wrong_result_of_step_is_named(result, message):
     simulators = Gymnasium(changed(step=lambda self, action: result))._simulators
     with raises(ValueError, message):
         simulators.step(simulators.reset(np.zeros((1, 1), int))[0], np.zeros(1, int))
+
+
+@pytest.mark.parametrize(
+    ("space", "obs"),
+    [
+        (spaces.Box(0, 255, (2,), np.uint8), [0.3, 0.9]),
+        (spaces.Box(0, 2**40, (1,), np.int64), [2**35]),
+        (spaces.Discrete(3, start=1), 0),
+        (spaces.MultiDiscrete([2, 3]), [2, 2]),
+    ],
+)
+def test_an_observation_that_would_lose_its_meaning_is_refused(space, obs):
+    env = Gymnasium(changed(observation_space=space, reset=lambda self, seed: (obs, {})))
+    with raises(ValueError, f"an observation does not fit {space}"):
+        env._simulators.reset(np.zeros((1, 1), int))
 
 
 def test_several_devices_are_refused():

@@ -81,6 +81,7 @@ class TrainedPolicy:
         """
         if carry is not None and not self.recurrent:
             raise type_error("the network is not recurrent, so it takes no carry")
+        obs, legal = self._host.read(obs, legal) if self._host else (obs, legal)
         obs, is_batch = self._read(obs)
         # A list is one mask. A `MultiDiscrete`'s several masks come in a tuple.
         legal = jax.tree.map(_array, legal, is_leaf=lambda x: isinstance(x, list))
