@@ -1,8 +1,9 @@
 """Long elementwise formulas on arrays whose last axis is short, as an action's is."""
 
 import functools
+import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +13,21 @@ from jax import lax
 from policysample._core.autodiff import quiet_if_unused
 from policysample._core.broadcasting import promote_and_broadcast
 from policysample._core.types import Array, PyTree
-from policysample._kernels.backend import by_backend, computed_once, may_be_sharded
+from policysample._kernels.backend import (
+    CPU_KEEPS_BARRIERS,
+    LANES,
+    by_backend,
+    computed_once,
+    may_be_sharded,
+)
 
 _Result = TypeVar("_Result")
 
 # On a CPU, a long formula over a last axis of these sizes runs as scalar code, ten times slower.
 # Each is padded to the next power of two.
 _UNVECTORISED = {3, 5, 6, 7, *range(9, 16)}
+# Many short rows are better run as one long one, but `vmap` and sharding hide or forbid that.
+_MANY_ROWS, _LONG_ROW = 16, 32
 
 
 def elementwise_reference(f: Callable[..., _Result], *arguments: PyTree) -> _Result:
@@ -26,17 +35,29 @@ def elementwise_reference(f: Callable[..., _Result], *arguments: PyTree) -> _Res
     return f(*jax.tree.unflatten(structure, promote_and_broadcast(*leaves)))
 
 
-def elementwise(f: Callable[..., _Result], *arguments: PyTree) -> _Result:
+def elementwise(f: Callable[..., _Result], *arguments: PyTree, pad: bool = True) -> _Result:
     """An elementwise `f(*arguments)`, once all arrays have one dtype, shape and sharding."""
-    return quiet_if_unused(functools.partial(in_whole_vectors, f), *arguments)
+    return quiet_if_unused(functools.partial(in_whole_vectors, f, pad=pad), *arguments)
 
 
-def in_whole_vectors(f: Callable[..., _Result], *arguments: PyTree) -> _Result:
-    """An elementwise `f` of arrays of one shape, with the last axis padded where that is faster."""
+def in_whole_vectors(f: Callable[..., _Result], *arguments: PyTree, pad: bool = True) -> _Result:
+    """An elementwise `f` of arrays of one shape, flattened or padded where that is faster.
+
+    Padding copies every argument, which a short formula does not repay.
+    """
+    *batch, size = jax.tree.leaves(arguments)[0].shape or (1,)
+    is_ragged = size % LANES and size < _LONG_ROW and math.prod(batch) >= _MANY_ROWS
+    if is_ragged and CPU_KEEPS_BARRIERS and not may_be_sharded(arguments):
+        return by_backend(*arguments, cpu=functools.partial(_flattened, f), gpu=f)
+    if pad and size in _UNVECTORISED:
+        return by_backend(*arguments, cpu=functools.partial(_padded, f), gpu=f)
+    return f(*arguments)
+
+
+def _flattened(f: Callable[..., _Result], *arguments: PyTree) -> _Result:
     shape = jax.tree.leaves(arguments)[0].shape
-    if not shape or shape[-1] not in _UNVECTORISED:
-        return f(*arguments)
-    return by_backend(*arguments, cpu=functools.partial(_padded, f), gpu=f)
+    results = computed_once(f(*computed_once(jax.tree.map(jnp.ravel, arguments))))
+    return jax.tree.map(lambda x: x.reshape(shape), results)
 
 
 def _padded(f: Callable[..., _Result], *arguments: PyTree) -> _Result:
@@ -57,25 +78,57 @@ def _padded(f: Callable[..., _Result], *arguments: PyTree) -> _Result:
 def where_rare_reference(
     flags: Array, f: Callable[..., Array], arguments: tuple[Array, ...], otherwise: Array
 ) -> Array:
-    return jnp.where(flags, elementwise(f, *arguments), otherwise)
+    return jnp.where(flags, f(*arguments), otherwise)
 
 
 def where_rare(
     flags: Array, f: Callable[..., Array], arguments: tuple[Array, ...], otherwise: Array
 ) -> Array:
-    """An elementwise `f(*arguments)` where flagged, which a CPU skips if nothing is."""
+    """An elementwise `f(*arguments)` where flagged, which a CPU skips if nothing is.
 
-    def always(flags: Array, arguments: tuple[Array, ...], otherwise: Array) -> Array:
-        return where_rare_reference(flags, f, arguments, otherwise)
+    All the arrays have one shape. It does not keep a left-out row quiet, as `elementwise` does.
+    """
 
-    def if_any(flags: Array, arguments: tuple[Array, ...], otherwise: Array) -> Array:
-        # Without the checkpoint, the branch that is not taken would still fill its residuals.
-        rare = jax.checkpoint(functools.partial(elementwise, f))
-        found = lax.cond(flags.any(), rare, lambda *_: jnp.zeros_like(otherwise), *arguments)
-        return jnp.where(flags, found, otherwise)
+    def always(flags: Array, arguments: tuple[Array, ...]) -> Array:
+        return in_whole_vectors(f, *arguments)
 
-    on_cpu = always if may_be_sharded(flags, arguments) else if_any
-    return by_backend(flags, arguments, otherwise, cpu=on_cpu, gpu=always)
+    on_cpu = always if may_be_sharded(flags, arguments) else functools.partial(_if_any, f)
+    return jnp.where(flags, by_backend(flags, arguments, cpu=on_cpu, gpu=always), otherwise)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _if_any(f: Callable[..., Array], flags: Array, arguments: tuple[Array, ...]) -> Array:
+    return _or_zeros(f, flags, arguments)
+
+
+@_if_any.defjvp
+def _if_any_jvp(f: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """JAX's own rule would take a second `cond`, and fill the residuals of the unused branch."""
+
+    def with_slopes(*arguments: Array) -> tuple[Array, tuple[Array, ...]]:
+        value, pull_back = jax.vjp(f, *arguments)
+        return value, pull_back(jnp.ones_like(value))
+
+    value, slopes = _or_zeros(with_slopes, *primals)
+    return value, functools.reduce(jnp.add, map(jnp.multiply, slopes, tangents[1]))
+
+
+def _or_zeros(f: Callable[..., _Result], flags: Array, arguments: tuple[Array, ...]) -> _Result:
+    rare = jax.jit(functools.partial(in_whole_vectors, f))
+
+    def zeros(*arguments: Array) -> _Result:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(rare, *arguments))
+
+    return lax.cond(_any_at_all(flags), rare, zeros, *arguments)
+
+
+@jax.custom_batching.custom_vmap
+def _any_at_all(flags: Array) -> Array:
+    """One answer for all the mapped calls too, or `vmap` would run both branches of a `cond`."""
+    return flags.astype(jnp.float32).sum() > 0  # A CPU has a library kernel for a sum of floats.
+
+
+_any_at_all.def_vmap(lambda _, __, flags: (_any_at_all(flags), False))
 
 
 def for_each_sample_reference(params: PyTree, samples: Array) -> PyTree:

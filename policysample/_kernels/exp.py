@@ -20,6 +20,8 @@ _LN2_HIGH, _LN2_LOW = 355 / 512, np.log(2).item() - 355 / 512
 _EXP_SERIES = (1.0, 1.0, 0.499999934, 0.166665205, 0.0416683899, 0.00836873726, 0.00138145659)
 # Minimax for 2**r on |r| <= 1/2 with 2**0 exact: relative error 1e-7.
 _EXP2_SERIES = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151265, 0.00132647276)
+# Taylor's terms of 2 * atanh(t / 2) after the first: relative error 1e-9 on |t| <= 2/3.
+_ATANH_SERIES = tuple(1 / (4**k * (2 * k + 1)) for k in range(1, 8))
 
 
 def exp_non_positive_reference(x: Array) -> Array:
@@ -74,6 +76,19 @@ def _power_of_two(exponent: Array) -> Array:
     # Adding 2**23 leaves the biased exponent in the low bits, with no float-to-int conversion.
     biased = lax.bitcast_convert_type(exponent + (2.0**23 + 127), jnp.int32)
     return lax.bitcast_convert_type(biased << 23, jnp.float32)
+
+
+@jax.custom_jvp
+def short_log1p(x: Array) -> Array:
+    """`log1p(x)` for `-1/2 <= x <= 1`, as `2 * atanh(x / (2 + x))`, with no logarithm."""
+    if x.dtype != jnp.float32:
+        return jnp.log1p(x)
+    twice = x / (1 + 0.5 * x)
+    square = twice * twice
+    return twice + twice * square * polynomial(square, _ATANH_SERIES)
+
+
+short_log1p.defjvps(lambda tangent, _, x: tangent / (1 + x))
 
 
 def log_sigmoids_reference(x: Array) -> tuple[Array, Array]:

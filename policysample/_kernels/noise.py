@@ -7,11 +7,9 @@ from jax import lax
 
 from policysample._core.arithmetic import polynomial
 from policysample._core.types import Array
-from policysample._kernels.backend import by_backend
 from policysample._kernels.elements import Elements, block_at, word_at, word_pair_at
+from policysample._kernels.pairs import in_pairs
 
-# From this length, a CPU gains by drawing a row's normals in pairs.
-_LONG_ROW = 64
 # TensorFlow's floor under the radius's uniform. It bounds a normal draw by 5.6777.
 _SMALLEST_RADIUS_UNIFORM = 1e-7
 # Minimax for sin(2 pi r) / r in r**2 on |r| <= 1/4: relative error 5e-9 before rounding.
@@ -57,23 +55,22 @@ def normal32_in_order_reference(elements: Elements) -> Array:
 
 
 def normal32_in_order(elements: Elements) -> Array:
-    """`normal32`, for elements that are numbered in row-major order from an even position."""
-    *_, width = (1, *elements.position.shape)
-    on_cpu = normal32 if width % 2 or width < _LONG_ROW else _normal32_in_pairs
-    return by_backend(elements, cpu=on_cpu, gpu=normal32)
+    """Stored `normal32`, for elements numbered in row-major order from an even position."""
+    return in_pairs(normal32, _both_normals, elements)
 
 
-def _normal32_in_pairs(elements: Elements) -> Array:
-    """With half the blocks and radii, where the last axis holds whole pairs."""
-    first, turns = map(
-        to_float32, word_pair_at(elements._replace(position=elements.position[..., ::2]))
-    )
-    # A loop has one output, and a complex number holds both.
-    pairs = lax.complex(
-        *(box_muller_radius(first) * _sin_of_turns(x) for x in (turns, turns + 0.25))
-    )
-    pairs = lax.optimization_barrier(pairs)
-    return jnp.stack([pairs.real, pairs.imag], -1).reshape(elements.position.shape)
+def open_uniform32_in_order(elements: Elements) -> Array:
+    """Stored `open_uniform32`, for such elements."""
+    return in_pairs(open_uniform32, _both_uniforms, elements)
+
+
+def _both_normals(first: Array, second: Array) -> list[Array]:
+    radius, turns = box_muller_radius(to_float32(first)), to_float32(second)
+    return [radius * _sin_of_turns(x) for x in (turns, turns + 0.25)]
+
+
+def _both_uniforms(*words: Array) -> list[Array]:
+    return [to_float32(word) + 2.0**-24 for word in words]
 
 
 def normal64(elements: Elements) -> Array:

@@ -123,6 +123,35 @@ def _without_selects(x: Array) -> Array:
     return shifted - jnp.log(jnp.exp(shifted).sum(-1, keepdims=True) + limits.smallest_normal)
 
 
+@jax.custom_jvp
+def softmax(x: Array) -> Array:
+    """Upcast probabilities, which are 0 in an empty row and NaN in an invalid one."""
+    has_library_kernel = x.shape[-1] > _SHORT_ROW and not is_half(x.dtype)
+    return by_backend(x, cpu=_normalized if has_library_kernel else _by_stats, gpu=_by_stats)
+
+
+@softmax.defjvp
+def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # Second derivatives come through here, and so never meet the NaNs of an invalid row.
+    found = softmax(*primals)
+    probs = jnp.where(found > 0, found, 0)
+    weighted = probs * jnp.where(found > 0, tangents[0].astype(found.dtype), 0)
+    return found, weighted - probs * weighted.sum(-1, keepdims=True)
+
+
+def _by_stats(x: Array) -> Array:
+    stats = softmax_stats(x, False)
+    (mark,) = as_columns(jnp.where(stats.invalid, jnp.nan, jnp.zeros_like(stats.max)))
+    return stats.probs_and_logs(x)[0] + mark
+
+
+def _normalized(x: Array) -> Array:
+    """As in `_without_selects`."""
+    limits = jnp.finfo(x.dtype)
+    weights = jnp.exp(x - jnp.maximum(x.max(-1, keepdims=True), limits.min))
+    return weights / (weights.sum(-1, keepdims=True) + limits.smallest_normal)
+
+
 def class_weights_reference(logits: Array, largest: Array) -> Array:
     return jnp.where(logits == jnp.inf, 1, jnp.nan_to_num(jnp.exp(logits - largest)))
 

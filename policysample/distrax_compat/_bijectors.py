@@ -4,17 +4,17 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 
 from policysample._core.arguments import as_count, as_float
-from policysample._core.arithmetic import negative_abs, tanh
+from policysample._core.arithmetic import tanh
 from policysample._core.broadcasting import broadcast_like
 from policysample._core.dtypes import promote, round_to, upcast, upcast_half
 from policysample._core.errors import names_errors, public, value_error
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.elementwise import elementwise
+from policysample._kernels.tanh import log_tanh_slope
 from policysample.distrax_compat._bijector import Bijector
 from policysample.distrax_compat._node import Node, aligned, as_floats, check_kind, with_rank
 
@@ -39,7 +39,7 @@ class Tanh(Bijector):
     @public
     def forward_and_log_det(self, x: ArrayLike) -> tuple[Array, Array]:
         (x,) = as_floats(x=x)
-        y, log_det = elementwise(lambda x: (tanh(x), _log_tanh_slope(x)), x)
+        y, log_det = elementwise(lambda x: (tanh(x), log_tanh_slope(x)), x)
         return y.astype(x.dtype), log_det
 
     @public
@@ -52,15 +52,6 @@ class Tanh(Bijector):
 
         below, above = log_gap(upcast(y)), log_gap(-upcast(y))
         return 0.5 * (below - above), -(below + above)
-
-
-@jax.custom_jvp
-def _log_tanh_slope(x: Array) -> Array:
-    size = negative_abs(x)
-    return 2 * (math.log(2) + size - jnp.log1p(jnp.exp(2 * size)))
-
-
-_log_tanh_slope.defjvps(lambda tangent, _, x: -2 * tanh(x) * tangent)
 
 
 class ScalarAffine(Bijector):

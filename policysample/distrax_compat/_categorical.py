@@ -6,14 +6,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample import ops
-from policysample._core.arguments import as_array, as_float, as_index, as_logits
+from policysample._core.arguments import as_array, as_float, as_index, as_logits, common_shape
 from policysample._core.autodiff import quiet_if_unused
 from policysample._core.broadcasting import broadcast_like, indices_along
 from policysample._core.checks import check
 from policysample._core.dtypes import promote, upcast
 from policysample._core.errors import names_errors, public, value_error
 from policysample._core.types import Array, ArrayLike, DTypeLike, Shape
-from policysample._kernels.rows import row_max
+from policysample._divergence import divergence
+from policysample._kernels.row_sums import sum_pair
+from policysample._kernels.rows import as_columns, row_max
 from policysample.distrax_compat._discrete import (
     check_one_given,
     log_or_masked,
@@ -83,7 +85,7 @@ class Categorical(Distribution):
     @property
     def probs(self) -> Array:
         """The probabilities, `[..., K]`."""
-        return jnp.exp(self.logits) if self._probs is None else self._probs
+        return categorical.probs(self._logits) if self._probs is None else self._probs
 
     def logits_parameter(self) -> Array:
         """TensorFlow Probability's name for `logits`.
@@ -128,10 +130,10 @@ class Categorical(Distribution):
 
     def _kl_to(self, other: Distribution) -> Array:
         p, q = self._logits, self._of_family(other, Categorical)._logits
+        p, q = with_rank(p, q.ndim), with_rank(q, p.ndim)
+        common_shape(p=p.shape, q=q.shape)
         # A huge negative logit is a mask too, and `q` may rule out what it masks.
-        floor = lax.stop_gradient(row_max(p))[..., None] + log_underflow(p)
-        p = jnp.where(upcast(p) < floor, -jnp.inf, p)
-        return categorical.kl(with_rank(p, q.ndim), with_rank(q, p.ndim))
+        return divergence(p, q, True, log_underflow(p))
 
 
 class Softmax(Categorical):
@@ -183,10 +185,17 @@ class _Preferring(Categorical):
         super().__init__(log_or_masked(probs), dtype=dtype)
         self._probs = probs
 
-    def _greedy_probs(self) -> Array:
+    def _greedy_and_uniform(self) -> list[Array]:
+        """Equal probabilities for the best classes, and for all that are not masked."""
+
+        def members(x: Array, best: Array) -> tuple[Array, Array]:
+            legal = x != -jnp.inf
+            return ((x == best) & legal).astype(x.dtype), legal.astype(x.dtype)
+
         x = upcast(lax.stop_gradient(self._preferences))
-        is_best = ((x == x.max(-1, keepdims=True)) & (x > -jnp.inf)).astype(x.dtype)
-        return is_best / is_best.sum(-1, keepdims=True)
+        largest = row_max(x)
+        best, *counts = as_columns(largest, *sum_pair(members, [x], largest))
+        return [flags / count for flags, count in zip(members(x, best), counts, strict=True)]
 
 
 class Greedy(_Preferring):
@@ -200,7 +209,7 @@ class Greedy(_Preferring):
     @names_errors
     def __init__(self, preferences: ArrayLike, dtype: DTypeLike = int) -> None:
         self._preferences = as_logits("preferences", preferences)
-        self._set_probs(self._greedy_probs(), dtype)
+        self._set_probs(self._greedy_and_uniform()[0], dtype)
 
 
 class EpsilonGreedy(_Preferring):
@@ -224,9 +233,7 @@ class EpsilonGreedy(_Preferring):
         )
         if explore.shape[-1] != 1:
             raise value_error(f"epsilon must be a scalar or [..., 1], got {self._epsilon.shape}")
-        greedy, explore = promote(self._greedy_probs(), explore)
-        legal = (upcast(self._preferences) != -jnp.inf).astype(greedy.dtype)
-        uniform = legal / legal.sum(-1, keepdims=True)
+        greedy, uniform, explore = promote(*self._greedy_and_uniform(), explore)
         check("epsilon must lie in [0, 1]", lambda: ~((explore >= 0) & (explore <= 1)).all(-1))
         explore = jnp.where((explore >= 0) & (explore <= 1), explore, jnp.nan)
         self._set_probs((1 - explore) * greedy + explore * uniform, dtype)

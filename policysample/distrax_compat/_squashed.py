@@ -3,14 +3,16 @@
 import jax.numpy as jnp
 from jax import lax
 
+from policysample._core.arithmetic import HALF_LOG_TWO_PI, negative_abs
 from policysample._core.broadcasting import promote_and_broadcast
 from policysample._core.dtypes import half_step, upcast
 from policysample._core.types import Array
-from policysample._kernels.elementwise import where_rare
+from policysample._kernels.elementwise import elementwise, where_rare
+from policysample._kernels.exp import short_log1p
 from policysample._kernels.normal_tail import log_tail
 from policysample._kernels.tanh import tanh_saturation
 from policysample.distrax_compat._bijector import Bijector
-from policysample.distrax_compat._bijectors import Chain, ScalarAffine, Tanh
+from policysample.distrax_compat._bijectors import Chain, ScalarAffine
 from policysample.distrax_compat._node import aligned, with_rank
 from policysample.distrax_compat._normal import Normal
 
@@ -41,17 +43,18 @@ def squashed_log_prob(
         return (value == end) | ((saturated <= sign * unit) & (sign * unit <= 1)), gap
 
     (on_low, low_gap), (on_high, high_gap) = saturation(-1.0), saturation(1.0)
-    on_bound = on_low | on_high
-    loc, scale, unit = aligned(loc=loc, scale=scale, value=jnp.where(on_bound, 0, unit))
-    raw, log_slope = Tanh().inverse_and_log_det(unit)
-    logs = Normal(loc, scale).log_prob(raw) + log_slope
-    gap = jnp.where(on_low, -low_gap, high_gap)
-    logs = where_rare(on_bound, _log_mean_density, (loc, scale, gap), logs)
+    gap = jnp.where(on_low, -low_gap, jnp.where(on_high, high_gap, 0))
+    logs = elementwise(_log_density, *aligned(loc=loc, scale=scale, value=unit, gap=gap), pad=False)
     return logs + with_rank(log_det, logs.ndim)
 
 
-def _log_mean_density(loc: Array, scale: Array, gap: Array) -> Array:
-    """Over this gap below 1 or, if it is negative, above -1."""
-    size = jnp.abs(gap)
-    noise = (0.5 * jnp.log(2 / size - 1) - jnp.sign(gap) * loc) / scale
-    return log_tail(noise) - jnp.log(size)
+def _log_density(loc: Array, scale: Array, unit: Array, gap: Array) -> Array:
+    """At `unit` if `gap` is 0. Else the mean over that gap below 1, or above -1 if negative."""
+    on_bound, is_high = gap != 0, jnp.where(gap == 0, unit, gap) > 0
+    size = jnp.where(on_bound, 1 - jnp.abs(gap), -negative_abs(unit))
+    rest = jnp.where(on_bound, jnp.abs(gap), 1 - size)
+    farther, nearer = short_log1p(size), jnp.log(rest)
+    nearer = jnp.where(size < 0.5, short_log1p(-jnp.minimum(size, 0.75)), nearer)
+    outward = (0.5 * (farther - nearer) - jnp.where(is_high, loc, -loc)) / scale
+    inside = -0.5 * outward * outward - (jnp.log(scale) + HALF_LOG_TWO_PI) - farther
+    return where_rare(on_bound, log_tail, (outward,), inside) - nearer

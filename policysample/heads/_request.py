@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +16,16 @@ from policysample._core.arguments import (
 from policysample._core.errors import value_error
 from policysample._core.types import Array, ArrayLike, Shape, ShapeLike
 from policysample._kernels.elements import Elements, elements_in_order
-from policysample._kernels.noise import gumbel32, normal32, open_uniform32
+from policysample._kernels.noise import (
+    gumbel32,
+    normal32,
+    normal32_in_order,
+    open_uniform32,
+    open_uniform32_in_order,
+)
 from policysample.random import Key, Stream, as_stream
+
+_Convert = Callable[[Elements], Array]
 
 
 @jax.tree_util.register_dataclass
@@ -37,23 +46,24 @@ class DrawRequest:
 
     def uniforms(self, shape: Shape) -> Array:
         """float32 uniforms in (0, 1), of shape `samples + shape`."""
-        return self._samples_first(shape).to(open_uniform32)
+        return self._numbers(shape, open_uniform32, open_uniform32_in_order)
 
     def gumbels(self, shape: Shape) -> Array:
         """float32 standard Gumbel numbers, of shape `samples + shape`."""
-        return self._samples_first(shape).to(gumbel32)
+        return self._numbers(shape, gumbel32)
 
     def normals(self, shape: Shape) -> Array:
         """float32 standard normal numbers, of shape `samples + shape`."""
-        return self._samples_first(shape).to(normal32)
+        return self._numbers(shape, normal32, normal32_in_order)
 
-    def _samples_first(self, shape: Shape) -> Elements:
-        """Elements `samples + shape` for draws of `shape = batch + (D,)`, numbered batch first."""
-        *batch, dimensions = shape
-        elements = self.elements(tuple(batch), (*self.shape, dimensions))
+    def _numbers(self, shape: Shape, convert: _Convert, in_order: _Convert | None = None) -> Array:
+        """Numbers `samples + shape` for draws of `shape = batch + (D,)`, numbered batch first."""
+        batch, row = shape[:-1], (*self.shape, shape[-1])
+        elements = self.elements(batch, row)
+        starts_even = self.offset is None or math.prod(row) % 2 == 0
+        numbers = in_order(elements) if in_order and starts_even else elements.to(convert)
         sample_axes = range(len(self.shape))
-        moved = jnp.moveaxis(elements.position, [len(batch) + i for i in sample_axes], sample_axes)
-        return elements._replace(position=moved)
+        return jnp.moveaxis(numbers, [len(batch) + i for i in sample_axes], sample_axes)
 
 
 def as_request(key: Key, shape: ShapeLike, offset: int | Array, one_draw: Shape) -> DrawRequest:

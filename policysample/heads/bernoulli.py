@@ -22,7 +22,7 @@ from policysample._core.dtypes import upcast, upcast_half
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.bernoulli_quantile import bernoulli_quantile
 from policysample._kernels.elementwise import elementwise
-from policysample._kernels.exp import exp_and_clamped, log_sigmoids
+from policysample._kernels.exp import exp_and_clamped, exp_non_positive, log_sigmoids, short_log1p
 from policysample.heads._kit import LogitsKit
 from policysample.heads._request import DrawRequest
 from policysample.heads._traits import Traits
@@ -99,7 +99,7 @@ def log_prob(logits: Array, action: Array) -> Array:
 def entropy(logits: Array) -> Array:
     def entropy(logits: Array) -> Array:
         odds, log_odds = exp_and_clamped(negative_abs(logits))  # Of the less likely value.
-        return jnp.log1p(odds) - log_odds * odds / (1 + odds) + _zero_or_nan(logits)
+        return short_log1p(odds) - log_odds * odds / (1 + odds) + _zero_or_nan(logits)
 
     _check_logits(logits)
     return elementwise(entropy, logits).sum(-1)
@@ -161,7 +161,8 @@ def _zero_or_nan(logits: Array) -> Array:
 
 def _log_sigmoid(log_odds: Array) -> Array:
     """The log-probability of a value with these log-odds. An impossible one has no gradient."""
-    log_prob = log_sigmoids(log_odds)[0] + _zero_or_nan(log_odds)
+    of_larger = -short_log1p(exp_non_positive(negative_abs(log_odds)))
+    log_prob = of_larger + jnp.where(log_odds > 0, 0, log_odds) + _zero_or_nan(log_odds)
     return jnp.where(log_odds == -jnp.inf, -jnp.inf, log_prob)
 
 

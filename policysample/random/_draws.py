@@ -129,7 +129,7 @@ def normal(key: Key, shape: ShapeLike = (), dtype: DTypeLike = jnp.float32) -> A
 
 def _normal(elements: Elements, dtype: np.dtype) -> Array:
     if dtype == jnp.float64:
-        return normal64(elements)
+        return elements.to(normal64)
     return normal32_in_order(elements).astype(dtype)
 
 
@@ -179,4 +179,6 @@ def _draw(
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _fill(stream: Stream, convert: _Convert, shape: Shape, dtype: np.dtype) -> Array:
     elements = elements_in_order(stream.key, stream.counter, shape, words_in(dtype))
+    if convert is _normal:  # It stores its numbers itself, since a CPU makes them in pairs.
+        return convert(elements, dtype)
     return elements.to(lambda elements: convert(elements, dtype))

@@ -15,6 +15,7 @@ from policysample._core.arguments import (
 )
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike
+from policysample._divergence import divergence
 from policysample.heads._kit import LogitsKit
 from policysample.heads._request import DrawRequest
 from policysample.heads._traits import Traits
@@ -136,7 +137,7 @@ def kl(p: Array, q: Array) -> Array:
 
     It is `+inf`, with a zero gradient, exactly when `q` masks a class that `p` allows.
     """
-    return _distribution.divergence(p, q, True)
+    return divergence(p, q, True)
 
 
 @public
@@ -152,7 +153,7 @@ def cross_entropy(p: ArrayLike, q: ArrayLike) -> Array:
     """
     p, q = as_logits("p", p), as_logits("q", q)
     common_shape(p=p.shape, q=q.shape)
-    return _distribution.divergence(p, q, False)
+    return divergence(p, q, False)
 
 
 @_kit.mode

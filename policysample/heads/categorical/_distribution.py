@@ -70,18 +70,6 @@ def probs(logits: Array) -> Array:
     return _rules.probs(logits)
 
 
-@in_either_mode
-@jax.jit(static_argnums=2)
-def divergence(p: Array, q: Array, relative: bool) -> Array:
-    """KL(p || q) if `relative`, else the cross-entropy. The batch axes broadcast."""
-    check_logits(p, "logits of p")
-    check_logits(q, "logits of q")
-    # The gradient of broadcast logits is a sum over the batch, which needs more than 16 bits.
-    shape = jnp.broadcast_shapes(p.shape, q.shape)
-    p, q = (x if x.shape == shape else upcast(x) for x in (p, q))
-    return _rules.divergence(relative, broadcast_like(p, q), broadcast_like(q, p))
-
-
 @jax.jit
 def mode(logits: Array) -> Array:
     """The first most likely class, or -1."""

@@ -17,9 +17,9 @@ from policysample._core.broadcasting import broadcast_like, promote_and_broadcas
 from policysample._core.dtypes import half_step, round_to
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike
-from policysample._kernels.elementwise import elementwise
+from policysample._kernels.elementwise import elementwise, where_rare
 from policysample._kernels.normal_tail import log_tail
-from policysample._kernels.tanh import tanh_saturation
+from policysample._kernels.tanh import log_tanh_slope, tanh_saturation
 from policysample.heads import _gaussian, normal
 from policysample.heads._bounds import (
     Bounded,
@@ -35,7 +35,7 @@ from policysample.heads._gaussian import Gaussian, as_gaussian
 from policysample.heads._kit import Kit
 from policysample.heads._request import DrawRequest
 from policysample.heads._traits import RawActions, Traits
-from policysample.heads.tanh_normal._jacobian import log_tanh_slope, mean_log_tanh_slope
+from policysample.heads.tanh_normal._jacobian import mean_log_tanh_slope
 from policysample.random import Key
 
 __all__ = [
@@ -118,10 +118,10 @@ def log_prob(given: Bounded, action: Array) -> Array:
         noise = _gaussian.standardize(
             0.5 * jnp.log(below / above) - gaussian.mean, gaussian.log_std
         )
-        tail = log_tail(jnp.where(on_low, -noise, noise))
         inside = _gaussian.log_density_of_noise(gaussian, noise)
         slope = jnp.where(on_low, below, jnp.where(on_high, above, 2 * below * (above / width)))
-        return jnp.where(on_low | on_high, tail, inside) - jnp.log(slope)
+        outward = jnp.where(on_low, -noise, noise)
+        return where_rare(on_low | on_high, log_tail, (outward,), inside) - jnp.log(slope)
 
     return given.log_prob(action, elementwise(log_density, given.base, *_gaps(given, action)))
 

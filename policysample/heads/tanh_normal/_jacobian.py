@@ -1,4 +1,4 @@
-"""The log-derivative of tanh: at a point, and on average under a Gaussian."""
+"""The mean log-derivative of tanh under a Gaussian."""
 
 import functools
 import math
@@ -9,17 +9,13 @@ from jax import lax
 
 from policysample._core.arithmetic import HALF_LOG_TWO_PI
 from policysample._core.types import Array
+from policysample._kernels.tanh import log_tanh_slope
 from policysample.heads._gaussian import standardize
 
 _NODES = 16
 # Past this, log(1 + exp(-2 |x|)) is below 1e-6.
 _REACH = 7.0
 _LOG_TWO = math.log(2)
-
-
-def log_tanh_slope(raw: Array) -> Array:
-    """`log(1 - tanh(raw)**2)`, exact even where tanh saturates."""
-    return 2 * (_LOG_TWO - jnp.logaddexp(raw, -raw))
 
 
 def mean_log_tanh_slope(mean: Array, log_std: Array) -> Array:
