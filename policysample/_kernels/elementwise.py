@@ -46,7 +46,7 @@ def in_whole_vectors(f: Callable[..., _Result], *arguments: PyTree, pad: bool = 
     Padding copies every argument, which a short formula does not repay.
     """
     *batch, size = jax.tree.leaves(arguments)[0].shape or (1,)
-    is_ragged = size % LANES and size < _LONG_ROW and math.prod(batch) >= _MANY_ROWS
+    is_ragged = size % LANES and 1 < size < _LONG_ROW and math.prod(batch) >= _MANY_ROWS
     if is_ragged and CPU_KEEPS_BARRIERS and not may_be_sharded(arguments):
         return by_backend(*arguments, cpu=functools.partial(_flattened, f), gpu=f)
     if pad and size in _UNVECTORISED:
