@@ -31,10 +31,11 @@ ONLY_TO_TRAIN = ("critic_network", "optimizer", "learning_rate")
 # By agent and environment, for the tasks that need a longer run than the default.
 PRESETS: dict[tuple[str, str], dict[str, Any]] = {
     ("ppo", "brax:hopper:positional"): {"total_steps": 3_000_000, "num_envs": 64},
-    # With less entropy, or with each of its sparse pixels normalized, the policy learns one path
-    # through the bricks and stalls near 22.
+    # With less noise and fewer gradient steps, or with each of its sparse pixels normalized, the
+    # policy often learns one path through the bricks, and stalls near 24.
     ("ppo", "gymnax:Breakout-MinAtar"): {"total_steps": 5_000_000, "num_envs": 64}
-    | {"rollout_length": 64, "epochs": 2, "entropy_weight": 0.25, "normalize_obs": False},
+    | {"rollout_length": 64, "epochs": 2, "minibatches": 16}
+    | {"lam": 0.8, "entropy_weight": 0.35, "normalize_obs": False},
 }
 Inputs = tuple[random.Stream, dict[str, np.ndarray]]
 
