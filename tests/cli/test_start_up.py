@@ -100,3 +100,9 @@ def test_each_program_is_traced_once_and_a_log_gets_ten_plain_lines(capsys):
     train(agent, steps=300, out=Path("run"))
     assert calls == ["init", "step"]
     assert capsys.readouterr().err == "".join(f"step {n} of 300\n" for n in range(30, 301, 30))
+
+
+def test_a_terminal_gets_a_progress_bar(capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    train(steps=300)
+    assert "100%" in capsys.readouterr().err

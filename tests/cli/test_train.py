@@ -42,7 +42,7 @@ def test_the_default_run_solves_cartpole(capsys):
     assert (folder / "curve.png").read_bytes().startswith(b"\x89PNG")
     printed = capsys.readouterr()
     assert str(folder) in printed.out
-    assert "100%" in printed.err
+    assert f"step {summary['steps']} of {summary['steps']}, return" in printed.err
 
     policy, env, totals = ps.agents.load(folder), gymnasium.make("CartPole-v1"), []
     for seed in range(5):

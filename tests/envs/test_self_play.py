@@ -98,7 +98,6 @@ class Sampling:
         return jax.random.choice(key, jnp.array([0, 1, -1]), p=jnp.array([0.5, 0.3, 0.2]))
 
 
-@pytest.mark.slow
 def test_an_opponent_samples_and_never_makes_an_illegal_move():
     env = ps.envs.Pgx(GAME, time_limit=3, opponent=Sampling())
     first, seen = play(env, 3, 2000)

@@ -68,7 +68,6 @@ def test_a_bound_gets_the_mass_of_its_tail():
         (ps.dirichlet, [[[0.01, 0.03, 2.0]]]),
     ],
 )
-@pytest.mark.slow
 def test_small_concentrations_have_no_drift(head, rows):
     scores = mean_score(
         lambda x: head.sample(KEY, head.Params(*jnp.exp(x)), shape=DRAWS),
@@ -93,7 +92,6 @@ def dirichlet_kl(a, b):
         (ps.beta, 2, np.float16(0.05)),
     ],
 )
-@pytest.mark.slow
 def test_no_floor_reaches_an_estimate(head, count, concentration):
     def params(a):
         a = jnp.broadcast_to(a, (DRAWS, count))
