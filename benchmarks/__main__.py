@@ -1,55 +1,70 @@
-"""Time policysample beside the fastest plain JAX, on JAX's default device."""
+"""Time policysample beside the fastest plain JAX, or beside another of its commits."""
 
 import argparse
+import contextlib
 import json
-import os
-import platform
+import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 
-import jax
-
-from benchmarks import report
-from benchmarks.suites import SUITES
+from benchmarks import commits, race, report, worker
+from benchmarks.suites import PUBLISHED, SUITES
 
 
 def main(argv: list[str] | None = None) -> None:
     """Print a table, a row at a time."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--suite", choices=SUITES, help="default: cpu or gpu, as the device is")
-    parser.add_argument("--only", default="", help="run the rows whose work and shape hold this")
-    parser.add_argument("--rounds", type=int, default=9, help="measurements for each median")
-    parser.add_argument("--torch", action="store_true", help="time PyTorch as well")
-    parser.add_argument("--distrax", action="store_true", help="time distrax as well")
-    parser.add_argument("--json", type=Path, help="save every contender's figures in this file")
+    add = parser.add_argument
+    add("--suite", nargs="+", choices=SUITES, default=PUBLISHED, help="default: all for a CPU")
+    add("--only", nargs="+", default=[""], help="run the rows whose name holds one of these")
+    add("--against", metavar="REV", help="the peer is the library at this commit")
+    add("--rounds", type=int, default=35, help="measurements for each median; fewer of a long call")
+    add("--also", nargs="+", choices=race.BYSTANDERS, default=[], help="time these as well")
+    add("--json", type=Path, help="save every contender's figures in this file")
     options = parser.parse_args(argv)
-
-    suite = options.suite or ("cpu" if jax.default_backend() == "cpu" else "gpu")
-    cases = [case for case in SUITES[suite] if options.only in f"{case.work} {case.shape}"]
-    if not cases:
-        parser.error(f"no row of the {suite} suite holds {options.only!r}")
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
     if options.json and not options.json.parent.is_dir():
         parser.error(f"there is no folder {options.json.parent} to hold --json")
+    try:
+        other = options.against and commits.library_at(options.against)
+    except subprocess.CalledProcessError:
+        parser.error(f"git finds no library at {options.against!r}")
 
-    machine = {
-        "jax": jax.__version__,
-        "python": platform.python_version(),
-        "device": jax.devices()[0].device_kind,
-        "cores": os.cpu_count(),
-    }
-    print(", ".join(f"{name} {value}" for name, value in machine.items()), end="\n\n")
-    libraries = [name for name in ("distrax", "torch") if getattr(options, name)]
-    print(report.header(libraries))
+    with race.Process(commits.ROOT) as process:
+        machine = process.call(worker.machine)
+    print(", ".join(f"{name} {value}" for name, value in machine.items()))
+    print(f"\n{report.header()}")
     rows = []
-    for case in cases:
-        for mapped in (False, True) if case.maps else (False,):
-            row = report.measure(case, mapped=mapped, rounds=options.rounds, libraries=libraries)
-            print(report.line(row, libraries), flush=True)
-            rows.append(row)
-            if options.json:  # After every row, so that a run cut short keeps what it measured.
-                options.json.write_text(json.dumps({**machine, "rows": rows}, indent=2) + "\n")
-    print(f"\n{report.ranges(rows)}")
+    for row in (row for suite in options.suite for row in _measured(suite, other, options)):
+        print(report.line(row), flush=True)
+        rows.append(row)
+        if options.json:  # After every row, so that a run cut short keeps what it measured.
+            lines = ",\n".join(map(json.dumps, rows))
+            options.json.write_text(
+                f'{{"machine": {json.dumps(machine)}, "rows": [\n{lines}\n]}}\n'
+            )
+    if not rows:
+        parser.error(f"no row was measured whose name holds one of {options.only}")
+    print()
+    for work, group in report.by_work(rows).items():
+        print(f"{work}: {report.span(group)}, geometric mean {report.mean(group)}")
+
+
+def _measured(suite: str, other: Path | None, options: argparse.Namespace) -> Iterator[race.Row]:
+    with race.Process(commits.ROOT) as process, contextlib.ExitStack() as stack:
+        earlier = stack.enter_context(race.Process(other)) if other else None
+        for row in process.call(worker.rows, suite):
+            name = f"{row['work']}, {row['shape']}, {row['call']}"
+            if not any(part in name for part in options.only):
+                continue
+            if earlier is None:
+                yield race.against_peers(row, process, options.rounds, options.also)
+                continue
+            try:
+                yield race.against_commit(row, process, options.rounds, earlier, options.against)
+            except (AttributeError, ImportError, TypeError) as error:  # It is newer than that.
+                print(f"{name} is left out: {error}", flush=True)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import jax
 import policysample as ps
 from benchmarks.case import Case, Contender, Race
 from benchmarks.products import Passes, floor
-from policysample.agents import dqn, networks, ppo, sac
+from policysample.agents import networks, ppo, sac
 
 # The peers normalize nothing.
 _RAW: dict[str, Any] = {"normalize_obs": False, "normalize_rewards": False}
@@ -18,11 +18,11 @@ _RAW: dict[str, Any] = {"normalize_obs": False, "normalize_rewards": False}
 
 def training(agent: str, env: str, num_envs: int, steps: int, *, must: float) -> Case:
     """`steps` steps from fresh networks on a gymnax environment, with no evaluation."""
-    races = {"ppo": ppo_race, "conv ppo": _conv_ppo, "gru ppo": _gru_ppo, "sac": _sac}
-    races["dqn"] = _dqn
+    races = {"PPO": ppo_race, "PPO with Conv": _conv_ppo, "PPO with Gru": _gru_ppo}
+    races |= {"SAC": _sac, "DQN": _dqn}
     build = functools.partial(races[agent], env, num_envs, steps)
-    shape = f"{num_envs} envs, {steps} steps"
-    return Case(f"{agent} {env}", shape, lambda _: build(), must, maps=False)
+    shape = f"{num_envs} x {env}, {steps} steps"
+    return Case(agent, shape, lambda _: build(), must, maps=False)
 
 
 def ppo_race(env: str, num_envs: int, steps: int) -> Race:
@@ -90,6 +90,8 @@ def _sac(env: str, num_envs: int, steps: int) -> Race:
 
 
 def _dqn(env: str, num_envs: int, steps: int) -> Race:
+    from policysample.agents import dqn
+
     config = dqn.Config(
         total_steps=steps, num_envs=num_envs, rollout_length=125, capacity=65536, n_step=1, **_RAW
     )
@@ -148,4 +150,4 @@ def _rejax(peer: Any, network: str = "actor_ts") -> dict[str, Contender]:
 def _flax(env: str, network: str, config: ppo.Config) -> dict[str, Contender]:
     peer = importlib.import_module("benchmarks.flax_ppo")
     train = functools.partial(peer.train, name=env, network=getattr(peer, network), config=config)
-    return {"flax": Contender(train, [jax.random.key(0)])}
+    return {"Flax": Contender(train, [jax.random.key(0)])}

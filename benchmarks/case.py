@@ -1,7 +1,7 @@
 """What one row of the benchmark is made of."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 KEY_IMPLS = ("threefry2x32", "philox4x32")
 # Rows of a batch that are compared with the float64 reference.
 CHECKED_ROWS = 64
+NEVER_SLOWER = 0.95
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,11 +28,18 @@ class Contender:
 
 
 @dataclasses.dataclass(frozen=True)
+class Process:
+    """A contender that runs in a process of its own, and measures itself."""
+
+    seconds: Callable[[], float]
+
+
+@dataclasses.dataclass(frozen=True)
 class Race:
     """The contenders of one row. A PyTorch or distrax function takes that module first."""
 
-    ours: Contender
-    peers: dict[str, Contender]
+    ours: Contender | Process
+    peers: Mapping[str, Contender | Process]
     floor: Contender | None = None
     torch: Contender | None = None
     distrax: Contender | None = None
@@ -39,12 +47,15 @@ class Race:
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """A named row. `build(mapped)` makes its race, batched or, if it `maps`, under `vmap`."""
+    """A named row. `build(mapped)` makes its race, batched or, if it `maps`, under `vmap`.
+
+    `must` is the least ratio to the fastest peer that we accept.
+    """
 
     work: str
     shape: str
     build: Callable[[bool], Race]
-    must: float = 0.9
+    must: float = NEVER_SLOWER
     maps: bool = True
 
 

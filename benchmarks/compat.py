@@ -1,15 +1,12 @@
 """Rows for `distrax_compat`, each the same program run on it and on distrax.
 
-"act" draws an action with its log-probability. "learn" is the gradient of a loss in the
-log-probability of stored actions and the entropy, as in PPO, or for a squashed Gaussian in a fresh
-action and its log-probability, as in SAC. `python -m benchmarks.compat` times both imports.
+"act" is `sample` and then `log_prob`, as in PPO, or for a squashed Gaussian `sample_and_log_prob`,
+as in SAC. "learn" is the gradient of a loss in the log-probability of stored actions and the
+entropy, or for a squashed Gaussian in a fresh action and its log-probability.
 """
 
 import functools
 import importlib
-import statistics
-import subprocess
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -51,21 +48,18 @@ WORKS: dict[str, Callable[[Any, jax.Array, jax.Array], Any]] = {
         d.Normal(x, 1.0), d.ScalarAffine(shared, log_scale=shared)
     ),
     "Tanh": lambda d, x, shared: d.Transformed(d.Normal(x, jnp.exp(shared)), d.Tanh()),
-    "Block, Chain, Tanh": _rescaled,
+    "Tanh in a Chain": _rescaled,
 }
 
 
 def cases(rows: int, size: int) -> list[Case]:
-    """Both rows of each class, but that the greedy ones have no gradient to learn from."""
+    """The rows of each class. The greedy ones have no gradient to learn from."""
+    shape = describe((rows, size))
     return [
-        Case(
-            f"{name} {work}",
-            describe((rows, size)),
-            functools.partial(_race, name, work, rows, size),
-            1,
-        )
+        Case(f"{name}, {work}", shape, functools.partial(_race, name, work, rows, size))
         for name in WORKS
-        for work in (("act",) if "Greedy" in name else ("act", "learn"))
+        for work in ("act", "learn")
+        if work == "act" or "Greedy" not in name
     ]
 
 
@@ -75,8 +69,13 @@ def _race(name: str, work: str, rows: int, size: int, mapped: bool) -> Race:
     key = keys("threefry2x32", rows, mapped)
 
     def act(d: Any, x: jax.Array, shared: jax.Array, key: jax.Array) -> Any:
-        draw = over_rows(lambda x, key: make(d, x, shared).sample_and_log_prob(seed=key), mapped)
-        return draw(x, key)
+        def draw(x: jax.Array, key: jax.Array) -> Any:
+            policy = make(d, x, shared)
+            if "Tanh" in name:
+                return policy.sample_and_log_prob(seed=key)
+            return (action := policy.sample(seed=key)), policy.log_prob(action)
+
+        return over_rows(draw, mapped)(x, key)
 
     def by_drawing(d: Any, x: jax.Array, shared: jax.Array, key: jax.Array) -> jax.Array:
         action, log_prob = act(d, x, shared, key)
@@ -101,22 +100,4 @@ def _race(name: str, work: str, rows: int, size: int, mapped: bool) -> Race:
         Contender(functools.partial(function, d), [x, shared, last])
         for d in (distrax_compat, importlib.import_module("distrax"))
     )
-    return Race(ours, {"distrax": theirs})
-
-
-def import_seconds(module: str) -> float:
-    """The time to import `module` in a new process that has already imported JAX."""
-    program = f"""
-import jax, time
-start = time.perf_counter()
-import {module}
-print(time.perf_counter() - start)
-"""
-    return float(subprocess.check_output([sys.executable, "-c", program]))
-
-
-if __name__ == "__main__":
-    for module in ("policysample.distrax_compat", "distrax"):
-        print(
-            f"import {module}: {statistics.median(import_seconds(module) for _ in range(5)):.2f} s"
-        )
+    return Race(ours, {"distrax itself": theirs})

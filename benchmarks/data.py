@@ -19,7 +19,7 @@ def epoch(rows: int, width: int, size: int, *, same_shuffle: bool) -> Case:
     """A pass in minibatches. The peer shuffles with `jax.random`, or as we do."""
     work = "lazy indexing" if same_shuffle else "lazy epoch"
     build = functools.partial(_epoch, rows, width, size, same_shuffle)
-    return Case(work, f"{describe((rows, width))}, by {size}", lambda _: build(), 0.95, maps=False)
+    return Case(work, f"{describe((rows, width))}, by {size}", lambda _: build(), maps=False)
 
 
 def _epoch(rows: int, width: int, size: int, same_shuffle: bool) -> Race:
@@ -49,7 +49,7 @@ def replay(work: str, obs: tuple[int, ...], dtype: str, capacity: int, frames: i
     """`work` is "add", for a step of 16 environments, or "sample", for 256 transitions."""
     shape = f"{describe((capacity, *obs), dtype)}" + (f", {frames} frames" if frames > 1 else "")
     build = functools.partial(_replay, work, obs, dtype, capacity, frames)
-    return Case(f"replay {work}", shape, lambda _: build(), 1, maps=False)
+    return Case(f"replay {work}", shape, lambda _: build(), maps=False)
 
 
 def one_step(shape: tuple[int, ...], dtype: str) -> dict[str, jax.Array]:
@@ -91,6 +91,15 @@ def _full(theirs: Any, step: Any, capacity: int, **options: Any) -> tuple[Any, A
     return filled(_our_add, ours), filled(functools.partial(_their_add, theirs), peer)
 
 
+def _with_new_keys(sample: Any, buffer: Any) -> Contender:
+    """One key would find its rows in the cache."""
+
+    def call(state: Any, buffer: Any) -> Any:
+        return state[0] + 1, sample(jax.random.key(state[0]), buffer)
+
+    return Contender(call, [(jnp.int32(0), jax.jit(sample)(_KEY(), buffer)), buffer], updates=True)
+
+
 def _replay(work: str, shape: tuple[int, ...], dtype: str, capacity: int, frames: int) -> Race:
     step, theirs = one_step(shape, dtype), _flashbax("make_trajectory_buffer", capacity, frames + 1)
 
@@ -105,7 +114,7 @@ def _replay(work: str, shape: tuple[int, ...], dtype: str, capacity: int, frames
     def contender(add: Any, sample: Any, buffer: Any) -> Contender:
         if work == "add":
             return Contender(add, [buffer, step], updates=True)
-        return Contender(sample, [_KEY(), buffer])
+        return _with_new_keys(sample, buffer)
 
     ours, peer = _full(theirs, step, capacity)
     peer = contender(functools.partial(_their_add, theirs), their_sample, peer)
@@ -129,16 +138,8 @@ def _sequences(shape: tuple[int, ...], dtype: str, capacity: int, length: int) -
         window = jax.tree.map(lambda x: x.swapaxes(0, 1), theirs.sample(buffer, key).experience)
         return jax.tree.map(lambda x: x[:-1], window), window["obs"][1:]
 
-    def contender(sample: Any, buffer: Any) -> Contender:
-        def call(state: Any, buffer: Any) -> Any:  # One key would find its rows in the cache.
-            return state[0] + 1, sample(jax.random.key(state[0]), buffer)
-
-        return Contender(
-            call, [(jnp.int32(0), jax.jit(sample)(_KEY(), buffer)), buffer], updates=True
-        )
-
     ours, peer = _full(theirs, one_step(shape, dtype), capacity)
-    return Race(contender(our_sample, ours), {"flashbax": contender(their_sample, peer)})
+    return Race(_with_new_keys(our_sample, ours), {"flashbax": _with_new_keys(their_sample, peer)})
 
 
 def prioritized(width: int, capacity: int) -> Case:

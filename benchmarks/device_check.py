@@ -43,9 +43,9 @@ def main(argv: list[str] | None = None) -> int:
     chosen = ["-n0", "-k", "symmetrised"] if options.small else []
     report = f"--junitxml={folder / 'tests.xml'}"
     tests = _run(["pytest", "-q", "-m", "", report, *chosen, *_TESTS], _SECONDS_FOR_TESTS)
-    peers = [f"--{name}" for name in ("torch", "distrax") if importlib.util.find_spec(name)]
-    sizes = ["--suite", "small", "--rounds", "1"] if options.small else ["--rounds", "5"]
-    flags = [*sizes, "--json", str(folder / "benchmark.json"), *peers]
+    peers = [name for name in ("torch", "distrax") if importlib.util.find_spec(name)]
+    sizes = ["--suite", "small", "--rounds", "1"] if options.small else ["--suite", "gpu"]
+    flags = [*sizes, "--json", str(folder / "benchmark.json"), "--also", "floor", *peers]
     benchmark = _run(["benchmarks", *flags], _SECONDS_IN_ALL - tests["seconds"])
     (folder / "check.json").write_text(json.dumps({"tests": tests, "benchmark": benchmark}) + "\n")
     return 0 if tests["status"] == benchmark["status"] == 0 else 1

@@ -23,9 +23,9 @@ from benchmarks.case import (
 P = 0.9
 
 
-def top_p(rows: int, classes: int, *, must: float = 0.9) -> Case:
+def top_p(rows: int, classes: int) -> Case:
     """The error is the probability of the classes that a float64 sort decides otherwise."""
-    return Case("top_p", describe((rows, classes)), functools.partial(_race, rows, classes), must)
+    return Case("top_p", describe((rows, classes)), functools.partial(_race, rows, classes))
 
 
 def _cut(x: jax.Array, descending: jax.Array) -> jax.Array:

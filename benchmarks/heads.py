@@ -38,7 +38,6 @@ _Draw = tuple[Any, jax.Array]
 class _Work(NamedTuple):
     """`size` maps a row's dimension to the head's size. `reference` scores in float64."""
 
-    head: Any
     plain: Callable[[jax.Array, Any], _Draw]
     reference: Callable[[Any, Any], np.ndarray]
     size: Callable[[int], Any] = lambda d: d
@@ -47,6 +46,18 @@ class _Work(NamedTuple):
 def case(name: str, rows: int, d: int) -> Case:
     """One of `WORKS`, with `d` classes or dimensions. `multi_categorical` has 2, 3 and `d`."""
     return Case(name, describe((rows, d)), functools.partial(_race, name, rows, d))
+
+
+def in_two_calls(name: str, rows: int, d: int) -> Case:
+    """`sample` and then `log_prob`, with no gradient, as a ported actor calls them."""
+    build = functools.partial(_race, name, rows, d, acting=True)
+    return Case(f"{name}, sample then log_prob", describe((rows, d)), build)
+
+
+def beyond_the_bounds(rows: int, d: int) -> Case:
+    """`truncated_normal` with means that no tanh has kept within the bounds."""
+    build = functools.partial(_race, "truncated_normal", rows, d, stretch=5)
+    return Case("truncated_normal, means beyond the bounds", describe((rows, d)), build)
 
 
 def _categorical(key: jax.Array, x: jax.Array) -> _Draw:
@@ -153,25 +164,23 @@ def _of_mixture(params: Any, action: np.ndarray) -> np.ndarray:
 
 
 WORKS = {
-    "categorical": _Work(ps.categorical, _categorical, _of_class),
+    "categorical": _Work(_categorical, _of_class),
     "multi_categorical": _Work(
-        ps.multi_categorical,
         _multi_categorical,
         lambda params, action: np.sum(list(map(_of_class, params.logits, action.T)), 0),
         lambda d: (2, 3, d),
     ),
     "bernoulli": _Work(
-        ps.bernoulli, _bernoulli, lambda x, a: stats.bernoulli.logpmf(a, special.expit(x)).sum(-1)
+        _bernoulli, lambda x, a: stats.bernoulli.logpmf(a, special.expit(x)).sum(-1)
     ),
-    "normal": _Work(ps.normal, _normal, _of_normal),
-    "tanh_normal": _Work(ps.tanh_normal, _tanh_normal, _of_squashed),
-    "multivariate_normal": _Work(ps.multivariate_normal, _multivariate_normal, _of_correlated),
-    "beta": _Work(ps.beta, _beta, lambda p, a: stats.beta.logpdf(a, p.alpha, p.beta).sum(-1)),
-    "dirichlet": _Work(ps.dirichlet, _dirichlet, _of_shares),
-    "truncated_normal": _Work(ps.truncated_normal, _truncated_normal, _of_truncated),
-    "mixture": _Work(ps.Mixture(ps.normal, 4), _mixture, _of_mixture),
+    "normal": _Work(_normal, _of_normal),
+    "tanh_normal": _Work(_tanh_normal, _of_squashed),
+    "multivariate_normal": _Work(_multivariate_normal, _of_correlated),
+    "beta": _Work(_beta, lambda p, a: stats.beta.logpdf(a, p.alpha, p.beta).sum(-1)),
+    "dirichlet": _Work(_dirichlet, _of_shares),
+    "truncated_normal": _Work(_truncated_normal, _of_truncated),
+    "mixture": _Work(_mixture, _of_mixture),
     "composite": _Work(
-        ps.Composite((ps.categorical, ps.tanh_normal)),
         _composite,
         lambda params, action: _of_class(params[0], action[0]) + _of_squashed(params[1], action[1]),
         lambda d: (d, d),
@@ -179,10 +188,21 @@ WORKS = {
 }
 
 
-def _race(name: str, rows: int, d: int, mapped: bool) -> Race:
-    work = WORKS[name]
-    flat = 0.3 * standard_normal((rows, work.head.output_size(work.size(d))))
-    params = jax.jit(lambda flat: work.head.from_output(flat, work.size(d)))(flat)
+def _head(name: str) -> Any:
+    if name == "mixture":
+        return ps.Mixture(ps.normal, 4)
+    if name == "composite":
+        return ps.Composite((ps.categorical, ps.tanh_normal))
+    return getattr(ps, name)
+
+
+def _race(
+    name: str, rows: int, d: int, mapped: bool, *, acting: bool = False, stretch: float = 1
+) -> Race:
+    work, head = WORKS[name], _head(name)
+    flat = 0.3 * standard_normal((rows, head.output_size(work.size(d))))
+    params = jax.jit(lambda flat: head.from_output(flat, work.size(d)))(flat)
+    params = params if stretch == 1 else params._replace(mean=stretch * params.mean)
     weights = standard_normal((rows,), seed=1)
 
     def error(result: Any) -> float:
@@ -191,13 +211,17 @@ def _race(name: str, rows: int, d: int, mapped: bool) -> Race:
         return relative_error([log_prob], [expected])
 
     def contender(draw: Callable[..., _Draw], impl: str) -> Contender:
-        def loss(params: Any, key: jax.Array, weights: jax.Array) -> tuple[jax.Array, _Draw]:
+        def loss(params: Any, key: jax.Array, weights: jax.Array) -> tuple[Any, _Draw]:
             action, log_prob = over_rows(draw, mapped)(key, params)
             cost = sum((x * x).sum() for x in jax.tree.leaves(action) if x.dtype == jnp.float32)
-            return (weights * log_prob).sum() + cost, (action, log_prob)
+            return None if acting else (weights * log_prob).sum() + cost, (action, log_prob)
 
         arguments = [params, keys(impl, rows, mapped), weights]
-        return Contender(jax.grad(loss, has_aux=True), arguments, error)
+        return Contender(loss if acting else jax.grad(loss, has_aux=True), arguments, error)
 
+    def sample_then_score(key: jax.Array, params: Any) -> _Draw:
+        return (action := head.sample(key, params)), head.log_prob(params, action)
+
+    ours = contender(sample_then_score if acting else head.sample_and_log_prob, KEY_IMPLS[0])
     peers = {impl: contender(work.plain, impl) for impl in KEY_IMPLS}
-    return Race(contender(work.head.sample_and_log_prob, KEY_IMPLS[0]), peers, copy_floor(flat))
+    return Race(ours, peers, copy_floor(flat))

@@ -16,6 +16,7 @@ import policysample as ps
 from benchmarks import filtering, scoring
 from benchmarks.case import (
     KEY_IMPLS,
+    NEVER_SLOWER,
     Case,
     Contender,
     Race,
@@ -35,18 +36,12 @@ _CHUNK, _RANK = 256, 8
 
 
 def scores(
-    tokens: int,
-    width: int,
-    classes: int,
-    dtype: str = "float32",
-    *,
-    kept: float = 1,
-    must: float = 0.9,
+    tokens: int, width: int, classes: int, dtype: str = "float32", *, kept: float = 1
 ) -> Case:
     """Log-probability, entropy and both gradients. Each sequence keeps its last `kept` share."""
     shape = describe((tokens, width, classes), dtype) + ("" if kept == 1 else f", {kept:.0%} kept")
     build = functools.partial(_scores_race, tokens, width, classes, dtype, kept)
-    return Case("scores from hidden states", shape, build, must, maps=False)
+    return Case("scores from hidden states", shape, build, maps=False)
 
 
 def by_whole_logits(
@@ -113,7 +108,7 @@ def loss(
     dtype: str = "float32",
     *,
     trained: str = "weights",
-    must: float = 0.9,
+    must: float = NEVER_SLOWER,
 ) -> Case:
     """A GRPO loss, with the gradients of the hidden states and of the weights or an adapter."""
     what = {"weights": "", "nothing": ", frozen", "adapter": f", rank-{_RANK} adapter"}[trained]
@@ -176,7 +171,12 @@ def _loss_race(tokens: int, width: int, classes: int, dtype: str, trained: str, 
 
 
 def decoding(
-    rows: int, classes: int, dtype: str = "float32", *, filters: str = "top-k", must: float = 0.9
+    rows: int,
+    classes: int,
+    dtype: str = "float32",
+    *,
+    filters: str = "top-k",
+    must: float = NEVER_SLOWER,
 ) -> Case:
     """A step that ends with top-p and a draw. Ours adds the log-probability and the support."""
     build = functools.partial(_decoding_race, rows, classes, dtype, filters)

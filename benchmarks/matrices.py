@@ -30,9 +30,9 @@ class _Work(NamedTuple):
     torch: _Function
 
 
-def case(work: str, batch: int, n: int, *, must: float = 0.9) -> Case:
+def case(work: str, batch: int, n: int) -> Case:
     """One of `WORKS`, on a batch of positive-definite matrices."""
-    return Case(work, f"{batch} x {n} x {n}", functools.partial(_race, work, batch, n), must)
+    return Case(work, f"{batch} x {n} x {n}", functools.partial(_race, work, batch, n))
 
 
 def positive_definite(batch: int, n: int) -> jax.Array:

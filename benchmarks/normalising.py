@@ -1,4 +1,4 @@
-"""Rows for `log_softmax` and the categorical KL. The peers do not handle masks."""
+"""Rows for `log_softmax`, `probs` and the KL. The peers do not handle masks."""
 
 import functools
 from collections.abc import Callable
@@ -34,6 +34,12 @@ def _reference_kl(p: Any, q: Any) -> Any:
 # Ours, the peer, the reference, and how many arrays of logits they take.
 WORKS: dict[str, Any] = {
     "log_softmax": (ps.log_softmax, jax.nn.log_softmax, lambda x: special.log_softmax(x, -1), 1),
+    "probs": (
+        lambda x: ps.categorical.probs(x),
+        jax.nn.softmax,
+        lambda x: special.softmax(x, -1),
+        1,
+    ),
     "kl": (ps.categorical.kl, _kl, _reference_kl, 2),
 }
 

@@ -26,10 +26,10 @@ _Scores = tuple[jax.Array, jax.Array]
 _ENTROPY_WEIGHT = 0.01
 
 
-def score(rows: int, classes: int, dtype: str = "float32", *, must: float = 0.9) -> Case:
+def score(rows: int, classes: int, dtype: str = "float32") -> Case:
     """The error is relative, and the largest of the three results'."""
     build = functools.partial(_race, rows, classes, dtype)
-    return Case("score and gradient", describe((rows, classes), dtype), build, must)
+    return Case("score and gradient", describe((rows, classes), dtype), build)
 
 
 def _take(x: jax.Array, action: jax.Array) -> jax.Array:

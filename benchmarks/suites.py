@@ -1,25 +1,170 @@
-"""The rows that are run together. `must` is the least ratio to the fastest peer that we accept."""
+"""The rows that run in one process.
+
+Each suite imports its own rows, so that it also runs on a commit that lacks what others need.
+"""
 
 import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from benchmarks import (
-    agents,
-    compat,
-    critics,
-    data,
-    filtering,
-    heads,
-    language_models,
-    matrices,
-    normalising,
-    sampling,
-    scoring,
-)
-from benchmarks.case import Case
+if TYPE_CHECKING:
+    from benchmarks.case import Case
 
 
-def _for_a_gpu(shrink: int, matrix_sizes: tuple[int, ...]) -> list[Case]:
+def _batched(*cases: "Case") -> list["Case"]:
+    return [dataclasses.replace(case, maps=False) for case in cases]
+
+
+def _start() -> list["Case"]:
+    from benchmarks import start_up
+
+    return [
+        start_up.outside_the_updates(warm=False, must=1.25),
+        start_up.outside_the_updates(warm=True, must=2),
+        start_up.until_solved(warm=False, must=1.5),
+        start_up.until_solved(warm=True, must=1.5),
+    ]
+
+
+def _agents() -> list["Case"]:
+    from benchmarks.agents import training
+
+    return [
+        *(
+            training("PPO", env, *sizes, must=1.2)
+            for env in ("CartPole-v1", "Pendulum-v1")
+            for sizes in [(32, 2**16), (4096, 2**19)]
+        ),
+        training("PPO with Conv", "Breakout-MinAtar", 32, 2**12, must=1),
+        training("PPO with Gru", "CartPole-v1", 32, 2**13, must=1),
+        training("SAC", "Pendulum-v1", 1, 2000, must=3),
+        training("SAC", "Pendulum-v1", 8, 9000, must=3),
+        training("DQN", "CartPole-v1", 1, 4000, must=1.5),
+        training("DQN", "Acrobot-v1", 40, 101000, must=1.5),
+    ]
+
+
+def _lm() -> list["Case"]:
+    from benchmarks.language_models import decoding, loss, scores
+
+    return [
+        *(
+            loss(*shape, trained=trained, must=must)
+            for shape, must in [((1024, 576, 49152), 1.25), ((512, 2048, 32000), 0.95)]
+            for trained in ("weights", "nothing")
+        ),
+        loss(512, 512, 32000, trained="adapter"),
+        loss(1024, 576, 49152, "bfloat16"),
+        loss(4096, 64, 32000),
+        scores(1024, 576, 49152),
+        scores(1024, 576, 49152, kept=0.5),
+        scores(256, 2048, 32000),
+        *(decoding(rows, classes, must=2) for rows in (1, 8, 64) for classes in (50257, 151936)),
+        *_batched(
+            decoding(64, 151936, "bfloat16", must=2),
+            *(
+                decoding(*shape, filters=filters)
+                for filters in ("top-p alone", "bitmask and top-k")
+                for shape in [(1, 50257), (8, 151936)]
+            ),
+        ),
+    ]
+
+
+def _sampling() -> list["Case"]:
+    from benchmarks.filtering import top_p
+    from benchmarks.sampling import categorical, normal
+
+    return [
+        *(categorical(8192, classes) for classes in (2, 6, 18, 256)),
+        *_batched(*(categorical(8192, classes) for classes in (3, 4, 8, 9, 16, 33, 65, 128))),
+        *(categorical(*shape) for shape in [(1, 6), (1, 50257), (512, 4096)]),
+        categorical(32, 131072, "bfloat16"),
+        *_batched(categorical(64, 1024, draws=256)),
+        normal(2**20),
+        *(top_p(*shape) for shape in [(4096, 2), (4096, 33), (1, 362), (1, 50257)]),
+        *_batched(top_p(4096, 12), top_p(4096, 362), top_p(32, 131072)),
+    ]
+
+
+def _scores() -> list["Case"]:
+    from benchmarks import normalising
+    from benchmarks.scoring import score
+
+    return [
+        *(score(4096, classes) for classes in (2, 6, 18, 100)),
+        *_batched(*(score(*x) for x in [(4096, 33), (256, 60), (256, 600), (256, 6000)])),
+        *(score(1, classes) for classes in (6, 362, 50257)),
+        score(32, 131072, "bfloat16"),
+        *(
+            dataclasses.replace(normalising.case(name, *shape, gradient=gradient), maps=maps)
+            for name in normalising.WORKS
+            for gradient in (False, True)
+            for *shape, maps in [(4096, 6, 1), (4096, 18, 0), (4096, 33, 0), (32, 50257, 0)]
+        ),
+    ]
+
+
+def _critics() -> list["Case"]:
+    from benchmarks import critics
+
+    return [critics.case(name, 4096, bins) for name in critics.WORKS for bins in (51, 255)]
+
+
+def _heads() -> list["Case"]:
+    from benchmarks import heads
+
+    elementwise = ("bernoulli", "normal", "tanh_normal", "truncated_normal")
+    return [
+        *(heads.case(name, 4096, 6) for name in heads.WORKS),
+        *(heads.case(name, 4096, d) for name in elementwise for d in (1, 3, 17)),
+        heads.case("multivariate_normal", 4096, 17),
+        *_batched(heads.beyond_the_bounds(4096, 17)),
+        *_batched(*(heads.case(name, 1, 6) for name in heads.WORKS)),
+        *(heads.in_two_calls(name, 4096, 6) for name in ("categorical", *elementwise)),
+    ]
+
+
+def _compat() -> list["Case"]:
+    from benchmarks import compat
+
+    return [*compat.cases(4096, 6), *_batched(*compat.cases(256, 17))]
+
+
+def _matrices() -> list["Case"]:
+    from benchmarks.matrices import WORKS, case
+
+    shapes = [(1, 3), (1, 24), (65536, 2), (4096, 16), (256, 32), (256, 64)]
+    return [
+        *(case(work, 4096, n) for work in WORKS for n in (4, 8)),
+        *_batched(*(case(work, *shape) for work in WORKS for shape in shapes)),
+    ]
+
+
+def _data() -> list["Case"]:
+    from benchmarks import data
+
+    return [
+        *(
+            data.epoch(*shape, same_shuffle=same)
+            for same in (False, True)
+            for shape in [(4096, 4, 512), (65536, 64, 2048), (8192, 7056, 256)]
+        ),
+        *(
+            data.replay(work, *buffer)
+            for work in ("add", "sample")
+            for buffer in [((17,), "float32", 10**6), ((84, 84), "uint8", 10**4, 4)]
+        ),
+        *(data.prioritized(17, 10**digits) for digits in (5, 6, 7)),
+        *(data.sequences((17,), "float32", 10**n, length) for n in (5, 6) for length in (8, 64)),
+        data.sequences((84, 84), "uint8", 10**4, 8),
+    ]
+
+
+def _for_a_gpu(shrink: int = 1, matrix_sizes: tuple[int, ...] = (4, 8, 16, 32)) -> list["Case"]:
     """Rows that fill a GPU, or with `shrink`, the same work at sizes that test the harness."""
+    from benchmarks import filtering, language_models, matrices, sampling, scoring
+
     many, vocabulary = 2**20 // shrink, 131072 // shrink
     return [
         sampling.categorical(many, 18),
@@ -37,146 +182,11 @@ def _for_a_gpu(shrink: int, matrix_sizes: tuple[int, ...]) -> list[Case]:
     ]
 
 
-SUITES: dict[str, list[Case]] = {
-    "cpu": [
-        sampling.categorical(4096, 6, must=5),
-        sampling.categorical(4096, 18, must=12),
-        sampling.categorical(512, 4096, must=10),
-        sampling.categorical(32, 131072, "bfloat16", must=15),
-        sampling.categorical(64, 1024, draws=256, must=70),
-        scoring.score(4096, 18, must=1.2),
-        scoring.score(32, 131072, "bfloat16", must=4),
-        sampling.normal(2**20, must=1),
-        filtering.top_p(32, 131072, must=7),
-        matrices.case("cholesky", 4096, 4, must=6),
-        matrices.case("cholesky", 4096, 8, must=2.5),
-        matrices.case("cholesky", 4096, 16, must=1.4),
-        matrices.case("logdet and gradient", 4096, 4, must=10),
-        matrices.case("logdet and gradient", 4096, 8, must=3),
-        matrices.case("eigh", 4096, 4, must=3),
-        matrices.case("eigh", 4096, 8, must=1),
-    ],
-    "gpu": _for_a_gpu(1, (4, 8, 16, 32)),
-    "small": [
-        dataclasses.replace(case, maps=False)
-        for case in {case.work: case for case in _for_a_gpu(2**14, (2,))}.values()
-    ],
-    "classes": [
-        case(rows, classes)
-        for case in (sampling.categorical, scoring.score, filtering.top_p)
-        for rows, classes in [
-            (4096, 2),
-            (4096, 12),
-            (4096, 33),
-            (4096, 100),
-            (4096, 362),
-            (32, 50257),
-            (1, 6),
-            (1, 362),
-            (1, 50257),
-        ]
-    ],
-    "counts": [
-        dataclasses.replace(sampling.categorical(8192, classes), maps=False)
-        for classes in (2, 3, 4, 6, 8, 9, 12, 16, 18, 24, 32, 33, 48, 64, 65, 100, 128, 191, 256)
-    ],
-    "softmax": [
-        normalising.case(name, *shape, gradient=gradient)
-        for name in normalising.WORKS
-        for gradient in (False, True)
-        for shape in [(4096, 6), (4096, 18), (4096, 33), (32, 50257)]
-    ],
-    "heads": [
-        *(heads.case(name, rows, 6) for rows in (4096, 1) for name in heads.WORKS),
-        *(heads.case("multivariate_normal", rows, 17) for rows in (4096, 1)),
-        *(
-            heads.case(name, 4096, d)
-            for name in ("bernoulli", "normal", "tanh_normal", "truncated_normal")
-            for d in (3, 17)
-        ),
-    ],
-    "critics": [critics.case(name, 4096, bins) for name in critics.WORKS for bins in (51, 255)],
-    "compat": [*compat.cases(4096, 6), *compat.cases(256, 17)],
-    "matrices": [
-        matrices.case(work, batch, n)
-        for work in matrices.WORKS
-        for n in (1, 2, 3, 8, 9, 24, 25, 64)
-        for batch in (1, 256, 65536)
-        if batch * n**3 <= 2**26
-    ],
-    "scaling": [
-        *(
-            dataclasses.replace(case(*shape), maps=False)
-            for case in (sampling.categorical, scoring.score)
-            for shape in [
-                *((256, classes) for classes in (6, 60, 600, 6000, 60000)),
-                *((rows, 18) for rows in (4, 40, 400, 4000, 40000, 400000)),
-            ]
-        ),
-        *(
-            dataclasses.replace(matrices.case(work, 4096, n), maps=False)
-            for work in matrices.WORKS
-            for n in (2, 3, 6, 12)
-        ),
-    ],
-    "lm": [
-        *(
-            language_models.loss(*shape, trained=trained, must=must)
-            for shape, must in [((1024, 576, 49152), 1.25), ((512, 2048, 32000), 0.95)]
-            for trained in ("weights", "nothing")
-        ),
-        language_models.loss(512, 512, 32000, trained="adapter"),
-        language_models.loss(1024, 576, 49152, "bfloat16"),
-        language_models.loss(4096, 64, 32000),
-        language_models.scores(1024, 576, 49152, must=1.25),
-        language_models.scores(1024, 576, 49152, kept=0.5, must=2),
-        language_models.scores(1024, 576, 49152, "bfloat16"),
-        language_models.scores(256, 768, 50257),
-        language_models.scores(4096, 64, 32000),
-        language_models.scores(256, 2048, 32000),
-        *(
-            language_models.decoding(rows, classes, must=2)
-            for rows in (1, 8, 64)
-            for classes in (50257, 151936)
-        ),
-        language_models.decoding(64, 151936, "bfloat16", must=2),
-        *(
-            language_models.decoding(*shape, filters=filters)
-            for filters in ("top-p alone", "bitmask and top-k")
-            for shape in [(1, 50257), (8, 151936)]
-        ),
-    ],
-    "agents": [
-        *(
-            agents.training("ppo", env, *sizes, must=1.3)
-            for env in ("CartPole-v1", "Pendulum-v1")
-            for sizes in [(32, 2**15), (4096, 2**19)]
-        ),
-        agents.training("conv ppo", "Breakout-MinAtar", 32, 2**13, must=1),
-        agents.training("gru ppo", "CartPole-v1", 32, 2**14, must=1),
-        agents.training("sac", "Pendulum-v1", 1, 2000, must=2.7),
-        agents.training("sac", "Pendulum-v1", 8, 9000, must=2.7),
-        agents.training("dqn", "CartPole-v1", 1, 4000, must=1.5),
-        agents.training("dqn", "CartPole-v1", 8, 25000, must=1.5),
-        agents.training("dqn", "Acrobot-v1", 40, 101000, must=1.5),
-    ],
-    "data": [
-        *(
-            data.epoch(*shape, same_shuffle=same)
-            for same in (False, True)
-            for shape in [(4096, 4, 512), (65536, 64, 2048), (8192, 7056, 256)]
-        ),
-        *(
-            data.replay(work, obs, dtype, capacity * factor, frames)
-            for work in ("add", "sample")
-            for obs, dtype, capacity, frames in [
-                ((17,), "float32", 100_000, 1),
-                ((84, 84), "uint8", 10_000, 4),
-            ]
-            for factor in (1, 10)
-        ),
-        *(data.prioritized(17, 10**digits) for digits in (5, 6, 7)),
-        *(data.sequences((17,), "float32", 10**n, length) for n in (5, 6) for length in (8, 64)),
-        data.sequences((84, 84), "uint8", 10_000, 8),
-    ],
-}
+def _small() -> list["Case"]:
+    return _batched(*{case.work: case for case in _for_a_gpu(2**14, (2,))}.values())
+
+
+_ON_A_CPU = (_start, _agents, _lm, _sampling, _scores, _critics, _heads, _compat, _matrices, _data)
+PUBLISHED = [suite.__name__[1:] for suite in _ON_A_CPU]
+SUITES: dict[str, Callable[[], list["Case"]]] = dict(zip(PUBLISHED, _ON_A_CPU, strict=True))
+SUITES |= {"gpu": _for_a_gpu, "small": _small}

@@ -1,6 +1,7 @@
-"""Time compiled, warm calls, with the contenders interleaved."""
+"""Make a contender ready to be timed."""
 
 import dataclasses
+import functools
 import importlib
 import time
 from collections.abc import Callable
@@ -8,95 +9,73 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from benchmarks.case import Contender
+from benchmarks.case import Contender, Process
 
-# Below this, Python's dispatch would show, so the calls run inside one compiled loop.
-_LOOP_BELOW_SECONDS = 500e-6
-_ROUND_SECONDS = 0.03
+_MEASUREMENT_SECONDS, _LONG_SECONDS = 0.005, 0.02
 
 
 @dataclasses.dataclass
 class Timer:
-    """`run(n)` makes `n` calls and waits for them. The rest is what has been measured."""
+    """`seconds()` takes one measurement of a call. `facts` are what compiling it showed."""
 
-    run: Callable[[int], object]
-    compile_seconds: float | None = None
-    temporary_bytes: int | None = None
-    error: float | None = None
-    seconds: list[float] = dataclasses.field(default_factory=list)
-
-    def summary(self) -> dict[str, float | None]:
-        """The median, and the interquartile range as a share of it."""
-        low, median, high = np.percentile(self.seconds, [25, 50, 75])
-        return {
-            "microseconds": float(median * 1e6),
-            "spread": float((high - low) / median),
-            "compile_seconds": self.compile_seconds,
-            "temporary_bytes": self.temporary_bytes,
-            "error": self.error,
-        }
+    seconds: Callable[[], float]
+    facts: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
-def jax_timer(contender: Contender) -> Timer:
-    """Compile a contender from cold, check its result, and choose how to call it."""
+def call_by_call(contender: Contender | Process) -> Timer:
+    """Compile a contender from cold, check its result, and call it from Python."""
+    if isinstance(contender, Process):
+        return Timer(contender.seconds)
     function, arguments = contender.function, tuple(contender.arguments)
     jax.clear_caches()
     start = time.perf_counter()
-    donated = (0,) if contender.updates else ()
-    compiled = jax.jit(function, donate_argnums=donated).lower(*arguments).compile()
-    compile_seconds = time.perf_counter() - start
+    compiled = (
+        jax.jit(function, donate_argnums=(0,) * contender.updates).lower(*arguments).compile()
+    )
     memory: Any = compiled.memory_analysis()
+    facts = {"compile_seconds": time.perf_counter() - start}
+    facts["megabytes"] = memory.temp_size_in_bytes / 1e6
     if contender.updates:
-        return Timer(_in_place(function, *arguments), compile_seconds, memory.temp_size_in_bytes)
-    result = jax.block_until_ready(compiled(*arguments))
-    error = contender.error(result) if contender.error else None
+        return Timer(in_a_loop(contender), facts)
+    if contender.error:
+        facts["error"] = contender.error(compiled(*arguments))
 
-    def call_by_call(calls: int) -> None:
+    def run(calls: int) -> None:
         for _ in range(calls):
             jax.block_until_ready(compiled(*arguments))
 
-    quick = any(_seconds_a_call(call_by_call, 1) < _LOOP_BELOW_SECONDS for _ in range(3))
-    run = _in_a_loop(function, arguments, result) if quick else call_by_call
-    return Timer(run, compile_seconds, memory.temp_size_in_bytes, error)
+    return Timer(_repeated(run), facts)
 
 
-def _in_a_loop(
-    function: Callable[..., Any], arguments: Any, result: Any
-) -> Callable[[int], object]:
+def in_a_loop(contender: Contender) -> Callable[[], float]:
+    """Time calls inside one compiled loop, with no dispatch, allocation or copy between them."""
+
     def step(_: int, carry: Any) -> Any:
-        inputs, _, ballast = lax.optimization_barrier(carry)  # So that nothing is hoisted.
-        return inputs, function(*inputs), -jnp.sort(ballast)
+        arguments, _, ballast = lax.optimization_barrier(carry)  # So that nothing is hoisted.
+        result = contender.function(*arguments)
+        if contender.updates:
+            arguments, result = [result, *arguments[1:]], None
+        # XLA's CPU backend compiles a small loop as one function, in which LLVM sees no barrier and
+        # hoists the work. It cannot do so with a sort in the loop.
+        return arguments, result, -jnp.sort(ballast)
 
-    def loop(calls: int, carry: Any) -> Any:
-        return lax.fori_loop(0, calls, step, carry)[1:]
-
-    # XLA's CPU backend compiles a small loop as one function, in which LLVM sees no barrier and
-    # hoists the work. It cannot do so with a sort in the loop.
-    carry = (arguments, result, jnp.zeros(2))
-    compiled = jax.jit(loop).lower(1, carry).compile()
-    return lambda calls: jax.block_until_ready(compiled(calls, carry))
-
-
-def _in_place(function: Callable[..., Any], state: Any, *rest: Any) -> Callable[[int], object]:
-    def step(_: int, carry: Any) -> Any:
-        state, rest = lax.optimization_barrier(carry)
-        return function(state, *rest), rest
-
-    loop = jax.jit(
-        lambda state, *args: lax.fori_loop(0, args[0], step, (state, args[1:]))[0], donate_argnums=0
-    )
+    arguments = list(contender.arguments)
+    like = None if contender.updates else jax.eval_shape(contender.function, *arguments)
+    result = jax.tree.map(jnp.zeros_like, like)
+    # Donated, or each measurement would begin with a copy of every argument.
+    carry = jax.tree.map(jnp.copy, (arguments, result, jnp.zeros(2)))
+    loop = jax.jit(lambda calls, carry: lax.fori_loop(0, calls, step, carry), donate_argnums=1)
 
     def run(calls: int) -> None:
-        nonlocal state
-        state = jax.block_until_ready(loop(state, calls, *rest))
+        nonlocal carry
+        carry = jax.block_until_ready(loop(calls, carry))
 
-    return run
+    return _repeated(run)
 
 
-def torch_timer(contender: Contender) -> Timer:
+def in_torch(contender: Contender) -> Timer:
     """Queue eager PyTorch calls on the device that JAX uses."""
     torch = importlib.import_module("torch")
     tensors = [torch.from_dlpack(jnp.copy(x)) for x in contender.arguments]
@@ -107,26 +86,23 @@ def torch_timer(contender: Contender) -> Timer:
         if jax.default_backend() == "gpu":
             torch.cuda.synchronize()
 
-    return Timer(run)
+    return Timer(_repeated(run))
 
 
-def interleave(timers: list[Timer], rounds: int) -> None:
-    """Give every timer one measurement a round, so that drift in the machine hits all alike."""
-    counts = [_calls_for_a_round(timer) for timer in timers]
-    for _ in range(rounds):
-        for timer, calls in zip(timers, counts, strict=True):
-            timer.seconds.append(_seconds_a_call(timer.run, calls))
+def _repeated(run: Callable[[int], None]) -> Callable[[], float]:
+    def seconds(calls: int) -> float:
+        start = time.perf_counter()
+        run(calls)
+        return (time.perf_counter() - start) / calls
 
+    @functools.cache
+    def enough() -> int:
+        if seconds(1) > 1 or (each := seconds(1)) > _LONG_SECONDS:
+            return 1
+        # Starting a loop can cost milliseconds, so add calls until they stop getting cheaper.
+        calls = 1
+        while (more := seconds(4 * calls)) < 0.8 * each or 8 * calls * more < _MEASUREMENT_SECONDS:
+            calls, each = 4 * calls, more
+        return max(calls, round(_MEASUREMENT_SECONDS / more))
 
-def _calls_for_a_round(timer: Timer) -> int:
-    timer.run(1)
-    calls = 1
-    while (seconds := _seconds_a_call(timer.run, calls)) * calls < _ROUND_SECONDS / 4:
-        calls *= 4
-    return max(1, round(_ROUND_SECONDS / seconds))
-
-
-def _seconds_a_call(run: Callable[[int], object], calls: int) -> float:
-    start = time.perf_counter()
-    run(calls)
-    return (time.perf_counter() - start) / calls
+    return lambda: seconds(enough())

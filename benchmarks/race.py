@@ -1,0 +1,80 @@
+"""Measure one row: its contenders take turns, in fresh processes."""
+
+import concurrent.futures
+import functools
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks import worker
+
+Row = dict[str, Any]
+# These are timed beside the peers, but the ratio is never taken against them.
+BYSTANDERS = ("floor", "torch", "distrax")
+_LEAST_ROUNDS, _SECONDS_FOR_A_ROW = 3, 1.5
+
+
+class Process(concurrent.futures.ProcessPoolExecutor):
+    """A fresh process that runs `worker`'s functions, with the library from the folder `root`."""
+
+    def __init__(self, root: Path) -> None:
+        super().__init__(1, multiprocessing.get_context("spawn"), worker.use_library, (root,))
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Wait for the result."""
+        return self.submit(function, *arguments).result()
+
+
+def against_peers(row: Row, process: Process, rounds: int, bystanders: Sequence[str]) -> Row:
+    """Every contender's figures, and our ratio to the fastest peer."""
+    facts = process.call(worker.prepare, row, bystanders)
+    if process.call(worker.is_short):
+        process.call(worker.use_loops)
+    timers = {name: functools.partial(process.call, worker.seconds, name) for name in facts}
+    return row | summary(take_turns(timers, rounds), facts)
+
+
+def against_commit(row: Row, process: Process, rounds: int, other: Process, name: str) -> Row:
+    """The same, where the only peer is our own call on the library of the `other` process."""
+    both = {name: other, "ours": process}
+    facts = {key: x.call(worker.prepare, row, None)["ours"] for key, x in both.items()}
+    if process.call(worker.is_short):
+        for x in both.values():
+            x.call(worker.use_loops)
+    timers = {key: functools.partial(x.call, worker.seconds, "ours") for key, x in both.items()}
+    return row | {"must": 0.95} | summary(take_turns(timers, rounds), facts)
+
+
+def take_turns(timers: dict[str, Any], rounds: int) -> dict[str, list[float]]:
+    """One measurement of each a round, so that drift in the machine hits all alike."""
+    seconds: dict[str, list[float]] = {name: [] for name in timers}
+    start = time.monotonic()
+    for done in range(rounds):
+        if done >= _LEAST_ROUNDS and time.monotonic() - start > _SECONDS_FOR_A_ROW:
+            break
+        for name, timer in timers.items():
+            seconds[name].append(timer())
+    return seconds
+
+
+def summary(seconds: dict[str, list[float]], facts: dict[str, dict[str, float]]) -> Row:
+    """The ratio is the median of each round's, and the spread their interquartile range over it."""
+    medians = {name: statistics.median(x) for name, x in seconds.items()}
+    peers = [name for name in seconds if name not in ("ours", *BYSTANDERS)]
+    peer = min(peers, key=medians.__getitem__)
+    ratios = [theirs / ours for theirs, ours in zip(seconds[peer], seconds["ours"], strict=True)]
+    low, ratio, high = statistics.quantiles(2 * ratios, method="inclusive")
+    figures = {name: {"microseconds": 1e6 * medians[name], **facts[name]} for name in seconds}
+    return {
+        "peer": peer,
+        "ratio": _rounded(ratio),
+        "spread": _rounded((high - low) / ratio),
+        "contenders": {name: {k: _rounded(v) for k, v in x.items()} for name, x in figures.items()},
+    }
+
+
+def _rounded(x: float) -> float:
+    return float(f"{x:.4g}")

@@ -1,0 +1,95 @@
+"""The process that runs a suite's rows, on this checkout's library or on another commit's.
+
+Nothing here imports JAX or the library until `use_library` has run.
+"""
+
+import dataclasses
+import functools
+import importlib
+import os
+import platform
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.suites import SUITES
+
+# A call from Python costs up to a few hundred microseconds in waking threads and in page faults.
+_LOOP_BELOW_SECONDS = 2e-3
+_timers: dict[str, Any] = {}
+_contenders: dict[str, Any] = {}
+
+
+def use_library(root: Path) -> None:
+    """Import `policysample` from this folder."""
+    sys.path.insert(0, str(root))
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Two may share a GPU.
+
+
+def machine() -> dict[str, Any]:
+    """What the figures are measured on."""
+    import jax
+    import numpy as np
+
+    vectors = np.show_config("dicts")["SIMD Extensions"]["found"]  # type: ignore[index]
+    return {
+        "device": jax.devices()[0].device_kind,
+        "cores": os.cpu_count(),
+        "vectors": "AVX-512" if any("512" in name for name in vectors) else platform.machine(),
+        "jax": jax.__version__,
+        "python": platform.python_version(),
+    }
+
+
+def rows(suite: str) -> list[dict[str, Any]]:
+    """The name and the must of each row."""
+    return [
+        {"suite": suite, "work": case.work, "shape": case.shape, "call": call, "must": case.must}
+        for case in SUITES[suite]()
+        for call in ("batched", "vmap")[: 1 + case.maps]
+    ]
+
+
+def prepare(row: dict[str, Any], others: Sequence[str] | None) -> dict[str, dict[str, float]]:
+    """Compile ours and, unless `others` is None, its peers and those libraries. Give their facts."""
+    from benchmarks import timing
+
+    _timers.clear()
+    _contenders.clear()
+    (case,) = (
+        x for x in SUITES[row["suite"]]() if (x.work, x.shape) == (row["work"], row["shape"])
+    )
+    race = case.build(row["call"] == "vmap")
+    _contenders["ours"] = race.ours
+    if others is not None:
+        _contenders.update(race.peers, **({"floor": race.floor} if "floor" in others else {}))
+        if "distrax" in others and race.distrax:
+            function = functools.partial(race.distrax.function, importlib.import_module("distrax"))
+            _contenders["distrax"] = dataclasses.replace(race.distrax, function=function)
+        if "torch" in others and race.torch:
+            _timers["torch"] = timing.in_torch(race.torch)
+    _timers.update({name: timing.call_by_call(x) for name, x in _contenders.items() if x})
+    return {name: timer.facts for name, timer in _timers.items()}
+
+
+def is_short() -> bool:
+    """Whether our call is so short that Python's part in it would show."""
+    if getattr(_contenders["ours"], "updates", True):
+        return False
+    first = seconds("ours")
+    return first < 4 * _LOOP_BELOW_SECONDS and min(first, seconds("ours")) < _LOOP_BELOW_SECONDS
+
+
+def use_loops() -> None:
+    """Time every compiled contender inside a loop, so that all are timed alike."""
+    from benchmarks import timing
+
+    for name, contender in _contenders.items():
+        if contender:
+            _timers[name].seconds = timing.in_a_loop(contender)
+
+
+def seconds(name: str) -> float:
+    """One measurement of a contender."""
+    return _timers[name].seconds()
