@@ -16,6 +16,7 @@ from policysample._core.errors import public, value_error
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels import softmax
 from policysample._kernels.casts import downcast
+from policysample._kernels.exp import exp_non_positive
 from policysample._kernels.indexing import take_classes
 from policysample._kernels.row_sums import sum_pair
 from policysample._kernels.rows import as_columns
@@ -69,10 +70,10 @@ def _log_softmax_backward(saved: tuple[Array, SoftmaxStats], cotangent: Array) -
     """`cotangent - softmax(x) * sum(cotangent)`, over the classes that are not masked."""
     x, stats = saved
     total, uses = sum_pair(_kept_and_used, [x, cotangent])
-    total, invalid = as_columns(nan_if_used(total, stats.invalid, uses > 0), stats.invalid)
-    probs, _ = stats.probs_and_logs(x)
-    kept = jnp.where(invalid, 0, _kept_and_used(x, cotangent)[0])
-    return (downcast(kept - probs * total, x.dtype),)
+    (total,) = as_columns(nan_if_used(total, stats.invalid, uses > 0))
+    logs = stats.log_probs(x)  # No entry of an empty or invalid row is above -inf.
+    kept = jnp.where(logs > -jnp.inf, upcast(cotangent), 0)
+    return (downcast(kept - exp_non_positive(logs) * total, x.dtype),)
 
 
 @jax.jit

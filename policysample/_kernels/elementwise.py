@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -76,45 +76,30 @@ def _padded(f: Callable[..., _Result], *arguments: PyTree) -> _Result:
 
 
 def where_rare_reference(
-    flags: Array, f: Callable[..., Array], arguments: tuple[Array, ...], otherwise: Array
-) -> Array:
-    return jnp.where(flags, f(*arguments), otherwise)
+    flags: Array, f: Callable[..., _Result], arguments: tuple[PyTree, ...], otherwise: _Result
+) -> _Result:
+    return jax.tree.map(functools.partial(jnp.where, flags), f(*arguments), otherwise)
 
 
 def where_rare(
-    flags: Array, f: Callable[..., Array], arguments: tuple[Array, ...], otherwise: Array
-) -> Array:
+    flags: Array, f: Callable[..., _Result], arguments: tuple[PyTree, ...], otherwise: _Result
+) -> _Result:
     """An elementwise `f(*arguments)` where flagged, which a CPU skips if nothing is.
 
     All the arrays have one shape. It does not keep a left-out row quiet, as `elementwise` does.
     """
 
-    def always(flags: Array, arguments: tuple[Array, ...]) -> Array:
+    def always(flags: Array, arguments: tuple[PyTree, ...]) -> _Result:
         return in_whole_vectors(f, *arguments)
 
     on_cpu = always if may_be_sharded(flags, arguments) else functools.partial(_if_any, f)
-    return jnp.where(flags, by_backend(flags, arguments, cpu=on_cpu, gpu=always), otherwise)
+    rare = by_backend(flags, arguments, cpu=on_cpu, gpu=always)
+    return jax.tree.map(functools.partial(jnp.where, flags), rare, otherwise)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _if_any(f: Callable[..., Array], flags: Array, arguments: tuple[Array, ...]) -> Array:
-    return _or_zeros(f, flags, arguments)
-
-
-@_if_any.defjvp
-def _if_any_jvp(f: Callable[..., Array], primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """JAX's own rule would take a second `cond`, and fill the residuals of the unused branch."""
-
-    def with_slopes(*arguments: Array) -> tuple[Array, tuple[Array, ...]]:
-        value, pull_back = jax.vjp(f, *arguments)
-        return value, pull_back(jnp.ones_like(value))
-
-    value, slopes = _or_zeros(with_slopes, *primals)
-    return value, functools.reduce(jnp.add, map(jnp.multiply, slopes, tangents[1]))
-
-
-def _or_zeros(f: Callable[..., _Result], flags: Array, arguments: tuple[Array, ...]) -> _Result:
-    rare = jax.jit(functools.partial(in_whole_vectors, f))
+def _if_any(f: Callable[..., _Result], flags: Array, arguments: tuple[PyTree, ...]) -> _Result:
+    # Recomputed for the gradient, or the unused branch would have to fill in all its residuals.
+    rare = jax.checkpoint(jax.jit(functools.partial(in_whole_vectors, f)), prevent_cse=False)
 
     def zeros(*arguments: Array) -> _Result:
         return jax.tree.map(jnp.zeros_like, jax.eval_shape(rare, *arguments))

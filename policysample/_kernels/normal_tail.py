@@ -7,6 +7,7 @@ underflow for a large slope and cancel for a small width, and the kernels do nei
 
 import functools
 import math
+import statistics
 from typing import Any
 
 import jax
@@ -21,6 +22,10 @@ from policysample._kernels.exp import exp_non_positive
 
 # The fit of the excess maps [0, inf) onto [-1, 1), with this point in the middle.
 _PIVOT = 4.0
+# The integral up to infinity, with no slope.
+_HALF_MASS = math.sqrt(math.pi / 2)
+# The quantile's fit is in sqrt(1 - log(1 - share**2)), from 1 up to this.
+_LARGEST_ROOT = 4.25
 
 
 def relative_log_density(slope: Array, distance: Array) -> Array:
@@ -70,6 +75,29 @@ def tail_quantile(slope: Array, width: Array, nearer: Array, farther: Array) -> 
         hazard = slope + distance + here
         distance += _step(target - _decay(slope, distance, start, here), hazard, hazard * here)
     return computed_once(jnp.clip(distance, 0, width))
+
+
+def central_mass_reference(width: Array) -> Array:
+    return tail_mass_reference(jnp.zeros_like(width), width)
+
+
+def central_mass(width: Array) -> Array:
+    """`tail_mass` with no slope."""
+    return computed_once(_HALF_MASS * lax.erf(width / math.sqrt(2)))
+
+
+def central_quantile_reference(nearer: Array, width: Array, farther: Array) -> Array:
+    return math.sqrt(2) * lax.erf_inv(nearer / _HALF_MASS)
+
+
+def central_quantile(nearer: Array, width: Array, farther: Array) -> Array:
+    """`tail_quantile` with no slope and a signed `nearer`, for a `farther` of at least 2**-25."""
+    if width.dtype != jnp.float32:
+        return jnp.sign(nearer) * tail_quantile(jnp.zeros_like(width), width, abs(nearer), farther)
+    cut_off = exp_non_positive(-0.5 * width * width) / (width + _excess(width))
+    rest = computed_once((farther + cut_off) / _HALF_MASS)
+    root = jnp.sqrt(1 - jnp.log(rest * (2 - rest)))
+    return computed_once(nearer * polynomial(_to_unit(root), _quantile_series()))
 
 
 def log_tail_reference(z: Array) -> Array:
@@ -130,5 +158,25 @@ def _excess_series(terms: int) -> tuple[float, ...]:
     def scaled(points: np.ndarray) -> Any:
         return np.array([exact(t) * (t + _PIVOT) for t in _PIVOT * (1 + points) / (1 - points)])
 
+    return _fit(scaled, terms)
+
+
+def _to_unit(root: Array) -> Array:
+    return (root - (_LARGEST_ROOT + 1) / 2) * (2 / (_LARGEST_ROOT - 1))
+
+
+@functools.cache
+def _quantile_series() -> tuple[float, ...]:
+    """Of the distance over the mass that lies nearer."""
+
+    def ratio(points: np.ndarray) -> Any:
+        shares = np.sqrt(-np.expm1(1 - (1 + (points + 1) * (_LARGEST_ROOT - 1) / 2) ** 2))
+        quantiles = [-statistics.NormalDist().inv_cdf((1 - share) / 2) for share in shares]
+        return quantiles / (shares * _HALF_MASS)
+
+    return _fit(ratio, 18)
+
+
+def _fit(f: Any, terms: int) -> tuple[float, ...]:
     chebyshev = np.polynomial.chebyshev
-    return tuple(chebyshev.cheb2poly(chebyshev.chebinterpolate(scaled, terms - 1)).tolist())
+    return tuple(chebyshev.cheb2poly(chebyshev.chebinterpolate(f, terms - 1)).tolist())

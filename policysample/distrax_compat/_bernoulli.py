@@ -8,6 +8,7 @@ from policysample._core.broadcasting import promote_and_broadcast
 from policysample._core.dtypes import upcast
 from policysample._core.errors import names_errors, public
 from policysample._core.types import Array, ArrayLike, DTypeLike, Shape
+from policysample._kernels.elementwise import in_whole_vectors
 from policysample._kernels.exp import log_sigmoids
 from policysample.distrax_compat._discrete import (
     check_one_given,
@@ -72,8 +73,12 @@ class Bernoulli(Distribution):
     def log_prob(self, value: ArrayLike) -> Array:
         parameter = self._logits if self._probs is None else self._probs
         parameter, x = promote_and_broadcast(parameter, as_value(value, self.batch_shape))
-        of_one, of_zero = (log_sigmoids if self._probs is None else _logs_of_both)(parameter)
-        return _weighted(x, of_one) + _weighted(1 - x, of_zero)
+
+        def log_prob(parameter: Array, x: Array) -> Array:
+            of_one, of_zero = (log_sigmoids if self._probs is None else _logs_of_both)(parameter)
+            return _weighted(x, of_one) + _weighted(1 - x, of_zero)
+
+        return in_whole_vectors(log_prob, parameter, x)
 
     @public
     def cdf(self, value: ArrayLike) -> Array:

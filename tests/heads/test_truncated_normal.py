@@ -4,10 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import integrate, stats
+from scipy import integrate, special, stats
 
 import policysample as ps
+from policysample.heads._bounds import Bounds
+from policysample.heads._gaussian import Gaussian
 from policysample.heads.truncated_normal import Params
+from policysample.heads.truncated_normal._central import central
 from tests.support import as_float64, assert_close, assert_derivatives, gradient, inf, raises
 
 KEY = ps.random.stream(10)
@@ -58,6 +61,31 @@ def test_a_draw_is_the_inverse_cdf_and_scores_rightly():
         assert (law.cdf(x + rounding) + 1e-5 > u).all()
         assert_close(rescored, law.logpdf(x), 1e-5)
         assert_close(sampled, law.logpdf(x), 1e-4)
+
+
+@pytest.mark.parametrize("width", [1e-20, 0.1, 3, 5.2, 40])
+def test_a_central_quantile_keeps_its_digits_out_to_the_last_uniform(width):
+    uniforms = np.float32([2**-24, 3 * 2**-24, 1e-5, 0.01, 0.3, 0.75, 0.9999, 1 - 2**-24])
+    width, zeros = np.full(8, width, np.float32), np.zeros(8, np.float32)
+    found = central(Gaussian(zeros, zeros), Bounds(-width, width)).quantile(uniforms)
+    shares = (2 * as_float64(uniforms) - 1) * special.erf(as_float64(width) / np.sqrt(2))
+    np.testing.assert_allclose(found, np.sqrt(2) * special.erfinv(shares), rtol=1e-6)
+
+
+def test_a_mean_beyond_a_bound_changes_no_bit_of_another_row():
+    @jax.jit
+    def results(mean):
+        def draw(mean):
+            return head.sample_and_log_prob(KEY, Params(mean, 0.0))
+
+        found, pull_back = jax.vjp(draw, mean)
+        return *found, *pull_back(found)
+
+    mean = np.linspace(-1, 1, 40, dtype=np.float32)[:, None]
+    for alone, beside in zip(
+        results(mean), results(np.vstack([mean[:-1], [[9]]]).astype("f4")), strict=True
+    ):
+        np.testing.assert_array_equal(alone[:-1], beside[:-1])
 
 
 def test_entropy_and_kl():

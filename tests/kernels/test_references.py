@@ -95,6 +95,7 @@ def case(*arguments, tolerance=2e-6, **options):
 
 
 SLOPE, WIDTH, MASS, EDGE = tail()
+CENTRAL_MASS = np.float32(np.sqrt(np.pi / 2) * special.erf(WIDTH / np.sqrt(2)))
 ROWS = np.int32([[0, 6], [1, 7], [3, 8]])
 TREE = weight_tree(normals(256).clip(0))
 # The sizes lie on both sides of each kernel's changes of method.
@@ -171,6 +172,8 @@ CASES = {
     ],
     "symmetric_eigh": [case(easy_batch(3, n=n), tolerance=2e-5) for n in (3, 9)],
     "tail_mass": [case(SLOPE, WIDTH)],
+    "central_mass": [case(WIDTH)],
+    "central_quantile": [case(-0.3 * CENTRAL_MASS, WIDTH, 0.7 * CENTRAL_MASS)],
     "tail_moment": [case(SLOPE, WIDTH, MASS, EDGE)],
     "tail_quantile": [case(SLOPE, WIDTH, 0.3 * MASS, 0.7 * MASS)],
     "take_classes": [case(normals(3, 5), np.int32(5 * uniforms(3, 2)))],

@@ -4,18 +4,25 @@ It stays accurate when the mean lies thousands of standard deviations outside th
 the interval is as narrow as 1e-30 standard deviations.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from policysample._core.arithmetic import non_negative, tanh
 from policysample._core.autodiff import quiet_if_unused, with_gradient_of
 from policysample._core.broadcasting import promote_and_broadcast
 from policysample._core.dtypes import is_half, round_to
 from policysample._core.types import Array, ArrayLike
-from policysample._kernels.elementwise import elementwise, for_each_sample
+from policysample._kernels.elementwise import (
+    elementwise,
+    for_each_sample,
+    in_whole_vectors,
+    where_rare,
+)
 from policysample.heads import _gaussian
 from policysample.heads._bounds import (
     Bounded,
@@ -29,6 +36,7 @@ from policysample.heads._gaussian import Gaussian, as_gaussian
 from policysample.heads._kit import Kit
 from policysample.heads._request import DrawRequest
 from policysample.heads._traits import Traits
+from policysample.heads.truncated_normal._central import Central, central
 from policysample.heads.truncated_normal._distribution import TruncatedNormal, truncate
 
 __all__ = [
@@ -73,6 +81,7 @@ def _validate(params: Params, name: str = "params") -> Bounded:
     return as_bounded(params, as_gaussian(params, name))
 
 
+_Truncated = Central | TruncatedNormal
 _kit = Kit(__name__, Params, _validate, "the `Params`, with a mean `[..., D]` and optional bounds")
 
 
@@ -101,12 +110,11 @@ def sample_and_log_prob(request: DrawRequest, given: Bounded) -> tuple[Array, Ar
 def log_prob(given: Bounded, action: Array) -> Array:
     """The log-density of each action, summed over its `D` dimensions, or `-inf` beyond a bound."""
 
-    def log_density(gaussian: Gaussian, interval: Bounds, action: Array) -> Array:
-        truncated = truncate(gaussian, interval)
+    def log_density(truncated: _Truncated, interval: Bounds, action: Array) -> Array:
         return truncated.log_density(truncated.distance_to(interval.clip(action)))
 
     interval = given.interval(action, allow_infinite=True)
-    logs = elementwise(log_density, for_each_sample(given.base, action), interval, action)
+    logs = _of_truncated(log_density, for_each_sample(given.base, action), interval, action)
     return given.log_prob(action, logs)
 
 
@@ -175,24 +183,45 @@ def _interval(given: Bounded) -> Bounds:
     return given.interval(given.base.computed().mean, allow_infinite=True)
 
 
+def _of_truncated(f: Callable[..., Any], gaussian: Gaussian, interval: Bounds, x: Array) -> Any:
+    """An elementwise `f(truncated, interval, x)`. Each entry takes the form that its mean needs."""
+
+    def usual(gaussian: Gaussian, interval: Bounds, x: Array) -> Any:
+        return f(central(gaussian, interval), interval, x)
+
+    def rare(gaussian: Gaussian, interval: Bounds, x: Array) -> Any:
+        return f(truncate(gaussian, interval), interval, x)
+
+    def either(*arguments: Any) -> Any:
+        (mean, _), interval, _ = arguments
+        outside = (mean < interval.low) | (mean > interval.high)
+
+        def only_where(flags: Array) -> Any:  # The other form's gradient may be 0 * inf.
+            return jax.tree.map(lambda x: jnp.where(flags, x, lax.stop_gradient(x)), arguments)
+
+        inside = in_whole_vectors(usual, *only_where(~outside))
+        return where_rare(outside, rare, only_where(outside), inside)
+
+    return quiet_if_unused(either, gaussian, interval, x)
+
+
 @jax.jit(static_argnums=2)
 def _sample(
     request: DrawRequest, given: Bounded, with_log_prob: bool
 ) -> tuple[Array, Array | None]:
     dtype = given.action_dtype
 
-    def draw(gaussian: Gaussian, interval: Bounds, uniforms: Array) -> tuple[Array, Array | None]:
-        truncated = truncate(gaussian, interval)
+    def draw(truncated: _Truncated, interval: Bounds, uniforms: Array) -> tuple[Array, Any]:
         distance = truncated.quantile(uniforms)
         action = interval.clip(truncated.mode + jnp.exp(truncated.log_std) * distance)
         if is_half(dtype):
             distance = with_gradient_of(distance, truncated.distance_to(round_to(action, dtype)))
-        return action.astype(dtype), truncated.log_density(distance) if with_log_prob else None
+        return action, truncated.log_density(distance) if with_log_prob else None
 
     uniforms = request.uniforms(given.shape)
     gaussian = for_each_sample(given.base, uniforms)
-    action, logs = elementwise(draw, gaussian, _interval(given), uniforms)
-    return action, None if logs is None else logs.sum(-1)
+    action, logs = _of_truncated(draw, gaussian, _interval(given), uniforms)
+    return action.astype(dtype), None if logs is None else logs.sum(-1)
 
 
 def _initial_output(size: int, *, low: Any = -1.0, high: Any = 1.0) -> np.ndarray:

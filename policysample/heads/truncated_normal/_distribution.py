@@ -90,5 +90,7 @@ def truncate(gaussian: Gaussian, interval: Bounds) -> TruncatedNormal:
         )
 
     left, right = width(mode - interval.low, below), width(interval.high - mode, above)
-    masses = (side.mass(slope, x) for x in (left, right))
+    # Where there is a slope, only one side has any width.
+    sloped = side.mass(slope, jnp.where(above, left, right))
+    masses = jnp.where(above, sloped, side.central_mass(left)), jnp.where(above, 0, sloped)
     return TruncatedNormal(log_std, mode, jnp.where(above, -slope, slope), left, right, *masses)

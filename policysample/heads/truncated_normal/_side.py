@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from policysample._core.types import Array
+from policysample._kernels import normal_tail
 from policysample._kernels.exp import exp_non_positive
 from policysample._kernels.normal_tail import (
     relative_log_density,
@@ -38,6 +39,15 @@ def _mass_jvp(primals: _Pair, tangents: _Pair) -> _Pair:
     (slope, width), (slope_dot, width_dot) = primals, tangents
     total, edge = mass(slope, width), exp_non_positive(relative_log_density(slope, width))
     return total, edge * width_dot - tail_moment(slope, width, total, edge) * slope_dot
+
+
+@jax.custom_jvp
+def central_mass(width: Array) -> Array:
+    """`mass` with no slope."""
+    return normal_tail.central_mass(width)
+
+
+central_mass.defjvps(lambda tangent, _, width: tangent * exp_non_positive(-0.5 * width * width))
 
 
 @jax.custom_jvp
