@@ -1,11 +1,13 @@
 """Rows for `policysample train ppo CartPole-v1` as a user meets it: a whole process."""
 
+import csv
 import itertools
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import policysample
@@ -14,78 +16,90 @@ from benchmarks.case import Case, Process, Race
 
 _RELEASE, _RELEASE_COMMIT = "0.2.0", "165913f"
 _OURS = Path(policysample.__file__).parents[1]
-# `train` is what the command calls. Each script prints the seconds that do not count.
-_WHOLE_RUN = """
-import time, policysample.cli, policysample as ps
-ends = []
-ps.agents.train("ppo", "CartPole-v1", seed={seed}, callback=lambda _: ends.append(time.time()))
-print((ends[-1] - ends[0]) * len(ends) / (len(ends) - 1))
-"""
-_UNTIL_SOLVED = """
-import os, policysample.cli, policysample as ps
-def stop_if_solved(metrics):
-    if metrics.episode_return >= 475:
-        print(0, flush=True), os._exit(0)
-ps.agents.train("ppo", "CartPole-v1", seed={seed}, callback=stop_if_solved)
-"""
-# The settings of rejax's configs/gymnax/cartpole.yaml. A seed that fails counts as solved at its end.
-_REJAX = """
-import os, jax, rejax
-def stop_if_solved(returns):
-    if returns.mean() >= 475:
-        print(0, flush=True), os._exit(0)
+_SOLVED, _POLL_SECONDS = 475, 0.02
+# The settings are those of rejax's configs/gymnax/cartpole.yaml.
+_REJAX = f"""
+import os, sys, jax, rejax
 ppo = rejax.PPO.create(
     env="CartPole-v1", agent_kwargs=dict(activation="tanh"), num_envs=5, num_steps=100,
     num_epochs=5, num_minibatches=5, learning_rate=7.5e-4, max_grad_norm=0.5,
     total_timesteps=100_000, eval_freq=1000,
 )
 def evaluate(*arguments, play=ppo.eval_callback):
-    jax.debug.callback(stop_if_solved, play(*arguments)[1])
-jax.block_until_ready(jax.jit(ppo.replace(eval_callback=evaluate).train)(jax.random.key({seed})))
-print(0)
+    jax.debug.callback(lambda x: x.mean() >= {_SOLVED} and os._exit(0), play(*arguments)[1])
+key = jax.random.key(int(sys.argv[1]))
+jax.block_until_ready(jax.jit(ppo.replace(eval_callback=evaluate).train)(key))
 """
+
+# The seconds of a whole command, and the time and the return of each update.
+_Figure = Callable[[float, list[tuple[float, float]]], float]
 
 
 def outside_the_updates(*, warm: bool, must: float) -> Case:
     """Imports, compiling, the evaluation and the run's files, against the last release."""
 
+    def figure(seconds: float, updates: list[tuple[float, float]]) -> float:
+        return seconds - (updates[-1][0] - updates[0][0]) * len(updates) / (len(updates) - 1)
+
     def build(_: bool) -> Race:
-        released = _process(_WHOLE_RUN, commits.library_at(_RELEASE_COMMIT), warm=False)
-        return Race(_process(_WHOLE_RUN, _OURS, warm), {_RELEASE: released})
+        released = _command(commits.library_at(_RELEASE_COMMIT), figure, warm=False)
+        return Race(_command(_OURS, figure, warm=warm), {_RELEASE: released})
 
     return Case("the time outside the updates", _which(warm), build, must, maps=False)
 
 
 def until_solved(*, warm: bool, must: float) -> Case:
-    """Ours stops on the return of its training episodes, and rejax on that of an evaluation."""
+    """Ours counts the return of its training episodes, and rejax that of its evaluations."""
+
+    def figure(_: float, updates: list[tuple[float, float]]) -> float:
+        return min(seconds for seconds, episode_return in updates if episode_return >= _SOLVED)
 
     def build(_: bool) -> Race:
-        return Race(_process(_UNTIL_SOLVED, _OURS, warm), {"rejax": _process(_REJAX, _OURS, False)})
+        seeds = itertools.count()
 
-    return Case("the time to a return of 475", _which(warm), build, must, maps=False)
+        def in_rejax() -> float:
+            start = time.perf_counter()
+            subprocess.run([sys.executable, "-c", _REJAX, str(next(seeds))], check=True)
+            return time.perf_counter() - start
+
+        return Race(_command(_OURS, figure, warm=warm), {"rejax": Process(in_rejax)})
+
+    return Case(f"the time to a return of {_SOLVED}", _which(warm), build, must, maps=False)
 
 
 def _which(warm: bool) -> str:
     return "a second run" if warm else "a first run"
 
 
-def _process(script: str, library: Path, warm: bool) -> Process:
+def _command(library: Path, figure: _Figure, *, warm: bool) -> Process:
     """Each measurement has the next seed. Unless `warm`, it finds no compiled program."""
-    seeds, cache = itertools.count(), tempfile.TemporaryDirectory()
+    seeds, kept = itertools.count(), tempfile.TemporaryDirectory()
 
-    def seconds() -> float:
-        # Python's and matplotlib's own caches stay, as they would for a user.
-        settings = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
-        settings |= {"PYTHONPATH": str(library), "MPLCONFIGDIR": cache.name}
+    def run(*flags: str) -> tuple[float, list[tuple[float, float]]]:
         with tempfile.TemporaryDirectory() as folder:
-            settings["XDG_CACHE_HOME"] = cache.name if warm else folder
-            command = [sys.executable, "-c", script.format(seed=next(seeds))]
-            start = time.perf_counter()
-            done = subprocess.run(
-                command, cwd=folder, env=settings, capture_output=True, check=True
-            )
-            return time.perf_counter() - start - float(done.stdout.split()[-1])
+            settings = os.environ | {"PYTHONPATH": str(library), "MPLCONFIGDIR": kept.name}
+            settings |= {"XDG_CACHE_HOME": kept.name if warm else folder}
+            settings.pop("PYTHONDONTWRITEBYTECODE", None)
+            command = [sys.executable, "-m", "policysample", "train", "ppo", "CartPole-v1", *flags]
+            return _watched([*command, "--out", "run"], Path(folder), settings)
 
-    if script != _REJAX:
-        seconds()
-    return Process(seconds)
+    # This fills Python's and matplotlib's own caches, and if `warm` ours.
+    run(*() if warm else ("--steps", "1"))
+    return Process(lambda: figure(*run("--seed", str(next(seeds)))))
+
+
+def _watched(
+    command: list[str], folder: Path, settings: dict[str, str]
+) -> tuple[float, list[tuple[float, float]]]:
+    start, times, log = time.perf_counter(), [], folder / "run" / "metrics.csv"
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(command, cwd=folder, env=settings, stdout=quiet, stderr=quiet) as process:
+        while process.poll() is None:
+            time.sleep(_POLL_SECONDS)
+            lines = log.read_bytes().count(b"\n") if log.exists() else 0
+            times += [time.perf_counter() - start] * (lines - 1 - len(times))
+    seconds = time.perf_counter() - start
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    returns = [float(row["episode_return"]) for row in csv.DictReader(log.read_text().splitlines())]
+    return seconds, list(zip(times, returns, strict=True))

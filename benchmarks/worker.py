@@ -52,7 +52,7 @@ def rows(suite: str) -> list[dict[str, Any]]:
 
 
 def prepare(row: dict[str, Any], others: Sequence[str] | None) -> dict[str, dict[str, float]]:
-    """Compile ours and, unless `others` is None, its peers and those libraries. Give their facts."""
+    """Compile ours and, unless `others` is None, its peers and those. Return their facts."""
     from benchmarks import timing
 
     _timers.clear()

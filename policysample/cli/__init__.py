@@ -1,5 +1,7 @@
 """The `policysample` command."""
 
+import atexit
+import gc
 import re
 import signal
 import sys
@@ -37,6 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     Raises:
         SystemExit: with status 2 for a wrong flag, and 0 after `--help` or `--version`.
     """
+    if argv is None:
+        _collect_less()
     try:
         options = parse(argv)
         {"train": _commands.train, "eval": _commands.evaluate}[options.command](options)
@@ -50,6 +54,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         number = error.args[0] if error.args else signal.SIGINT
         return _fail("interrupted; --resume goes on from a run's checkpoint", status=128 + number)
     return 0
+
+
+def _collect_less() -> None:
+    """In a process of its own, spare the collector a second of walking JAX's long-lived objects."""
+    gc.freeze()
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 def _fail(message: str, status: int = 1) -> int:
