@@ -186,8 +186,8 @@ def decoding(
 def decode(
     key: jax.Array, x: jax.Array, words: Any = None, top_k: int | None = TOP_K
 ) -> ps.lm.Draw:
-    legal = None if words is None else ps.logits.Bitmask(words)
-    return ps.lm.sample(key, x, legal=legal, temperature=TEMPERATURE, top_k=top_k, top_p=TOP_P)
+    mask: Any = {} if words is None else {"legal": ps.logits.Bitmask(words)}
+    return ps.lm.sample(key, x, temperature=TEMPERATURE, top_k=top_k, top_p=TOP_P, **mask)
 
 
 def decode_by_top_k(

@@ -2,8 +2,9 @@
 
 import argparse
 import functools
+import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -240,27 +241,31 @@ ROWS = [
 ]
 
 
-def _cells(cost: Cost, row: Row | None = None) -> str:
-    passes = f"{row.passes_of(cost):.1f}" if row and row.passes else ""
-    return f"{cost.launches} | {cost.temporary_bytes / 1e6:.1f} | {cost.host_waits} | {passes}"
+def _figures(f: _Function, arguments: Sequence[Any], row: Row | None = None) -> dict[str, float]:
+    cost = h100.cost(f, *arguments)
+    passes = {"passes": round(row.passes_of(cost), 1)} if row and row.passes else {}
+    megabytes = round(cost.temporary_bytes / 1e6, 1)
+    return {"launches": cost.launches, "MB": megabytes, "waits": cost.host_waits, **passes}
+
+
+def _counted(only: str) -> Iterator[dict[str, Any]]:
+    for row in (row for row in ROWS if only in row.name):
+        ours, plain = (f and _figures(f, row.arguments, row) for f in (row.ours, row.plain))
+        yield {"work": row.name, "ours": ours, "plain": plain}
+    if only in (name := "PPO's start and one update on gymnax's CartPole, against rejax"):
+        race: Any = agents.ppo_race("CartPole-v1", 1024, 2**17)
+        ours, plain = (_figures(x.function, x.arguments) for x in (race.ours, race.peers["rejax"]))
+        yield {"work": name, "ours": ours, "plain": plain}
 
 
 def main() -> None:
-    """Print a Markdown table, a row at a time."""
+    """Print a JSON list, a row at a time."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks.launches", description=__doc__)
     parser.add_argument("--only", default="", help="count the rows whose name holds this")
-    parser.add_argument("--rejax", action="store_true", help="count a PPO update in rejax as well")
-    options = parser.parse_args()
-    print("| work | launches | MB | waits | passes | plain JAX: launches | MB | waits | passes |")
-    print("|---" * 9 + "|")
-    for row in (row for row in ROWS if options.only in row.name):
-        plain = _cells(h100.cost(row.plain, *row.arguments), row) if row.plain else "| | |"
-        ours = _cells(h100.cost(row.ours, *row.arguments), row)
-        print(f"| {row.name} | {ours} | {plain} |", flush=True)
-    if options.rejax:
-        race = agents.ppo_race("CartPole-v1", 1024, 2**17)
-        costs = (h100.cost(x.function, *x.arguments) for x in (race.ours, *race.peers.values()))
-        print(f"| PPO's start and one update, on gymnax | {' | '.join(map(_cells, costs))} |")
+    print("[", end="")
+    for i, row in enumerate(_counted(parser.parse_args().only)):
+        print("," * bool(i), json.dumps(row), sep="\n", end="", flush=True)
+    print("\n]")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from typing import Any
 from benchmarks import worker
 
 Row = dict[str, Any]
+_Facts = dict[str, dict[str, float]]
 # These are timed beside the peers, but the ratio is never taken against them.
 BYSTANDERS = ("floor", "torch", "distrax")
 _LEAST_ROUNDS, _SECONDS_FOR_A_ROW = 3, 1.5
@@ -34,33 +35,41 @@ def against_peers(row: Row, process: Process, rounds: int, bystanders: Sequence[
     if process.call(worker.is_short):
         process.call(worker.use_loops)
     timers = {name: functools.partial(process.call, worker.seconds, name) for name in facts}
-    return row | summary(take_turns(timers, rounds), facts)
+    return row | summary(take_turns(timers, rounds, facts), facts)
 
 
 def against_commit(row: Row, process: Process, rounds: int, other: Process, name: str) -> Row:
     """The same, where the only peer is our own call on the library of the `other` process."""
     both = {name: other, "ours": process}
-    facts = {key: x.call(worker.prepare, row, None)["ours"] for key, x in both.items()}
+
+    def in_both(*call: Any) -> dict[str, Any]:
+        jobs = {key: x.submit(*call) for key, x in both.items()}
+        return {key: job.result() for key, job in jobs.items()}
+
+    facts = {key: x["ours"] for key, x in in_both(worker.prepare, row, None).items()}
     if process.call(worker.is_short):
-        for x in both.values():
-            x.call(worker.use_loops)
+        in_both(worker.use_loops)
     timers = {key: functools.partial(x.call, worker.seconds, "ours") for key, x in both.items()}
-    return row | {"must": 0.95} | summary(take_turns(timers, rounds), facts)
+    theirs, ours = in_both(worker.program).values()
+    row = row | {"must": 0.95, "same_program": bool(ours) and ours == theirs}
+    return row | summary(take_turns(timers, rounds, facts), facts)
 
 
-def take_turns(timers: dict[str, Any], rounds: int) -> dict[str, list[float]]:
+def take_turns(timers: dict[str, Any], rounds: int, facts: _Facts) -> dict[str, list[float]]:
     """One measurement of each a round, so that drift in the machine hits all alike."""
     seconds: dict[str, list[float]] = {name: [] for name in timers}
+    # A row that was long to compile is worth as long to measure.
+    limit = max(_SECONDS_FOR_A_ROW, 1.5 * facts["ours"].get("compile_seconds", 0))
     start = time.monotonic()
     for done in range(rounds):
-        if done >= _LEAST_ROUNDS and time.monotonic() - start > _SECONDS_FOR_A_ROW:
+        if done >= _LEAST_ROUNDS and time.monotonic() - start > limit:
             break
         for name, timer in timers.items():
             seconds[name].append(timer())
     return seconds
 
 
-def summary(seconds: dict[str, list[float]], facts: dict[str, dict[str, float]]) -> Row:
+def summary(seconds: dict[str, list[float]], facts: _Facts) -> Row:
     """The ratio is the median of each round's, and the spread their interquartile range over it."""
     medians = {name: statistics.median(x) for name, x in seconds.items()}
     peers = [name for name in seconds if name not in ("ours", *BYSTANDERS)]

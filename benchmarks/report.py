@@ -42,6 +42,7 @@ def header() -> str:
 def line(row: Row) -> str:
     """One measured row."""
     figures, (ours, peer) = row["contenders"], pair(row, "microseconds")
+    missed = "" if meets_its_must(row) else " MISSED"
     cells = [
         row["work"],
         row["shape"],
@@ -49,7 +50,7 @@ def line(row: Row) -> str:
         f"{ours:.1f}",
         f"{peer:.1f} {row['peer']}",
         f"{times(row['ratio'])} ±{row['spread']:.0%}",
-        f"{row['must']:g}x" + ("" if meets_its_must(row) else " MISSED"),
+        "same program" if row.get("same_program") else f"{row['must']:g}x{missed}",
         *(", ".join(f"{x:.2f}" for x in pair(row, k)) for k in ("compile_seconds", "megabytes")),
         f"{figures['ours']['error']:.0e}" if "error" in figures["ours"] else "",
         ", ".join(f"{x} {figures[x]['microseconds']:.1f}" for x in BYSTANDERS if x in figures),

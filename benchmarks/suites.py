@@ -97,10 +97,12 @@ def _scores() -> list["Case"]:
         *(score(1, classes) for classes in (6, 362, 50257)),
         score(32, 131072, "bfloat16"),
         *(
-            dataclasses.replace(normalising.case(name, *shape, gradient=gradient), maps=maps)
+            dataclasses.replace(
+                normalising.case(name, *shape, gradient=gradient), maps=shape[1] < 9
+            )
             for name in normalising.WORKS
             for gradient in (False, True)
-            for *shape, maps in [(4096, 6, 1), (4096, 18, 0), (4096, 33, 0), (32, 50257, 0)]
+            for shape in [(4096, 6), (4096, 18), (4096, 33), (32, 50257)]
         ),
     ]
 

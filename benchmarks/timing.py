@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,7 @@ class Timer:
 
     seconds: Callable[[], float]
     facts: dict[str, float] = dataclasses.field(default_factory=dict)
+    program: list[str] = dataclasses.field(default_factory=list)
 
 
 def call_by_call(contender: Contender | Process) -> Timer:
@@ -37,8 +39,9 @@ def call_by_call(contender: Contender | Process) -> Timer:
     memory: Any = compiled.memory_analysis()
     facts = {"compile_seconds": time.perf_counter() - start}
     facts["megabytes"] = memory.temp_size_in_bytes / 1e6
+    program = sorted(re.findall(r" = (\S+ [\w-]+)\(", compiled.as_text() or ""))
     if contender.updates:
-        return Timer(in_a_loop(contender), facts)
+        return Timer(in_a_loop(contender), facts, program)
     if contender.error:
         facts["error"] = contender.error(compiled(*arguments))
 
@@ -46,7 +49,7 @@ def call_by_call(contender: Contender | Process) -> Timer:
         for _ in range(calls):
             jax.block_until_ready(compiled(*arguments))
 
-    return Timer(_repeated(run), facts)
+    return Timer(_repeated(run), facts, program)
 
 
 def in_a_loop(contender: Contender) -> Callable[[], float]:
@@ -72,6 +75,7 @@ def in_a_loop(contender: Contender) -> Callable[[], float]:
         nonlocal carry
         carry = jax.block_until_ready(loop(calls, carry))
 
+    run(1)
     return _repeated(run)
 
 

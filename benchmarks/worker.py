@@ -8,8 +8,10 @@ import functools
 import importlib
 import os
 import platform
+import re
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -30,13 +32,14 @@ def use_library(root: Path) -> None:
 def machine() -> dict[str, Any]:
     """What the figures are measured on."""
     import jax
-    import numpy as np
 
-    vectors = np.show_config("dicts")["SIMD Extensions"]["found"]  # type: ignore[index]
+    info = Path("/proc/cpuinfo")
+    text = info.read_text() if info.exists() else f"model name: {platform.machine()}"
     return {
         "device": jax.devices()[0].device_kind,
         "cores": os.cpu_count(),
-        "vectors": "AVX-512" if any("512" in name for name in vectors) else platform.machine(),
+        "processor": re.findall(r"model name\s*: (.*)|\Z", text)[0],
+        "vectors": "AVX-512" if "avx512f" in text else "no AVX-512",
         "jax": jax.__version__,
         "python": platform.python_version(),
     }
@@ -85,9 +88,15 @@ def use_loops() -> None:
     """Time every compiled contender inside a loop, so that all are timed alike."""
     from benchmarks import timing
 
-    for name, contender in _contenders.items():
-        if contender:
-            _timers[name].seconds = timing.in_a_loop(contender)
+    with ThreadPoolExecutor() as threads:
+        loops = {name: threads.submit(timing.in_a_loop, x) for name, x in _contenders.items() if x}
+    for name, loop in loops.items():
+        _timers[name].seconds = loop.result()
+
+
+def program() -> list[str]:
+    """The result type and the operation of each instruction that our call compiles to."""
+    return _timers["ours"].program
 
 
 def seconds(name: str) -> float:

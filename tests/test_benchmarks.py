@@ -1,12 +1,14 @@
 """The benchmark runs, and its contenders do the same work. No test asserts a time."""
 
 import json
+import shutil
 
 import jax
 import pytest
 
 from benchmarks import __main__ as command
 from benchmarks import (
+    commits,
     critics,
     data,
     device_check,
@@ -15,9 +17,13 @@ from benchmarks import (
     language_models,
     matrices,
     normalising,
+    page,
+    race,
     report,
     sampling,
     scoring,
+    suites,
+    worker,
     wrong_answers,
 )
 from benchmarks.case import KEY_IMPLS
@@ -32,6 +38,7 @@ SMALL = [
     *(normalising.case(name, 4, 5, gradient=True) for name in normalising.WORKS),
     *(critics.case(name, 4, 5) for name in critics.WORKS),
     *(heads.case(name, 4, 2) for name in heads.WORKS),
+    heads.in_two_calls("normal", 4, 2),
     *(matrices.case(work, 4, 2) for work in matrices.WORKS),
 ]
 
@@ -40,8 +47,8 @@ SMALL = [
 @pytest.mark.unoptimized
 @pytest.mark.parametrize("case", SMALL, ids=lambda case: case.work)
 def test_contenders_match_the_reference(case):
-    race = case.build(True)
-    for name, contender in {"ours": race.ours, **race.peers}.items():
+    row = case.build(True)
+    for name, contender in {"ours": row.ours, **row.peers}.items():
         if contender.error and KEY_IMPLS[1] in name:  # The same function has run with another key.
             jax.eval_shape(contender.function, *contender.arguments)
         elif contender.error:
@@ -52,29 +59,60 @@ def test_contenders_match_the_reference(case):
 
 @pytest.mark.slow
 @pytest.mark.unoptimized
-def test_the_command_prints_and_saves_its_rows(monkeypatch, tmp_path, capsys):
-    monkeypatch.setitem(command.SUITES, "cpu", SMALL)
-    monkeypatch.setattr(jax, "clear_caches", lambda: None)  # Later tests would compile again.
-    saved = tmp_path / "rows.json"
-    command.main(["--suite", "cpu", "--only", "cholesky", "--rounds", "1", "--json", str(saved)])
+def test_the_command_times_another_commits_library(monkeypatch, tmp_path, capsys):
+    shutil.copytree(commits.ROOT / "policysample", tmp_path / "policysample")
+    with (tmp_path / "policysample" / "__init__.py").open("a") as file:
+        file.write("import jax\nlinalg.cholesky = jax.numpy.linalg.cholesky\ndel logits.top_p\n")
+    monkeypatch.setattr(commits, "library_at", {"old": tmp_path}.get)
+    saved, only = tmp_path / "rows.json", ["--only", "cholesky", "normal", "top_p"]
+    command.main(["--suite", "small", "--against", "old", "--json", str(saved), *only])
     rows = json.loads(saved.read_text())["rows"]
-    assert [row["call"] for row in rows] == ["batched", "vmap"]
-    times = {name: figures["microseconds"] for name, figures in rows[0]["contenders"].items()}
-    assert rows[0]["ratio"] == min(times["jnp"], times["lax"]) / times["ours"]
-    assert capsys.readouterr().out.count("| cholesky") == 2
+    assert {(x["work"], x["peer"], x["same_program"]) for x in rows} == {
+        ("normal draws", "old", True),
+        ("cholesky", "old", False),
+    }
+    assert "top_p, 256 x 8, batched is left out" in capsys.readouterr().out
 
 
-def test_each_work_is_summed_up_by_its_range_and_geometric_mean():
-    rows = [{"work": work, "ratio": x} for work, x in [("a", 8), ("b", 1), ("a", 0.5)]]
-    assert report.ranges(rows).splitlines() == [
-        "a: 0.50x to 8.0x, geometric mean 2.0x",
-        "b: 1.00x to 1.00x, geometric mean 1.00x",
-    ]
+def test_a_ratio_is_against_the_fastest_peer_and_ignores_a_drift():
+    drift = [1, 1, 9, 9, 9]
+    times = {"ours": 2, "slow": 7, "fast": 3, "floor": 1}
+    seconds = {name: [x * y for y in drift] for name, x in times.items()}
+    seconds["ours"][0] = 99
+    found = race.summary(seconds, {name: {} for name in seconds})
+    assert (found["peer"], found["ratio"], found["spread"]) == ("fast", 1.5, 0)
+
+
+@pytest.mark.parametrize(
+    ("ours", "peer", "must", "met"),
+    [(100, 96, 0.95, True), (100, 94, 0.95, False), (4, 1.5, 0.95, True), (1, 1.5, 2, False)],
+)
+def test_only_a_must_of_never_slower_allows_a_few_microseconds(ours, peer, must, met):
+    figures = {"ours": {"microseconds": ours}, "jnp": {"microseconds": peer}}
+    row = {"peer": "jnp", "ratio": peer / ours, "must": must, "contenders": figures}
+    assert report.meets_its_must(row) == met
+
+
+def test_rows_are_summed_up_by_their_range_and_geometric_mean():
+    rows = [{"ratio": x} for x in (32, 0.5, 0.5)]
+    assert (report.span(rows), report.mean(rows)) == ("0.50x to 32x", "2.0x")
+
+
+@pytest.mark.parametrize("path", page.PAGES, ids=lambda path: path.name)
+def test_the_tables_are_those_of_the_saved_run(path):
+    assert "<!-- table: " in path.read_text()
+    assert path.read_text() == page.filled(path), "run python -m benchmarks.page"
+
+
+def test_the_saved_run_has_every_row():
+    saved = json.loads(page.RESULTS.read_text())["rows"]
+    rows = [row for suite in suites.PUBLISHED for row in worker.rows(suite)]
+    assert [{name: row[name] for name in rows[0]} for row in saved] == rows
 
 
 def test_lazy_and_hand_indexing_do_the_same_work():
-    race = data.epoch(64, 3, 16, same_shuffle=True).build(False)
-    ours, by_hand = (quick_jit(c.function)(*c.arguments) for c in (race.ours, *race.peers.values()))
+    row = data.epoch(64, 3, 16, same_shuffle=True).build(False)
+    ours, by_hand = (quick_jit(c.function)(*c.arguments) for c in (row.ours, *row.peers.values()))
     assert_close(ours, by_hand, 1e-5)
 
 
@@ -84,7 +122,9 @@ def test_the_device_check_runs_to_its_end(tmp_path):
     assert device_check.main(["--small", str(tmp_path)]) == 0
     assert 'failures="0"' in (tmp_path / "tests.xml").read_text()
     rows = json.loads((tmp_path / "benchmark.json").read_text())["rows"]
-    assert {row["work"] for row in rows} == {case.work for case in command.SUITES["gpu"]}
+    assert {row["work"] for row in rows} == {case.work for case in suites.SUITES["gpu"]()}
+    times = {name: x["microseconds"] for name, x in rows[-1]["contenders"].items()}
+    assert rows[-1]["ratio"] == pytest.approx(min(times["jnp"], times["lax"]) / times["ours"], 0.01)
     assert json.loads((tmp_path / "check.json").read_text())["benchmark"]["status"] == 0
 
 
