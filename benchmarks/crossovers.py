@@ -10,10 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from benchmarks.case import Contender
 from benchmarks.matrices import positive_definite
-from benchmarks.timing import interleave, jax_timer
+from benchmarks.timing import in_a_loop
 from policysample._kernels.linalg import cholesky, eigh, inverse, matmul, triangular
 
 _Path = Callable[..., Any]
@@ -62,9 +63,8 @@ def main() -> None:
 
 
 def _cell(op: str, batch: int, n: int) -> str:
-    timers = [jax_timer(Contender(path, [positive_definite(batch, n)])) for path in _PATHS[op]]
-    interleave(timers, 3)
-    unrolled, library = (min(timer.seconds) * 1e6 for timer in timers)
+    timers = [in_a_loop(Contender(path, [positive_definite(batch, n)])) for path in _PATHS[op]]
+    unrolled, library = 1e6 * np.min([[timer() for timer in timers] for _ in range(5)], 0)
     behind = f" (+{unrolled - library:.0f})" if unrolled > library else ""
     return f"{library / unrolled:.2f}x{behind}".rjust(16)
 

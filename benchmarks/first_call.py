@@ -67,9 +67,10 @@ def _pairs() -> dict[str, _Pair]:
         ),
     }
     for name, work in heads.WORKS.items():
-        flat = standard_normal((_ROWS, work.head.output_size(work.size(6))))
-        params = work.head.from_output(flat, work.size(6))
-        pairs[name] = (work.head.sample_and_log_prob, work.plain, [key, params])
+        head = heads.named(name)
+        flat = standard_normal((_ROWS, head.output_size(work.size(6))))
+        params = head.from_output(flat, work.size(6))
+        pairs[name] = (head.sample_and_log_prob, work.plain, [key, params])
     return pairs | _logits(6) | _logits(1000) | _matrices(8) | _matrices(24)
 
 

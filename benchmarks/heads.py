@@ -188,7 +188,8 @@ WORKS = {
 }
 
 
-def _head(name: str) -> Any:
+def named(name: str) -> Any:
+    """The head of one of `WORKS`."""
     if name == "mixture":
         return ps.Mixture(ps.normal, 4)
     if name == "composite":
@@ -199,7 +200,7 @@ def _head(name: str) -> Any:
 def _race(
     name: str, rows: int, d: int, mapped: bool, *, acting: bool = False, stretch: float = 1
 ) -> Race:
-    work, head = WORKS[name], _head(name)
+    work, head = WORKS[name], named(name)
     flat = 0.3 * standard_normal((rows, head.output_size(work.size(d))))
     params = jax.jit(lambda flat: head.from_output(flat, work.size(d)))(flat)
     params = params if stretch == 1 else params._replace(mean=stretch * params.mean)

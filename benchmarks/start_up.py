@@ -91,7 +91,8 @@ def _command(library: Path, figure: _Figure, *, warm: bool) -> Process:
 def _watched(
     command: list[str], folder: Path, settings: dict[str, str]
 ) -> tuple[float, list[tuple[float, float]]]:
-    start, times, log = time.perf_counter(), [], folder / "run" / "metrics.csv"
+    times: list[float] = []
+    start, log = time.perf_counter(), folder / "run" / "metrics.csv"
     quiet = subprocess.DEVNULL
     with subprocess.Popen(command, cwd=folder, env=settings, stdout=quiet, stderr=quiet) as process:
         while process.poll() is None:

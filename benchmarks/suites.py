@@ -152,11 +152,8 @@ def _data() -> list["Case"]:
             for same in (False, True)
             for shape in [(4096, 4, 512), (65536, 64, 2048), (8192, 7056, 256)]
         ),
-        *(
-            data.replay(work, *buffer)
-            for work in ("add", "sample")
-            for buffer in [((17,), "float32", 10**6), ((84, 84), "uint8", 10**4, 4)]
-        ),
+        *(data.replay(work, (17,), "float32", 10**6) for work in ("add", "sample")),
+        *(data.replay(work, (84, 84), "uint8", 10**4, frames=4) for work in ("add", "sample")),
         *(data.prioritized(17, 10**digits) for digits in (5, 6, 7)),
         *(data.sequences((17,), "float32", 10**n, length) for n in (5, 6) for length in (8, 64)),
         data.sequences((84, 84), "uint8", 10**4, 8),

@@ -27,6 +27,7 @@ def use_library(root: Path) -> None:
     """Import `policysample` from this folder."""
     sys.path.insert(0, str(root))
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Two may share a GPU.
+    importlib.import_module("jax").config.update("jax_cpu_enable_async_dispatch", False)
 
 
 def machine() -> dict[str, Any]:
@@ -101,4 +102,9 @@ def program() -> list[str]:
 
 def seconds(name: str) -> float:
     """One measurement of a contender."""
+    # A shared machine's cores differ in speed for seconds on end, so all start on the same one.
+    if sys.platform == "linux":
+        cores = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, {min(cores)})
+        os.sched_setaffinity(0, cores)
     return _timers[name].seconds()

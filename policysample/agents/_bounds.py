@@ -250,7 +250,7 @@ def _is_fixed(box: Box) -> np.ndarray:
 
 
 def _is_bounded(box: Box) -> np.ndarray:
-    return np.isfinite(box.bounds()).all(0)
+    return np.logical_and(*map(np.isfinite, box.bounds()))
 
 
 def _between(low: np.ndarray, high: np.ndarray) -> Box:

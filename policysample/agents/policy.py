@@ -339,7 +339,7 @@ def for_actions(
 
 
 def _default_head(spec: object) -> Head:
-    finite = np.isfinite(spec.bounds()) if isinstance(spec, Box) else np.True_
+    finite = np.isfinite(np.stack(spec.bounds())) if isinstance(spec, Box) else np.True_
     if finite.all():
         return _DEFAULT_HEADS[type(spec)]
     return heads.truncated_normal if finite.any() else heads.normal

@@ -79,7 +79,7 @@ class Simulators:
         structure: Any
         parts, structure = jax.tree.flatten(actions)
         each = map(structure.unflatten, zip(*parts, strict=True))
-        rows = zip(handles.tolist(), each, np.all(valid, 0).tolist(), strict=True)
+        rows = zip(handles.tolist(), each, np.ravel(np.all(valid, 0)).tolist(), strict=True)
         uses: dict[int, int] = {}
         outcomes = [self._step(*row, uses) for row in rows]
         self._close_oldest(len(handles))

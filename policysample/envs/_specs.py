@@ -139,7 +139,7 @@ def random_action(key: random.Key, action_spec: PyTree, legal: PyTree = None) ->
 
 
 def _random_in(key: random.Key, box: Box) -> Array:
-    has_low, has_high = np.isfinite(box.bounds())
+    has_low, has_high = np.isfinite(np.stack(box.bounds()))
     low, high = np.nan_to_num(box.bounds(), posinf=0, neginf=0).astype(np.float32)
     uniform, normal = random.uniform(key, box.size), random.normal(key, box.size)
     between = jnp.clip(low * (1 - uniform) + high * uniform, low, high)

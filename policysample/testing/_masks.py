@@ -35,7 +35,7 @@ def is_legal(action: PyTree, legal: PyTree, leading: Shape) -> np.ndarray:
     if not isinstance(action, jax.Array | np.ndarray):
         each = functools.partial(is_legal, leading=leading)
         parts = jax.tree.map(each, action, legal, is_leaf=lambda x: x is not action)
-        return np.all(jax.tree.leaves(parts), 0)
+        return np.asarray(np.all(jax.tree.leaves(parts), 0))
     x = np.asarray(action)
     if isinstance(legal, tuple):
         return is_legal(tuple(np.moveaxis(x, -1, 0)), legal, leading)
