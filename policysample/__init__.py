@@ -41,7 +41,7 @@ from policysample.ops import argmax, gather, log_softmax, max
 if TYPE_CHECKING:
     from policysample import distrax_compat, tape, testing
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CheckError",

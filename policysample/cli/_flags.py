@@ -177,7 +177,7 @@ def whole_number(text: str, lowest: int, highest: int) -> int:
 def _setting(text: str) -> tuple[str, str]:
     name, _, value = map(str.strip, text.partition("="))
     if not value:
-        raise argparse.ArgumentTypeError(f"must be NAME=NUMBER, got {text!r}")
+        raise argparse.ArgumentTypeError(f"must be NAME=VALUE, got {text!r}")
     return name.replace("-", "_"), value
 
 

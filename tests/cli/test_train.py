@@ -133,7 +133,7 @@ def test_a_run_that_cannot_be_gets_one_line(arguments, fragment, capsys, monkeyp
     [
         ([], "train"),
         ([*CARTPOLE, "--head", "gaussian"], "multivariate_normal"),
-        ([*CARTPOLE, "--set", "gamma"], "NAME=NUMBER"),
+        ([*CARTPOLE, "--set", "gamma"], "NAME=VALUE"),
         ([*CARTPOLE, "--seed", "-1"], "from 0 to 18446744073709551615"),
         ([*CARTPOLE, "--seed", "nan"], "a whole number"),
         ([*CARTPOLE, "--steps", "1.5"], "a whole number"),
