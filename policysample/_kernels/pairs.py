@@ -40,7 +40,7 @@ def _mappable(one: _One, both: _Both, elements: Elements) -> Array:
         return _interleaved(_pairs(both, elements._replace(position=start), size), shape)
 
     def mapped(count: int, batched: list[Elements], elements: Elements) -> tuple[Array, bool]:
-        if count < size or count * size < _LEAST:
+        if size >= _LEAST or count < size or count * size < _LEAST:
             axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
             return jax.vmap(alone, axes)(elements), True
         # Many short draws: the vectors run across them.

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from policysample._core.arithmetic import LOG_ZERO
 from policysample._core.dtypes import is_half, upcast
@@ -146,10 +147,10 @@ def _by_stats(x: Array) -> Array:
 
 
 def _normalized(x: Array) -> Array:
-    """As in `_without_selects`."""
-    limits = jnp.finfo(x.dtype)
-    weights = jnp.exp(x - jnp.maximum(x.max(-1, keepdims=True), limits.min))
-    return weights / (weights.sum(-1, keepdims=True) + limits.smallest_normal)
+    """As in `_without_selects`. Here a floor splits the kernel unless it starts the reduction."""
+    limits, classes = jnp.finfo(x.dtype), (x.ndim - 1,)
+    weights = jnp.exp(x - lax.reduce(x, limits.min, lax.max, classes)[..., None])
+    return weights / lax.reduce(weights, limits.smallest_normal, lax.add, classes)[..., None]
 
 
 def class_weights_reference(logits: Array, largest: Array) -> Array:

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from policysample._core.autodiff import is_used, nan_if_used
 from policysample._core.dtypes import upcast
 from policysample._core.types import Array
+from policysample._kernels.backend import computed_once
 from policysample._kernels.casts import downcast
 from policysample._kernels.exp import exp_and_clamped
 from policysample._kernels.indexing import add_to_classes, take_classes
-from policysample._kernels.row_sums import sum_pair
 from policysample._kernels.rows import as_columns
 from policysample._kernels.softmax import SoftmaxStats, softmax, softmax_stats
 
@@ -79,22 +79,18 @@ def probs(logits: Array) -> Array:
 
 
 def _probs_forward(logits: Array) -> tuple[Array, tuple[Array, Array]]:
-    found = softmax(logits)
+    found = computed_once(softmax(logits))
     return found, (logits, found)
 
 
 def _probs_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array]:
     """`p * (cotangent - sum(p * cotangent))`, over the classes that are not masked."""
     logits, found = saved
-    mean, uses = as_columns(*sum_pair(_weighted_and_used, [logits, found, cotangent]))
-    gradient = found * (jnp.where(upcast(logits) == -jnp.inf, 0, cotangent) - mean)
-    return (downcast(jnp.where((uses == 0) & jnp.isnan(found), 0, gradient), logits.dtype),)
-
-
-@jax.jit
-def _weighted_and_used(logits: Array, found: Array, cotangent: Array) -> tuple[Array, Array]:
-    kept = jnp.where(upcast(logits) == -jnp.inf, 0, cotangent)
-    return found * kept, is_used(kept).astype(kept.dtype)
+    valid = ~jnp.isnan(found)
+    counts = (upcast(logits) != -jnp.inf) & (valid | is_used(cotangent))
+    weighted = computed_once(jnp.where(counts, found * cotangent, 0))
+    (mean,) = as_columns(weighted.sum(-1))
+    return (downcast(weighted - jnp.where(valid, found, 0) * mean, logits.dtype),)
 
 
 probs.defvjp(_probs_forward, _probs_backward)
