@@ -15,7 +15,7 @@ Row = dict[str, Any]
 _Facts = dict[str, dict[str, float]]
 # These are timed beside the peers, but the ratio is never taken against them.
 BYSTANDERS = ("floor", "torch", "distrax")
-_LEAST_ROUNDS, _SECONDS_FOR_A_ROW = 3, 1.5
+_LEAST_ROUNDS, _SECONDS_FOR_A_ROW = 5, 1.5
 
 
 class Process(concurrent.futures.ProcessPoolExecutor):
