@@ -45,7 +45,8 @@ def main(argv: list[str] | None = None) -> None:
                 f'{{"machine": {json.dumps(machine)}, "rows": [\n{lines}\n]}}\n'
             )
     if not rows:
-        parser.error(f"no row was measured whose name holds one of {options.only}")
+        where = f" that {options.against} can run" if other else ""
+        parser.error(f"there is no row{where} whose name holds one of {options.only}")
     print()
     for work, group in report.by_work(rows).items():
         print(f"{work}: {report.span(group)}, geometric mean {report.mean(group)}")

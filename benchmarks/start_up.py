@@ -17,6 +17,7 @@ from benchmarks.case import Case, Process, Race
 _RELEASE, _RELEASE_COMMIT = "0.2.0", "165913f"
 _OURS = Path(policysample.__file__).parents[1]
 _SOLVED, _POLL_SECONDS = 475, 0.02
+_SETTINGS = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}  # As for a user, bytecode is kept.
 # The settings are those of rejax's configs/gymnax/cartpole.yaml.
 _REJAX = f"""
 import os, sys, jax, rejax
@@ -29,6 +30,7 @@ def evaluate(*arguments, play=ppo.eval_callback):
     jax.debug.callback(lambda x: x.mean() >= {_SOLVED} and os._exit(0), play(*arguments)[1])
 key = jax.random.key(int(sys.argv[1]))
 jax.block_until_ready(jax.jit(ppo.replace(eval_callback=evaluate).train)(key))
+sys.exit("rejax never reached {_SOLVED}")
 """
 
 # The seconds of a whole command, and the time and the return of each update.
@@ -52,16 +54,22 @@ def until_solved(*, warm: bool, must: float) -> Case:
     """Ours counts the return of its training episodes, and rejax that of its evaluations."""
 
     def figure(_: float, updates: list[tuple[float, float]]) -> float:
-        return min(seconds for seconds, episode_return in updates if episode_return >= _SOLVED)
+        if times := [seconds for seconds, episode_return in updates if episode_return >= _SOLVED]:
+            return times[0]
+        raise RuntimeError(f"our run never reached {_SOLVED}")
+
+    def python(*program: str) -> None:
+        subprocess.run([sys.executable, "-c", *program], env=_SETTINGS, check=True)
 
     def build(_: bool) -> Race:
         seeds = itertools.count()
 
         def in_rejax() -> float:
             start = time.perf_counter()
-            subprocess.run([sys.executable, "-c", _REJAX, str(next(seeds))], check=True)
+            python(_REJAX, str(next(seeds)))
             return time.perf_counter() - start
 
+        python("import rejax")  # This fills Python's own cache.
         return Race(_command(_OURS, figure, warm=warm), {"rejax": Process(in_rejax)})
 
     return Case(f"the time to a return of {_SOLVED}", _which(warm), build, must, maps=False)
@@ -77,9 +85,8 @@ def _command(library: Path, figure: _Figure, *, warm: bool) -> Process:
 
     def run(*flags: str) -> tuple[float, list[tuple[float, float]]]:
         with tempfile.TemporaryDirectory() as folder:
-            settings = os.environ | {"PYTHONPATH": str(library), "MPLCONFIGDIR": kept.name}
+            settings = _SETTINGS | {"PYTHONPATH": str(library), "MPLCONFIGDIR": kept.name}
             settings |= {"XDG_CACHE_HOME": kept.name if warm else folder}
-            settings.pop("PYTHONDONTWRITEBYTECODE", None)
             command = [sys.executable, "-m", "policysample", "train", "ppo", "CartPole-v1", *flags]
             return _watched([*command, "--out", "run"], Path(folder), settings)
 

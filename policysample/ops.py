@@ -70,10 +70,10 @@ def _log_softmax_backward(saved: tuple[Array, SoftmaxStats], cotangent: Array) -
     """`cotangent - softmax(x) * sum(cotangent)`, over the classes that are not masked."""
     x, stats = saved
     total, uses = sum_pair(_kept_and_used, [x, cotangent])
-    (total,) = as_columns(nan_if_used(total, stats.invalid, uses > 0))
-    logs = stats.log_probs(x)  # No entry of an empty or invalid row is above -inf.
-    kept = jnp.where(logs > -jnp.inf, upcast(cotangent), 0)
-    return (downcast(kept - exp_non_positive(logs) * total, x.dtype),)
+    floor = jnp.where(stats.invalid, jnp.inf, jnp.full_like(total, -jnp.inf))
+    total, floor = as_columns(nan_if_used(total, stats.invalid, uses > 0), floor)
+    kept = jnp.where(upcast(x) > floor, upcast(cotangent), 0)
+    return (downcast(kept - exp_non_positive(stats.log_probs(x)) * total, x.dtype),)
 
 
 @jax.jit

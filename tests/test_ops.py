@@ -47,6 +47,11 @@ def test_log_softmax_at_the_edges():
     assert_close(ps.log_softmax(list(rows)), list(rows.values()))
 
 
+def test_log_softmax_keeps_the_cotangent_of_a_result_that_overflows():
+    x = jnp.array([1e32, jnp.finfo(jnp.float32).min])
+    assert_equal(jax.jit(jax.grad(lambda x: ps.log_softmax(x)[1]))(x), [-1, 1])
+
+
 def test_log_softmax_at_the_edges_of_long_rows():
     x = np.full((5, 40), -inf, np.float32)
     x[1, :2], x[2, :2], x[3, 7], x[4, 7] = 1e9, np.finfo(np.float32).min, nan, inf

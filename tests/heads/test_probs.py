@@ -46,3 +46,14 @@ def test_probs_has_second_derivatives_and_names_a_nan():
     assert_derivatives(ps.categorical.probs, normals(2, 3))
     with raises(ps.CheckError, "categorical.probs: logits hold NaN, in row 1"):
         ps.checked(ps.categorical.probs)([[0, 0], [0, nan]])
+
+
+def test_a_masked_classes_infinite_cotangent_stays_out_of_a_second_derivative():
+    logits, q = jnp.array([0, -jnp.inf, 1]), jnp.array([1, -jnp.inf, -3])
+
+    def value(x):
+        return (ps.categorical.probs(x) * q).sum(where=q > -jnp.inf)
+
+    p = special.expit(-1)
+    curvature = 4 * p * (1 - p) * (1 - 2 * p)
+    assert_close(jax.jit(jax.jacrev(jax.grad(value)))(logits)[0], [curvature, 0, -curvature], 1e-5)

@@ -88,7 +88,7 @@ def _probs_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array
     logits, found = saved
     valid = ~jnp.isnan(found)
     counts = (upcast(logits) != -jnp.inf) & (valid | is_used(cotangent))
-    weighted = computed_once(jnp.where(counts, found * cotangent, 0))
+    weighted = computed_once(jnp.where(counts, found, 0) * jnp.where(counts, cotangent, 0))
     (mean,) = as_columns(weighted.sum(-1))
     return (downcast(weighted - jnp.where(valid, found, 0) * mean, logits.dtype),)
 
