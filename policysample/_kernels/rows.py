@@ -35,6 +35,16 @@ def as_columns(*per_row: Array) -> list[Array]:
     return computed_once(as_columns_reference(*per_row))
 
 
+def with_row_sum_reference(x: Array) -> tuple[Array, Array]:
+    return x, x.sum(-1, keepdims=True)
+
+
+def with_row_sum(x: Array) -> tuple[Array, Array]:
+    """`x`, for a loop that reads it again, and the sum of each row as `[..., 1]`."""
+    x = computed_once(x)
+    return x, as_columns(x.sum(-1))[0]
+
+
 def row_nanmax_reference(*rows: Array, of: Callable[..., Array] = upcast) -> Array:
     return at_least(of(*rows), -jnp.inf).max(-1)
 

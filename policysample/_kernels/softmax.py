@@ -11,7 +11,7 @@ from jax import lax
 from policysample._core.arithmetic import LOG_ZERO
 from policysample._core.dtypes import is_half, upcast
 from policysample._core.types import Array
-from policysample._kernels.backend import by_backend
+from policysample._kernels.backend import by_backend, computed_once
 from policysample._kernels.casts import downcast
 from policysample._kernels.exp import exp2_up_to_one, exp_and_clamped, exp_or_zero
 from policysample._kernels.row_sums import UNROLLED_CLASSES, sum_pair
@@ -128,7 +128,8 @@ def _without_selects(x: Array) -> Array:
 def softmax(x: Array) -> Array:
     """Upcast probabilities, which are 0 in an empty row and NaN in an invalid one."""
     has_library_kernel = x.shape[-1] > _SHORT_ROW and not is_half(x.dtype)
-    return by_backend(x, cpu=_normalized if has_library_kernel else _by_stats, gpu=_by_stats)
+    on_cpu = _normalized if has_library_kernel else _by_stats
+    return computed_once(by_backend(x, cpu=on_cpu, gpu=_by_stats))
 
 
 @softmax.defjvp

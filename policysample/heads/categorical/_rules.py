@@ -12,11 +12,10 @@ import jax.numpy as jnp
 from policysample._core.autodiff import is_used, nan_if_used
 from policysample._core.dtypes import upcast
 from policysample._core.types import Array
-from policysample._kernels.backend import computed_once
 from policysample._kernels.casts import downcast
 from policysample._kernels.exp import exp_and_clamped
 from policysample._kernels.indexing import add_to_classes, take_classes
-from policysample._kernels.rows import as_columns
+from policysample._kernels.rows import as_columns, with_row_sum
 from policysample._kernels.softmax import SoftmaxStats, softmax, softmax_stats
 
 _LogProbSaved = tuple[Array, Array, Array, SoftmaxStats]
@@ -79,7 +78,7 @@ def probs(logits: Array) -> Array:
 
 
 def _probs_forward(logits: Array) -> tuple[Array, tuple[Array, Array]]:
-    found = computed_once(softmax(logits))
+    found = softmax(logits)
     return found, (logits, found)
 
 
@@ -88,8 +87,7 @@ def _probs_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array
     logits, found = saved
     valid = ~jnp.isnan(found)
     counts = (upcast(logits) != -jnp.inf) & (valid | is_used(cotangent))
-    weighted = computed_once(jnp.where(counts, found, 0) * jnp.where(counts, cotangent, 0))
-    (mean,) = as_columns(weighted.sum(-1))
+    weighted, mean = with_row_sum(jnp.where(counts, found, 0) * jnp.where(counts, cotangent, 0))
     return (downcast(weighted - jnp.where(valid, found, 0) * mean, logits.dtype),)
 
 
