@@ -117,7 +117,30 @@ def _refreshed(tree: Tree, size: int, places: Array) -> Tree:
         return (tree, nodes >> _BITS), None
 
     starts = _starts(size)
-    return _over_levels(climb, (tree, places >> _BITS), (starts[:-1], starts[1:]))[0][0]
+    # From the first level with no more nodes than there are places, it is less work to do them all.
+    wide = 1 + int((-np.diff(starts) > _CHILDREN * max(len(places), 1)).sum())
+    levels = starts[:wide], starts[1 : wide + 1]
+    tree = _over_levels(climb, (tree, places >> _BITS), levels)[0][0]
+    if not (widths := (-np.diff(starts[wide - 1 :])).tolist())[1:]:
+        return tree
+    return tree._replace(
+        sums=_with_new_top(tree.sums, widths, lax.add, 0),
+        least=_with_new_top(tree.least, widths, lax.min, jnp.inf),
+    )
+
+
+def _with_new_top(
+    values: Array, widths: list[int], join: Callable[..., Array], empty: float
+) -> Array:
+    """The top levels have these widths, from the lowest, which gives the values of the others."""
+    # Stored, or XLA would copy the tree to read and write it in one loop.
+    levels = [lax.optimization_barrier(values[sum(widths[1:]) : sum(widths)])]
+    for width in widths[1:]:
+        parents = across_columns(join, levels[0].reshape(-1, _CHILDREN))
+        levels.insert(
+            0, computed_once(jnp.pad(parents, (0, width - len(parents)), constant_values=empty))
+        )
+    return lax.dynamic_update_slice(values, jnp.concatenate(levels[:-1]), (0,))
 
 
 def draw_places_reference(

@@ -15,7 +15,7 @@ import pytest
 from scipy import special
 
 from policysample import _kernels
-from policysample._kernels import backend
+from policysample._kernels import backend, priority_tree
 from policysample._kernels.elements import Elements
 from policysample._kernels.priority_tree import Tree
 from tests.linalg.matrices import easy_batch
@@ -98,6 +98,7 @@ SLOPE, WIDTH, MASS, EDGE = tail()
 CENTRAL_MASS = np.float32(np.sqrt(np.pi / 2) * special.erf(WIDTH / np.sqrt(2)))
 ROWS = np.int32([[0, 6], [1, 7], [3, 8]])
 TREE = weight_tree(normals(256).clip(0))
+DEEP_TREE = jax.device_get(priority_tree.zeros(5000))
 # The sizes lie on both sides of each kernel's changes of method.
 HALVES = [(jnp.bfloat16, jnp.bfloat16), (np.float32, jnp.bfloat16)]
 CASES = {
@@ -106,6 +107,7 @@ CASES = {
         case(normals(3, s), np.int32(5 * uniforms(3, s)), normals(3, 5)) for s in (1, 4, 40)
     ],
     "as_columns": [case(normals(3), normals(3) > 0)],
+    "event_sum": [case(normals(3, 2, 5), ndim=2), case(normals(3, 20), ndim=1)],
     "with_row_sum": [case(normals(3, 5))],
     "bernoulli_quantile": [case(with_nan(logits(9)), uniforms(4, 9))],
     "beta_about_mean": [case(*beta(9, 300)[:2])],
@@ -162,7 +164,13 @@ CASES = {
     "among_largest": [case(with_nan(logits(70)).round()[:3], np.int32([1, 9, 70]))],
     "packed": [case(normals(3, 70) > 0, tolerance=0)],
     "unpacked": [case(np.array(words(2, 4)), 50, x) for x in (None, np.int32([0, 31, 64, 78]))],
-    "set_weights": [case(TREE, np.int32([7, 7, -1, 255]), np.float32([3, 2, 0, 0]), size=256)],
+    "set_weights": [
+        case(TREE, np.int32([7, 7, -1, 255]), np.float32([3, 2, 0, 0]), size=256),
+        *(
+            case(DEEP_TREE, np.int32(4999 * uniforms(n)), uniforms(n, seed=1), size=5000)
+            for n in (1, 3, 40)
+        ),
+    ],
     "shortlist": [case(with_nan(logits(k)).round(), 3) for k in (9, 333)],
     "shuffled": [case(np.array(words(32, 2)), np.arange(50, dtype=np.int32), 50, tolerance=0)],
     "softmax_stats": [case(logits(k), entropy) for k in (5, 40) for entropy in (False, True)],
