@@ -1,9 +1,10 @@
-"""Maxima of a row, and moving numbers between a row and its entries."""
+"""Maxima and sums of a row, and moving numbers between a row and its entries."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -13,6 +14,7 @@ from policysample._core.sharding import with_whole_rows
 from policysample._core.types import Array
 from policysample._kernels.backend import (
     CPU_MAXIMUM_SEES_NAN,
+    LANES,
     by_backend,
     computed_once,
     rows_may_be_split,
@@ -43,6 +45,27 @@ def with_row_sum(x: Array) -> tuple[Array, Array]:
     """`x`, for a loop that reads it again, and the sum of each row as `[..., 1]`."""
     x = computed_once(x)
     return x, as_columns(x.sum(-1))[0]
+
+
+def event_sum_reference(x: Array, ndim: int) -> Array:
+    return x.sum(tuple(range(-ndim, 0)))
+
+
+def event_sum(x: Array, ndim: int) -> Array:
+    """The sum over the last `ndim` axes.
+
+    A CPU stores a short row's cotangent, since a loop that broadcast it would run as scalar code.
+    """
+    is_short = ndim > 0 and x.shape[-1] < 2 * LANES and jnp.issubdtype(x.dtype, jnp.floating)
+    return event_sum_reference(_with_stored_tangent(x) if is_short else x, ndim)
+
+
+@jax.custom_jvp
+def _with_stored_tangent(x: Array) -> Array:
+    return x
+
+
+_with_stored_tangent.defjvp(lambda primals, tangents: (*primals, computed_once(*tangents)))
 
 
 def row_nanmax_reference(*rows: Array, of: Callable[..., Array] = upcast) -> Array:

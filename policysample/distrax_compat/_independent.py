@@ -3,6 +3,7 @@
 from policysample._core.arguments import as_count
 from policysample._core.errors import names_errors, value_error
 from policysample._core.types import Array, ArrayLike, Shape
+from policysample._kernels.rows import event_sum
 from policysample.distrax_compat._distribution import Distribution
 from policysample.distrax_compat._node import check_kind
 from policysample.random import Key
@@ -53,7 +54,7 @@ class Product(Distribution):
         return self._factors().stddev()
 
     def _total(self, x: Array) -> Array:
-        return x.sum(tuple(range(-self._ndims, 0)))
+        return event_sum(x, self._ndims)
 
     def _sample_n(self, key: Key, n: int) -> Array:
         return self._factors()._sample_n(key, n)

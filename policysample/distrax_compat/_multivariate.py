@@ -62,7 +62,7 @@ class MultivariateNormalDiag(Product):
 
     @public
     def log_prob(self, value: ArrayLike) -> Array:
-        return _log_density(self._factors()._squared_noise(value).sum(-1), self._scale_diag)
+        return _log_density(self._total(self._factors()._squared_noise(value)), self._scale_diag)
 
     def entropy(self) -> Array:
         loc, scale = promote(self._loc, self._scale_diag)
