@@ -118,14 +118,16 @@ def _refreshed(tree: Tree, size: int, places: Array) -> Tree:
 
     starts = _starts(size)
     # From the first level with no more nodes than there are places, it is less work to do them all.
-    wide = 1 + int((-np.diff(starts) > _CHILDREN * max(len(places), 1)).sum())
-    levels = starts[:wide], starts[1 : wide + 1]
+    widths = (-np.diff(starts)).tolist()
+    top = [width for width in widths if width <= _CHILDREN * max(len(places), 1)]
+    climbs = 1 + len(widths) - len(top)
+    levels = starts[:climbs], starts[1 : climbs + 1]
     tree = _over_levels(climb, (tree, places >> _BITS), levels)[0][0]
-    if not (widths := (-np.diff(starts[wide - 1 :])).tolist())[1:]:
+    if len(top) == 1:
         return tree
     return tree._replace(
-        sums=_with_new_top(tree.sums, widths, lax.add, 0),
-        least=_with_new_top(tree.least, widths, lax.min, jnp.inf),
+        sums=_with_new_top(tree.sums, top, lax.add, 0),
+        least=_with_new_top(tree.least, top, lax.min, jnp.inf),
     )
 
 
@@ -137,9 +139,8 @@ def _with_new_top(
     levels = [lax.optimization_barrier(values[sum(widths[1:]) : sum(widths)])]
     for width in widths[1:]:
         parents = across_columns(join, levels[0].reshape(-1, _CHILDREN))
-        levels.insert(
-            0, computed_once(jnp.pad(parents, (0, width - len(parents)), constant_values=empty))
-        )
+        padded = jnp.pad(parents, (0, width - len(parents)), constant_values=empty)
+        levels.insert(0, computed_once(padded))
     return lax.dynamic_update_slice(values, jnp.concatenate(levels[:-1]), (0,))
 
 
