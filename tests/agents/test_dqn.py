@@ -30,6 +30,7 @@ SMALL = dqn.Config(
 
 
 @pytest.mark.parametrize("quantiles", [None, 2])
+@jax.default_matmul_precision("highest")  # A GPU's default is TF32.
 def test_the_loss_is_a_plain_loops(quantiles):
     rows, actions, atoms = 7, 3, quantiles or 1
     online, target = normals(2, 5, actions * atoms)

@@ -56,7 +56,7 @@ def test_a_bound_gets_the_mass_of_its_tail():
     mean, log_std = np.float32([[-30, 0, 7, 9, 40], [0, -2, 1, 0, -1]])[..., None]
     found = ps.tanh_normal.log_prob(ps.tanh_normal.Params(mean, log_std, -2, 2), 2 + 0 * mean)
     start = np.linspace(7, 9, 100_001, dtype=np.float32)
-    start = float(start[np.asarray(jnp.tanh(start)) == 1].min())
+    start = float(start[np.asarray(jnp.tanh(start)) < 1].max())  # A GPU also has stray earlier 1s.
     expected = stats.norm.logsf(start, mean, np.exp(log_std)) - np.log(2 - 2 * np.tanh(start))
     assert_close(found, expected[:, 0], 1e-4)
 

@@ -174,9 +174,11 @@ def test_a_k_out_of_range_marks_its_row(k, cause):
 
 
 def test_max_k_spares_the_sort_of_a_whole_row():
+    """A GPU sorts a row of under 1024 classes in any case."""
+
     def sorts_a_row(**options):
         f = jax.jit(functools.partial(ps.logits.top_k, **options))
-        text = f.lower(np.zeros((2, 999)), np.ones(2, int)).compile().as_text()
-        return bool(re.search(r"\[2,999\].* sort\(", text))
+        text = f.lower(np.zeros((2, 1999)), np.ones(2, int)).compile().as_text()
+        return bool(re.search(r"\[2,1999\].* sort\(", text))
 
     assert [sorts_a_row(), sorts_a_row(max_k=5)] == [True, False]
