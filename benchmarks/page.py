@@ -10,7 +10,9 @@ from benchmarks import report
 from benchmarks.commits import ROOT
 from benchmarks.race import Row
 
-RESULTS, LAUNCHES = (Path(__file__).with_name(x) for x in ("results.json", "launches.json"))
+RESULTS, LAUNCHES, GPU = (
+    Path(__file__).with_name(f"{x}.json") for x in ("results", "launches", "gpu")
+)
 PAGES = (ROOT / "README.md", ROOT / "docs" / "performance.md")
 _PLACE = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 # The README's lines: a title, and the works that it sums up.
@@ -32,7 +34,9 @@ _FUNCTIONS = {
 }
 
 
-def tables(results: dict[str, Any], launches: list[dict[str, Any]]) -> dict[str, str]:
+def tables(
+    results: dict[str, Any], launches: list[dict[str, Any]], gpu: dict[str, Any]
+) -> dict[str, str]:
     """The Markdown for each place that a page may name."""
     rows, machine = results["rows"], results["machine"]
 
@@ -55,6 +59,8 @@ def tables(results: dict[str, Any], launches: list[dict[str, Any]]) -> dict[str,
         "heads": _by_work(of("heads")),
         "compat": _by_class(of("compat")),
         "data": _each(of("data"), us="microseconds"),
+        "gpu": "Measured on an {device}, on jax {jax}.\n\n".format(**gpu["machine"])
+        + _by_work(gpu["rows"]),
         "launches": _launches(launches),
         "behind": _table(
             ["work", "shape", "call", "ratio", "must"],
@@ -65,7 +71,7 @@ def tables(results: dict[str, Any], launches: list[dict[str, Any]]) -> dict[str,
 
 def filled(page: Path) -> str:
     """The page's text, with its tables as the saved figures give them."""
-    found = tables(*(json.loads(path.read_text()) for path in (RESULTS, LAUNCHES)))
+    found = tables(*(json.loads(path.read_text()) for path in (RESULTS, LAUNCHES, GPU)))
     return _PLACE.sub(lambda x: f"{x[1]}\n{found[x[2]]}\n{x[3]}", page.read_text())
 
 

@@ -177,7 +177,11 @@ def _for_a_gpu(shrink: int = 1, matrix_sizes: tuple[int, ...] = (4, 8, 16, 32)) 
         language_models.scores(max(4096 // shrink, 2), 896, vocabulary, "bfloat16"),
         language_models.loss(max(4096 // shrink, 2), 896, vocabulary, "bfloat16"),
         language_models.decoding(64, max(vocabulary, 64)),
-        *(matrices.case(w, 64 * many // n**2, n) for w in matrices.WORKS for n in matrix_sizes),
+        *(  # cuSOLVER's `eigh` refuses millions of matrices at once.
+            matrices.case(work, (1 if work == "eigh" else 64) * many // n**2, n)
+            for work in matrices.WORKS
+            for n in matrix_sizes
+        ),
     ]
 
 
