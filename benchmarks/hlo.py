@@ -177,7 +177,7 @@ def portable(text: str, hlo_of: Callable[..., str]) -> str:
     `hlo_of(f, *types)` gives the HLO that stands in for a library call.
     """
     arrays: dict[str, str] = {}
-    stand_ins: list[str] = []
+    placeholders: list[str] = []
     lines = []
     for line in text.splitlines():
         if not (match := _INSTRUCTION.match(line)):
@@ -190,11 +190,11 @@ def portable(text: str, hlo_of: Callable[..., str]) -> str:
             lines += [*steps, start + last]
         elif op.opcode == "custom-call":
             types = [_types(arrays[name])[0] for name in op.inputs]
-            prefix = f"%library{len(stand_ins)}."
-            stand_in = hlo_of(functools.partial(_library_call, op), *types).replace("%", prefix)
-            computations = _COMPUTATION.finditer(stand_in)
-            stand_ins += [found[0].removeprefix("ENTRY ") for found in computations]
-            entry = re.findall(r"^ENTRY (%[\w.-]+)", stand_in, re.MULTILINE)[0]
+            prefix = f"%library{len(placeholders)}."
+            placeholder = hlo_of(functools.partial(_library_call, op), *types).replace("%", prefix)
+            computations = _COMPUTATION.finditer(placeholder)
+            placeholders += [found[0].removeprefix("ENTRY ") for found in computations]
+            entry = re.findall(r"^ENTRY (%[\w.-]+)", placeholder, re.MULTILINE)[0]
             lines.append(
                 _without_layouts(f"{start}{op.shape} call({op.operands}), to_apply={entry}")
             )
@@ -205,7 +205,7 @@ def portable(text: str, hlo_of: Callable[..., str]) -> str:
             line = re.sub(r" fusion(\(.*\)), kind=\w+, calls=", r" call\1, to_apply=", line)
             lines.append(_without_layouts(line))
     first = next(i for i, line in enumerate(lines) if line.startswith(("%", "ENTRY ")))
-    return "\n".join(["HloModule portable", *stand_ins, *lines[first:]])
+    return "\n".join(["HloModule portable", *placeholders, *lines[first:]])
 
 
 def _without_layouts(line: str) -> str:

@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from policysample._core.arithmetic import at_least, non_negative
+from policysample._core.arrays import broadcast_like, upcast
 from policysample._core.autodiff import in_either_mode, is_used, nan_if_used
-from policysample._core.broadcasting import broadcast_like
 from policysample._core.checks import check_logits
-from policysample._core.dtypes import upcast
 from policysample._core.types import Array
 from policysample._kernels.score import SoftmaxStats, softmax_stats
 from policysample._kernels.xla.casts import downcast

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from policysample._core.dtypes import upcast
+from policysample._core.arrays import upcast
 from policysample._core.errors import named, names_errors, user_code, value_error
 from policysample._core.sharding import mappable
 from policysample._core.types import Array, PyTree

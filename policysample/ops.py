@@ -8,10 +8,9 @@ from jax import lax
 
 from policysample._core.arguments import as_float, as_index, as_real, class_axis
 from policysample._core.arithmetic import at_least
+from policysample._core.arrays import broadcast_like, indices_along, upcast
 from policysample._core.autodiff import in_either_mode, is_used, nan_if_used
-from policysample._core.broadcasting import broadcast_like, indices_along
 from policysample._core.checks import check, check_logits
-from policysample._core.dtypes import upcast
 from policysample._core.errors import public, value_error
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels import score

@@ -109,10 +109,10 @@ def as_shape(name: str, value: ShapeLike) -> Shape:
 def as_dtype(dtype: DTypeLike, allowed: tuple[str, ...]) -> np.dtype:
     """One of the allowed dtypes. Python's `float` and `int` mean JAX's defaults."""
     is_python = dtype is float or dtype is int
-    found = jax.dtypes.canonicalize_dtype(dtype) if is_python else np.dtype(dtype)
-    if found.name not in allowed:
-        raise type_error(f"dtype must be one of {', '.join(allowed)}, got {found}")
-    return found
+    wanted = jax.dtypes.canonicalize_dtype(dtype) if is_python else np.dtype(dtype)
+    if wanted.name not in allowed:
+        raise type_error(f"dtype must be one of {', '.join(allowed)}, got {wanted}")
+    return wanted
 
 
 def class_axis(name: str, x: Array, axis: int) -> int:

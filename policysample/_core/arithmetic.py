@@ -53,7 +53,7 @@ def negative_abs(x: Array) -> Array:
 
 @jax.custom_jvp
 def tanh(x: Array) -> Array:
-    """`tanh(x)`, whose slope keeps its digits where the value has rounded to 1."""
+    """`tanh(x)`, whose derivative keeps its digits where the value has rounded to 1."""
     return jnp.tanh(x)
 
 

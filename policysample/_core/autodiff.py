@@ -10,7 +10,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters.ad import JVPTracer
 
-from policysample._core.broadcasting import promote_and_broadcast, where_rows
+from policysample._core.arrays import promote_and_broadcast, where_rows
 from policysample._core.types import Array, PyTree
 
 _Args = ParamSpec("_Args")
@@ -31,8 +31,10 @@ def nan_if_used(gradient: Array, invalid: Array, used: Array) -> Array:
 
     `invalid` and `used` have the batch shape, which leads the gradient's.
     """
-    stand_in = jnp.where(used, jnp.nan, jnp.zeros((), gradient.dtype))
-    return where_rows(invalid, jnp.expand_dims(stand_in, range(used.ndim, gradient.ndim)), gradient)
+    placeholder = jnp.where(used, jnp.nan, jnp.zeros((), gradient.dtype))
+    return where_rows(
+        invalid, jnp.expand_dims(placeholder, range(used.ndim, gradient.ndim)), gradient
+    )
 
 
 def with_transpose(
@@ -56,7 +58,7 @@ def with_transpose(
     return jnp.unstack(solution)
 
 
-def quiet_if_unused(f: Callable[..., _Result], *arguments: PyTree, axes: int = 0) -> _Result:
+def nan_safe(f: Callable[..., _Result], *arguments: PyTree, axes: int = 0) -> _Result:
     """`f(*arguments)`, with no `0 * NaN` in the gradient of a row that the loss leaves out.
 
     The arguments have one shape of rows, then `axes` axes of their own, and the results start with
@@ -163,10 +165,10 @@ def in_either_mode(f: Callable[_Args, _Result]) -> Callable[_Args, _Result]:
 def _jvp_from_vjp(
     f: Callable[..., Any], primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]
 ) -> tuple[PyTree, PyTree]:
-    out, pull_back = jax.vjp(f, *primals)
-    # The pull-back is linear, so its own VJP, taken anywhere, is its transpose.
-    _, push_forward = jax.vjp(pull_back, jax.tree.map(jax.custom_derivatives.zero_from_primal, out))
-    return out, push_forward(tangents)[0]
+    out, vjp = jax.vjp(f, *primals)
+    # A VJP is linear, so its own VJP, taken anywhere, is its transpose.
+    _, jvp = jax.vjp(vjp, jax.tree.map(jax.custom_derivatives.zero_from_primal, out))
+    return out, jvp(tangents)[0]
 
 
 def values_of(primals: PyTree) -> PyTree:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from policysample._core.dtypes import upcast
+from policysample._core.arrays import upcast
 from policysample._core.errors import checking_thread, with_caller
 from policysample._core.types import Array, Shape
 
@@ -108,8 +108,8 @@ def check(
     row = jnp.argmax(rows.ravel())
     value = row if detail is None else detail().ravel()[row]
     report = functools.partial(_record, thread, with_caller(problem), place, rows.shape)
-    found = _first_mapped(rows.any(), row, value, jnp.int32(-1))
-    jax.debug.callback(report, *found, ordered=_in_order.value)
+    first = _first_mapped(rows.any(), row, value, jnp.int32(-1))
+    jax.debug.callback(report, *first, ordered=_in_order.value)
 
 
 def check_no_nan(**arrays: Array) -> None:
@@ -130,9 +130,9 @@ def _nan_rows(x: Array) -> Array:
 
 
 @jax.custom_batching.custom_vmap
-def _first_mapped(found: Array, row: Array, value: Array, call: Array) -> tuple[Array, ...]:
+def _first_mapped(failed: Array, row: Array, value: Array, call: Array) -> tuple[Array, ...]:
     """Under `vmap`, keep only the first failing call: a mapped callback is unrolled."""
-    return found, row, value, call
+    return failed, row, value, call
 
 
 @_first_mapped.def_vmap
@@ -140,14 +140,14 @@ def _first_mapped_rule(
     size: int, batched: list[bool], *report: Array
 ) -> tuple[tuple[Array, ...], tuple[bool, ...]]:
     # One more call that never fails keeps an empty mapped axis valid.
-    found, row, value, _ = (jnp.pad(jnp.broadcast_to(part, size), (0, 1)) for part in report)
-    call = jnp.argmax(found).astype(jnp.int32)
-    return _first_mapped(found[call], row[call], value[call], call), (False,) * 4
+    failed, row, value, _ = (jnp.pad(jnp.broadcast_to(part, size), (0, 1)) for part in report)
+    call = jnp.argmax(failed).astype(jnp.int32)
+    return _first_mapped(failed[call], row[call], value[call], call), (False,) * 4
 
 
 def _record(thread: int, problem: str, place: str, shape: Shape, *report: np.ndarray) -> None:
-    found, row, value, call = map(int, report)
-    if not found:
+    failed, row, value, call = map(int, report)
+    if not failed:
         return
     message = problem.format(value)
     if shape:

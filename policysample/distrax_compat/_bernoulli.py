@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from policysample._core.arguments import as_float
-from policysample._core.broadcasting import promote_and_broadcast
-from policysample._core.dtypes import upcast
+from policysample._core.arrays import promote_and_broadcast, upcast
 from policysample._core.errors import names_errors, public
 from policysample._core.types import Array, ArrayLike, DTypeLike, Shape
 from policysample._kernels.xla.elementwise import in_whole_vectors

@@ -9,8 +9,7 @@ from jax import lax
 
 from policysample._core.arguments import as_count, as_float
 from policysample._core.arithmetic import tanh
-from policysample._core.broadcasting import broadcast_like
-from policysample._core.dtypes import promote, round_to, upcast, upcast_half
+from policysample._core.arrays import broadcast_like, promote, round_to, upcast, upcast_half
 from policysample._core.errors import names_errors, public, value_error
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.special.tanh import log_tanh_slope

@@ -4,8 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample import random
-from policysample._core.broadcasting import broadcast_like, promote_and_broadcast
-from policysample._core.dtypes import promote
+from policysample._core.arrays import broadcast_like, promote, promote_and_broadcast
 from policysample._core.errors import names_errors, public
 from policysample._core.types import Array, ArrayLike, Shape
 from policysample.distrax_compat._distribution import Distribution, as_value

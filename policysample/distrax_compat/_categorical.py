@@ -7,10 +7,9 @@ from jax import lax
 
 from policysample import ops
 from policysample._core.arguments import as_array, as_float, as_index, as_logits, common_shape
-from policysample._core.autodiff import quiet_if_unused
-from policysample._core.broadcasting import broadcast_like, indices_along
+from policysample._core.arrays import broadcast_like, indices_along, promote, upcast
+from policysample._core.autodiff import nan_safe
 from policysample._core.checks import check
-from policysample._core.dtypes import promote, upcast
 from policysample._core.errors import names_errors, public, value_error
 from policysample._core.types import Array, ArrayLike, DTypeLike, Shape
 from policysample._divergence import divergence
@@ -59,7 +58,7 @@ class Categorical(Distribution):
             weights = upcast(as_logits("probs", probs))
             total = jnp.where(weights < 0, jnp.nan, weights).sum(-1, keepdims=True)
             check("probs must be at least 0, with a positive sum", lambda: ~(total[..., 0] > 0))
-            self._probs = quiet_if_unused(jnp.divide, weights, total)
+            self._probs = nan_safe(jnp.divide, weights, total)
             self._logits = log_or_masked(self._probs)
         elif logits is not None:
             self._logits = as_logits("logits", logits)

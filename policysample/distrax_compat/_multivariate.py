@@ -6,11 +6,9 @@ import jax.numpy as jnp
 
 from policysample._core.arguments import as_float, as_square, broadcast_shape
 from policysample._core.arithmetic import HALF_LOG_TWO_PI
-from policysample._core.autodiff import quiet_if_unused
-from policysample._core.broadcasting import broadcast_like
-from policysample._core.dtypes import promote, upcast
+from policysample._core.arrays import broadcast_like, identity_like, promote, upcast
+from policysample._core.autodiff import nan_safe
 from policysample._core.errors import names_errors, public, value_error
-from policysample._core.matrices import identity_like
 from policysample._core.types import Array, ArrayLike, Shape
 from policysample._kernels.linalg.diagonal import diagonal
 from policysample._kernels.solve import library
@@ -232,7 +230,7 @@ def _log_density(squared_distance: Array, scales: Array) -> Array:
 
 def _log_normalizer(scales: Array) -> Array:
     """It is summed before it is broadcast, since the batch often shares its scales."""
-    return (quiet_if_unused(jnp.log, jnp.abs(scales)) + HALF_LOG_TWO_PI).sum(-1)
+    return (nan_safe(jnp.log, jnp.abs(scales)) + HALF_LOG_TWO_PI).sum(-1)
 
 
 def _as_vectors(name: str, value: ArrayLike) -> Array:

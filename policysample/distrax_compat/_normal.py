@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._core.arithmetic import HALF_LOG_TWO_PI, non_negative
-from policysample._core.autodiff import quiet_if_unused
-from policysample._core.broadcasting import broadcast_like
-from policysample._core.dtypes import is_half, promote, upcast
+from policysample._core.arrays import broadcast_like, is_half, promote, upcast
+from policysample._core.autodiff import nan_safe
 from policysample._core.errors import names_errors, public
 from policysample._core.types import Array, ArrayLike, Shape
 from policysample.distrax_compat._distribution import Distribution, as_value
@@ -98,11 +97,11 @@ class Normal(Distribution):
 
     def _squared_noise(self, value: ArrayLike) -> Array:
         x, loc, scale = promote(as_value(value, self.batch_shape), self._loc, self._scale)
-        inverse = quiet_if_unused(jnp.reciprocal, scale)
-        return quiet_if_unused(lambda x, y: (x * y) ** 2, x - with_rank(loc, x.ndim), inverse)
+        inverse = nan_safe(jnp.reciprocal, scale)
+        return nan_safe(lambda x, y: (x * y) ** 2, x - with_rank(loc, x.ndim), inverse)
 
     def _log_density(self, squares: Array) -> Array:
-        log_scale = quiet_if_unused(jnp.log, upcast(self._scale).astype(squares.dtype))
+        log_scale = nan_safe(jnp.log, upcast(self._scale).astype(squares.dtype))
         return -0.5 * squares - with_rank(log_scale + HALF_LOG_TWO_PI, squares.ndim)
 
     def _samples_and_noise(self, key: Key, n: int) -> tuple[Array, Array]:

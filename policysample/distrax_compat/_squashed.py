@@ -4,8 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._core.arithmetic import HALF_LOG_TWO_PI, negative_abs
-from policysample._core.broadcasting import promote_and_broadcast
-from policysample._core.dtypes import half_step, upcast
+from policysample._core.arrays import half_step, promote_and_broadcast, upcast
 from policysample._core.types import Array
 from policysample._kernels.special.normal_tail import log_tail
 from policysample._kernels.special.tanh import tanh_saturation

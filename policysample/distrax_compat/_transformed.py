@@ -5,7 +5,7 @@ from typing import TypeGuard, TypeVar
 import jax
 import jax.numpy as jnp
 
-from policysample._core.broadcasting import broadcast_like
+from policysample._core.arrays import broadcast_like
 from policysample._core.checks import check
 from policysample._core.errors import names_errors, public, value_error
 from policysample._core.types import Array, ArrayLike, Shape

@@ -11,8 +11,8 @@ import numpy as np
 
 from policysample import random
 from policysample._core.arguments import as_count
+from policysample._core.arrays import strongly_typed
 from policysample._core.checks import check
-from policysample._core.dtypes import strongly_typed
 from policysample._core.errors import named, names_errors, type_error, user_code, value_error
 from policysample._core.types import Array, ArrayLike, PyTree, Shape
 from policysample.envs._protocol import Env, Timestep

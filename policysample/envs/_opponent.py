@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from policysample._core.arrays import strongly_typed
 from policysample._core.checks import check
-from policysample._core.dtypes import strongly_typed
 from policysample._core.errors import type_error, user_code, value_error
 from policysample._core.types import Array, PyTree
 from policysample.heads import categorical

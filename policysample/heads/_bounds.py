@@ -10,9 +10,8 @@ import numpy as np
 from jax import lax
 
 from policysample._core.arguments import as_float, per_row
-from policysample._core.broadcasting import broadcast_like, promote_and_broadcast
+from policysample._core.arrays import broadcast_like, promote_and_broadcast, round_to, upcast
 from policysample._core.checks import check
-from policysample._core.dtypes import round_to, upcast
 from policysample._core.types import Array, ArrayLike, Shape
 
 _Params = TypeVar("_Params")

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from policysample._core.arithmetic import tanh
-from policysample._core.autodiff import quiet_if_unused
+from policysample._core.autodiff import nan_safe
 from policysample._core.types import Array
 from policysample._kernels.special.beta_quantile import beta_logit_quantile, beta_quantile_slopes
 
@@ -15,7 +15,7 @@ _LOG_LIMIT = 11.0
 @jax.jit
 def concentration_of(flat: Array) -> Array:
     """A concentration above 1 for each of a network's outputs, in their dtype."""
-    excess = quiet_if_unused(lambda x: jnp.exp(_LOG_LIMIT * tanh(x / _LOG_LIMIT)), flat)
+    excess = nan_safe(lambda x: jnp.exp(_LOG_LIMIT * tanh(x / _LOG_LIMIT)), flat)
     return (1 + excess).astype(flat.dtype)
 
 

@@ -19,10 +19,9 @@ from policysample._core.arguments import (
     check_per_row,
 )
 from policysample._core.arithmetic import non_negative
-from policysample._core.autodiff import quiet_if_unused
-from policysample._core.broadcasting import broadcast_like, where_rows
+from policysample._core.arrays import broadcast_like, promote, upcast, where_rows
+from policysample._core.autodiff import nan_safe
 from policysample._core.checks import check_no_nan
-from policysample._core.dtypes import promote, upcast
 from policysample._core.errors import names_errors, type_error, user_code, value_error
 from policysample._core.types import Array, ArrayLike, PyTree, Shape
 from policysample.heads._bounds import representable_bounds
@@ -241,7 +240,7 @@ def _one_each(
             )
         return result
 
-    return quiet_if_unused(checked, *given.computed(leading, *others), axes=1)
+    return nan_safe(checked, *given.computed(leading, *others), axes=1)
 
 
 def _noise_shape(formulas: _Formulas, given: _Given) -> Shape:
@@ -253,7 +252,7 @@ def _at_noise(formulas: _Formulas, given: _Given, noise: Array) -> Array:
     def draw(params: PyTree, noise: Array) -> Array:
         return _as_draws("from_noise", formulas.from_noise(params, noise), given, noise.shape[:-1])
 
-    return quiet_if_unused(draw, *given.computed(noise.shape[:-1], noise), axes=1)
+    return nan_safe(draw, *given.computed(noise.shape[:-1], noise), axes=1)
 
 
 def _at_median(formulas: _Formulas, given: _Given) -> Array:
@@ -331,4 +330,4 @@ def _params(formulas: _Formulas, flat: Array, size: int, bounds: dict[str, Array
             )
         return jax.tree.map(lambda x: x.astype(flat.dtype), given.computed(batch)[0])
 
-    return quiet_if_unused(params, upcast(flat), axes=1)
+    return nan_safe(params, upcast(flat), axes=1)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._core.arguments import as_count
+from policysample._core.arrays import upcast_half
 from policysample._core.autodiff import with_gradient_of
-from policysample._core.dtypes import upcast_half
 from policysample._core.errors import public, value_error, with_caller
 from policysample._core.types import Array, PyTree, Shape
 from policysample.heads._protocol import Head

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 
 from policysample._core.arguments import as_float, common_shape
 from policysample._core.arithmetic import HALF_LOG_TWO_PI, non_negative, tanh
-from policysample._core.autodiff import quiet_if_unused
-from policysample._core.broadcasting import promote_and_broadcast
+from policysample._core.arrays import promote_and_broadcast, upcast
+from policysample._core.autodiff import nan_safe
 from policysample._core.checks import check_no_nan
-from policysample._core.dtypes import upcast
 from policysample._core.errors import value_error
 from policysample._core.types import Array, Shape
 from policysample._kernels.xla.elementwise import halves
@@ -59,7 +58,7 @@ def draw(request: DrawRequest, gaussian: Gaussian) -> tuple[Array, Array]:
     """Reparameterized samples in the computing dtype, and their standard normal noise."""
     mean, log_std = gaussian.computed(request.shape)
     noise = request.normals(gaussian.shape).astype(mean.dtype)
-    return mean + quiet_if_unused(lambda x, noise: jnp.exp(x) * noise, log_std, noise), noise
+    return mean + nan_safe(lambda x, noise: jnp.exp(x) * noise, log_std, noise), noise
 
 
 def log_density(gaussian: Gaussian, x: Array) -> Array:
@@ -104,7 +103,7 @@ def kl(p: Gaussian, q: Gaussian) -> Array:
         log_ratio = 2 * (p.log_std - q.log_std)
         return jnp.expm1(log_ratio) - log_ratio + distance * distance
 
-    return non_negative(0.5 * quiet_if_unused(terms, p, q).sum(-1))
+    return non_negative(0.5 * nan_safe(terms, p, q).sum(-1))
 
 
 @jax.jit
@@ -114,4 +113,4 @@ def from_output(flat: Array) -> Gaussian:
     raw = upcast(raw)
     # Unlike a clip, this keeps a gradient past the limits, and is the identity near zero.
     limit = jnp.where(raw < 0, -_LOG_STD_RANGE[0], _LOG_STD_RANGE[1])
-    return Gaussian(mean, (limit * quiet_if_unused(tanh, raw / limit)).astype(mean.dtype))
+    return Gaussian(mean, (limit * nan_safe(tanh, raw / limit)).astype(mean.dtype))

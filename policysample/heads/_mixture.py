@@ -11,9 +11,8 @@ import numpy as np
 from jax import lax
 
 from policysample._core.arguments import as_count, as_logits, check_same_shape, per_row
-from policysample._core.autodiff import in_either_mode, quiet_if_unused
-from policysample._core.broadcasting import broadcast_like, where_rows
-from policysample._core.dtypes import upcast
+from policysample._core.arrays import broadcast_like, upcast, where_rows
+from policysample._core.autodiff import in_either_mode, nan_safe
 from policysample._core.errors import public, type_error, user_code, value_error
 from policysample._core.types import Array, ArrayLike, PyTree, ShapeLike
 from policysample.heads import categorical
@@ -317,7 +316,7 @@ def _mix(logits: Array, log_probs: list[Array]) -> Array:
     """The logsumexp of log-weights plus log-probabilities, with no gradient at `-inf`."""
     log_weights = jnp.unstack(log_softmax(logits), axis=-1)
     terms = [broadcast_like(w, x) + x for w, x in zip(log_weights, log_probs, strict=True)]
-    return quiet_if_unused(_log_sum_exp, terms)
+    return nan_safe(_log_sum_exp, terms)
 
 
 def _log_sum_exp(terms: list[Array]) -> Array:

@@ -15,10 +15,9 @@ from policysample._core.arguments import (
     as_real,
 )
 from policysample._core.arithmetic import negative_abs, non_negative
-from policysample._core.autodiff import quiet_if_unused
-from policysample._core.broadcasting import broadcast_like, promote_and_broadcast
+from policysample._core.arrays import broadcast_like, promote_and_broadcast, upcast, upcast_half
+from policysample._core.autodiff import nan_safe
 from policysample._core.checks import check
-from policysample._core.dtypes import upcast, upcast_half
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.special.bernoulli_quantile import bernoulli_quantile
 from policysample._kernels.xla.elementwise import elementwise
@@ -129,7 +128,7 @@ def kl(p: Array, q: Array) -> Array:
     _check_logits(p)
     _check_logits(q)
     unsupported = (jnp.isinf(q) & (p != q)).any(-1)
-    nan_rows = quiet_if_unused(lambda p, q: _zero_or_nan(p) + _zero_or_nan(q), p, q).sum(-1)
+    nan_rows = nan_safe(lambda p, q: _zero_or_nan(p) + _zero_or_nan(q), p, q).sum(-1)
     p, q = (jnp.where(jnp.isinf(q), 0, x) for x in (p, q))
     total = non_negative(elementwise(both_terms, p, q).sum(-1))
     return jnp.where(unsupported, jnp.inf, total) + nan_rows

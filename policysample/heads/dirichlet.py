@@ -17,10 +17,9 @@ from policysample._core.arithmetic import (
     is_positive,
     non_negative,
 )
+from policysample._core.arrays import promote, promote_and_broadcast, round_to, upcast, where_rows
 from policysample._core.autodiff import with_gradient_of
-from policysample._core.broadcasting import promote_and_broadcast, where_rows
 from policysample._core.checks import check
-from policysample._core.dtypes import promote, round_to, upcast
 from policysample._core.errors import public, value_error
 from policysample._core.sharding import with_whole_rows
 from policysample._core.types import Array, ArrayLike

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._core.autodiff import quiet_if_unused
-from policysample._core.dtypes import is_half, round_to, upcast
+from policysample._core.arrays import is_half, round_to, upcast
+from policysample._core.autodiff import nan_safe
 from policysample._core.types import Array, ArrayLike
 from policysample.heads import _gaussian
 from policysample.heads._gaussian import Gaussian, as_gaussian
@@ -83,7 +83,7 @@ def sample_and_log_prob(request: DrawRequest, gaussian: Gaussian) -> tuple[Array
 @jax.jit
 def log_prob(gaussian: Gaussian, action: Array) -> Array:
     """The log-probability (log-density) of each action, summed over its `D` dimensions."""
-    return quiet_if_unused(_gaussian.log_density, gaussian, action).sum(-1)
+    return nan_safe(_gaussian.log_density, gaussian, action).sum(-1)
 
 
 @_kit.entropy

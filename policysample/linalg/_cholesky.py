@@ -8,11 +8,10 @@ from jax import lax
 from jax.custom_derivatives import zero_from_primal
 
 from policysample._core.arguments import as_square
+from policysample._core.arrays import symmetrize, where_rows
 from policysample._core.autodiff import in_either_mode
-from policysample._core.broadcasting import where_rows
 from policysample._core.checks import check
 from policysample._core.errors import public
-from policysample._core.matrices import symmetrize
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels import logdet as logdets
 from policysample._kernels.cholesky import cholesky_factor, cholesky_vjp

@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from policysample._core.arguments import as_count, as_real, check_square
-from policysample._core.broadcasting import indices_along
-from policysample._core.dtypes import upcast
+from policysample._core.arrays import indices_along, upcast
 from policysample._core.errors import public, value_error
 from policysample._core.types import Array, ArrayLike, DTypeLike
 from policysample._kernels.linalg.diagonal import diagonal

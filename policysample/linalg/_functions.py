@@ -17,10 +17,9 @@ from jax import lax
 
 from policysample._core.arguments import as_square
 from policysample._core.arithmetic import is_positive
-from policysample._core.broadcasting import where_rows
+from policysample._core.arrays import identity_like, symmetrize, where_rows
 from policysample._core.checks import check
 from policysample._core.errors import public, type_error, user_code, value_error
-from policysample._core.matrices import identity_like, symmetrize
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.eigh import symmetric_eigh
 from policysample._kernels.linalg.invalid import (

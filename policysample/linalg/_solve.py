@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from policysample._core.arguments import as_float, as_square
-from policysample._core.broadcasting import broadcast_like
+from policysample._core.arrays import broadcast_like, promote
 from policysample._core.checks import check
-from policysample._core.dtypes import promote
 from policysample._core.errors import public, value_error
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.linalg.invalid import argument_tangent, result_tangent, upcast_argument

@@ -9,11 +9,10 @@ from jax import lax
 
 from policysample._core.arguments import as_square
 from policysample._core.arithmetic import is_positive
+from policysample._core.arrays import identity_like, indices_along, symmetrize, where_rows
 from policysample._core.autodiff import is_used, with_transpose
-from policysample._core.broadcasting import indices_along, where_rows
 from policysample._core.checks import check
 from policysample._core.errors import named, public
-from policysample._core.matrices import identity_like, symmetrize
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.eigh import symmetric_eigh
 from policysample._kernels.linalg.diagonal import diagonal

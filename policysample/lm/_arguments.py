@@ -19,9 +19,8 @@ from policysample._core.arguments import (
     per_row,
 )
 from policysample._core.arithmetic import is_positive
-from policysample._core.broadcasting import broadcast_like, where_rows
+from policysample._core.arrays import broadcast_like, upcast, where_rows
 from policysample._core.checks import check
-from policysample._core.dtypes import upcast
 from policysample._core.errors import type_error, value_error
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.linear_score.layer import Layer

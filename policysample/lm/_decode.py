@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 
 from policysample._core.arguments import as_count, as_float, as_index, as_logits, per_row
+from policysample._core.arrays import upcast
 from policysample._core.checks import check
-from policysample._core.dtypes import upcast
 from policysample._core.errors import public, value_error
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.select.decoding import Filters, filter_rows, filter_top_k

@@ -11,9 +11,8 @@ import jax.numpy as jnp
 
 from policysample._core.arguments import as_count, as_float, per_row
 from policysample._core.arithmetic import non_negative
-from policysample._core.broadcasting import broadcast_like
+from policysample._core.arrays import broadcast_like, upcast
 from policysample._core.checks import check
-from policysample._core.dtypes import upcast
 from policysample._core.errors import public, value_error
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.linear_score.groups import Logits, for_kept_tokens

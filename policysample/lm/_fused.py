@@ -10,10 +10,9 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from policysample._core.arguments import as_array, per_row
+from policysample._core.arrays import broadcast_like, upcast_half, where_rows
 from policysample._core.autodiff import perturbed_fields, values_of
-from policysample._core.broadcasting import broadcast_like, where_rows
 from policysample._core.checks import check, unchecked
-from policysample._core.dtypes import upcast_half
 from policysample._core.errors import names_errors, type_error, user_code, value_error
 from policysample._core.sharding import mappable
 from policysample._core.types import Array, ArrayLike, PyTree, Shape

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from policysample._core.arguments import as_count
 from policysample._core.arithmetic import is_positive
+from policysample._core.arrays import indices_along, where_rows
 from policysample._core.autodiff import is_used, nan_if_used, with_transpose
-from policysample._core.broadcasting import indices_along, where_rows
 from policysample._core.checks import check, unchecked
 from policysample._core.errors import public, value_error
 from policysample._core.sharding import rows_are_split, with_whole_rows

@@ -18,9 +18,8 @@ from policysample._core.arguments import (
     per_row,
 )
 from policysample._core.arithmetic import at_least
-from policysample._core.broadcasting import indices_along
+from policysample._core.arrays import indices_along, promote, upcast, upcast_half
 from policysample._core.checks import check
-from policysample._core.dtypes import promote, upcast, upcast_half
 from policysample._core.errors import public, type_error, value_error
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels import select

@@ -12,9 +12,8 @@ from policysample._core.arguments import (
     per_row,
 )
 from policysample._core.arithmetic import is_positive
-from policysample._core.broadcasting import promote_and_broadcast
+from policysample._core.arrays import promote, promote_and_broadcast
 from policysample._core.checks import check
-from policysample._core.dtypes import promote
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike
 

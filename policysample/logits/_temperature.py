@@ -6,9 +6,8 @@ from jax import lax
 
 from policysample._core.arguments import as_float, as_logits, per_row
 from policysample._core.arithmetic import is_positive
-from policysample._core.broadcasting import indices_along
+from policysample._core.arrays import indices_along, promote
 from policysample._core.checks import check
-from policysample._core.dtypes import promote
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike
 from policysample.ops import argmax

@@ -8,7 +8,7 @@ from jax import lax
 
 from policysample._core.arguments import as_float, as_where
 from policysample._core.arithmetic import is_positive
-from policysample._core.broadcasting import indices_along, promote_and_broadcast
+from policysample._core.arrays import indices_along, promote_and_broadcast
 from policysample._core.checks import check
 from policysample._core.errors import public, value_error
 from policysample._core.types import Array, ArrayLike

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._core.arguments import as_float, as_scalar_or_like
+from policysample._core.arrays import upcast_half
 from policysample._core.checks import check
-from policysample._core.dtypes import upcast_half
 from policysample._core.errors import public, type_error, value_error
 from policysample._core.types import Array, ArrayLike, Shape
 from policysample.losses._sequences import as_segments, check_has_tokens, mean_log_ratio

@@ -7,9 +7,8 @@ from jax import lax
 
 from policysample._core.arguments import as_float, as_where, check_per_row
 from policysample._core.arithmetic import is_positive
-from policysample._core.broadcasting import promote_and_broadcast
+from policysample._core.arrays import promote, promote_and_broadcast
 from policysample._core.checks import check
-from policysample._core.dtypes import promote
 from policysample._core.errors import public, value_error
 from policysample._core.types import Array, ArrayLike
 from policysample.losses._terms import terms_of

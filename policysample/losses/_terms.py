@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._core.arguments import as_float, as_where, check_same_shape
-from policysample._core.broadcasting import promote_and_broadcast
+from policysample._core.arrays import promote_and_broadcast
 from policysample._core.types import Array, ArrayLike
 
 

@@ -18,8 +18,8 @@ import numpy as np
 from jax import lax
 
 from policysample._core.arguments import as_array, as_count, as_flags
+from policysample._core.arrays import upcast_half
 from policysample._core.checks import check
-from policysample._core.dtypes import upcast_half
 from policysample._core.errors import public, type_error, value_error
 from policysample._core.sharding import partitioned_by_xla, spec_of
 from policysample._core.types import Array, ArrayLike, PyTree

@@ -12,8 +12,8 @@ from jax import lax
 
 from policysample import random
 from policysample._core.arguments import as_count, as_index, as_scalar_or_like
+from policysample._core.arrays import upcast
 from policysample._core.checks import check
-from policysample._core.dtypes import upcast
 from policysample._core.errors import public, value_error
 from policysample._core.sharding import partitioned_by_xla, spec_of
 from policysample._core.types import Array, ArrayLike

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._core.arguments import as_flags, as_float, check_same_shape
-from policysample._core.broadcasting import promote_and_broadcast
+from policysample._core.arrays import promote_and_broadcast
 from policysample._core.checks import check
 from policysample._core.errors import public, value_error
 from policysample._core.types import Array, ArrayLike

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from policysample._core.arrays import promote_and_broadcast
 from policysample._core.autodiff import with_transpose
-from policysample._core.broadcasting import promote_and_broadcast
 from policysample._core.types import Array
 
 _Pair = tuple[Array, Array]

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from policysample._core.arguments import as_float, as_scalar_or_like
-from policysample._core.autodiff import quiet_if_unused
-from policysample._core.broadcasting import promote_and_broadcast
+from policysample._core.arrays import promote_and_broadcast
+from policysample._core.autodiff import nan_safe
 from policysample._core.checks import check
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike
@@ -63,7 +63,7 @@ def _rescaled(formula: Callable[[Array, Array], Array], x: Array, epsilon: Array
     def marked(x: Array, epsilon: Array) -> Array:
         return jnp.where(epsilon >= 0, 1, jnp.nan) * formula(x, epsilon)
 
-    return quiet_if_unused(marked, x, epsilon)
+    return nan_safe(marked, x, epsilon)
 
 
 def _hyperbolic(x: Array, epsilon: Array) -> Array:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._core.arguments import as_flags, as_float, check_per_row, per_row
-from policysample._core.broadcasting import promote_and_broadcast
+from policysample._core.arrays import promote_and_broadcast
 from policysample._core.errors import value_error
 from policysample._core.types import Array, ArrayLike, PyTree
 from policysample._kernels.xla import recurrence

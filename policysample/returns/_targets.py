@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from policysample._core.arguments import as_count, as_flags, per_row
-from policysample._core.autodiff import quiet_if_unused
-from policysample._core.broadcasting import indices_along, promote_and_broadcast
+from policysample._core.arrays import indices_along, promote_and_broadcast
+from policysample._core.autodiff import nan_safe
 from policysample._core.checks import check
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike
@@ -387,4 +387,4 @@ def _clipped_ratio(log_ratio: Array, clip: Array) -> Array:
         beyond = (jnp.exp(log_ratio) > clip) | jnp.isnan(clip)
         return jnp.where(beyond, clip, jnp.exp(jnp.where(beyond, 0, log_ratio)))
 
-    return quiet_if_unused(ratio, log_ratio, clip)
+    return nan_safe(ratio, log_ratio, clip)

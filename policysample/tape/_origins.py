@@ -68,18 +68,18 @@ def _responsible_entry(
         return None
     places = np.concatenate([places for _, places in groups])
 
-    def number_with(kept: int, stand_in: Callable[[np.ndarray], Any]) -> float:
+    def number_with(kept: int, placeholder: Callable[[np.ndarray], Any]) -> float:
         repaired = list(arrays)
         for i in np.unique(owners[kept:]):
             x, spots = floats[i].copy(), places[kept:][owners[kept:] == i]
-            x.flat[spots] = np.broadcast_to(stand_in(x), x.shape).flat[spots]
+            x.flat[spots] = np.broadcast_to(placeholder(x), x.shape).flat[spots]
             repaired[i] = x
         return number_at(compute(repaired), index)
 
-    for stand_in in (lambda _: 0.5, _positive_definite):
+    for placeholder in (lambda _: 0.5, _positive_definite):
 
-        def is_still_nonfinite(kept: int, stand_in: Any = stand_in) -> bool:
-            found = number_with(kept, stand_in)
+        def is_still_nonfinite(kept: int, placeholder: Any = placeholder) -> bool:
+            found = number_with(kept, placeholder)
             return bool(np.isnan(found) if np.isnan(number) else not np.isfinite(found))
 
         if not is_still_nonfinite(0):

@@ -14,7 +14,7 @@ from policysample._core.arguments import (
     check_draw_size,
     check_own_noise,
 )
-from policysample._core.dtypes import upcast
+from policysample._core.arrays import upcast
 from policysample._core.errors import public, value_error
 from policysample._core.sharding import with_whole_rows
 from policysample._core.types import Array, ArrayLike, DTypeLike

@@ -19,10 +19,15 @@ from policysample._core.arguments import (
     common_shape,
     per_row,
 )
+from policysample._core.arrays import (
+    broadcast_like,
+    promote,
+    promote_and_broadcast,
+    upcast,
+    where_rows,
+)
 from policysample._core.autodiff import in_either_mode
-from policysample._core.broadcasting import broadcast_like, promote_and_broadcast, where_rows
 from policysample._core.checks import check, check_logits
-from policysample._core.dtypes import promote, upcast
 from policysample._core.errors import names_errors, public, type_error, value_error
 from policysample._core.sharding import with_whole_rows
 from policysample._core.types import Array, ArrayLike

@@ -3,8 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from policysample._core.arrays import upcast
 from policysample._core.autodiff import is_used, nan_if_used
-from policysample._core.dtypes import upcast
 from policysample._core.types import Array
 from policysample._kernels.score import SoftmaxStats, softmax_stats
 from policysample._kernels.xla.casts import downcast

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._core.arithmetic import is_positive, non_negative
-from policysample._core.broadcasting import broadcast_like, indices_along
+from policysample._core.arrays import broadcast_like, indices_along, promote, upcast
 from policysample._core.checks import check
-from policysample._core.dtypes import promote, upcast
 from policysample._core.types import Array
 from policysample._kernels.xla.indexing import take_classes
 from policysample._kernels.xla.intervals import enclosing_interval

@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import zero_from_primal
 
-from policysample._core.broadcasting import where_rows
-from policysample._core.matrices import lower_half, mirror_lower
+from policysample._core.arrays import lower_half, mirror_lower, where_rows
 from policysample._core.types import Array
 from policysample._kernels.cholesky import cpu, entries, library, reference
 from policysample._kernels.cholesky.pivots import Cholesky

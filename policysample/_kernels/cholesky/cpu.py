@@ -6,7 +6,7 @@ import itertools
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._core.broadcasting import indices_along, where_rows
+from policysample._core.arrays import indices_along, where_rows
 from policysample._core.types import Array
 from policysample._kernels.cholesky.library import marked_vjp
 from policysample._kernels.cholesky.pivots import Cholesky, any_failed, first_failed, logdet_from

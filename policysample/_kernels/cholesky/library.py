@@ -6,8 +6,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._core.broadcasting import where_rows
-from policysample._core.matrices import lower_half, symmetrize
+from policysample._core.arrays import lower_half, symmetrize, where_rows
 from policysample._core.sharding import partitioned_by_xla, spec_of
 from policysample._core.types import Array
 from policysample._kernels.cholesky.pivots import Cholesky, is_valid_pivot

@@ -3,8 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from policysample._core.broadcasting import where_rows
-from policysample._core.matrices import mirror_lower
+from policysample._core.arrays import mirror_lower, where_rows
 from policysample._core.types import Array
 from policysample._kernels.cholesky.pivots import Cholesky
 

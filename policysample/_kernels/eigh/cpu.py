@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from policysample._core.broadcasting import broadcast_like
+from policysample._core.arrays import broadcast_like
 from policysample._core.types import Array
 from policysample._kernels.dispatch import barrier
 from policysample._kernels.eigh import formulas

@@ -6,7 +6,7 @@ import math
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._core.broadcasting import indices_along
+from policysample._core.arrays import indices_along
 from policysample._core.sharding import partitioned_by_xla, spec_of
 from policysample._core.types import Array
 from policysample._kernels.eigh import formulas

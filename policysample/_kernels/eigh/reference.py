@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from policysample._core.broadcasting import where_rows
+from policysample._core.arrays import where_rows
 from policysample._core.types import Array
 
 

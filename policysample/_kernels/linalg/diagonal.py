@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._core.matrices import identity_like
+from policysample._core.arrays import identity_like
 from policysample._core.types import Array
 
 

@@ -13,10 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from policysample._core.arrays import identity_like, is_half, upcast, where_rows
 from policysample._core.autodiff import is_used, with_transpose
-from policysample._core.broadcasting import where_rows
-from policysample._core.dtypes import is_half, upcast
-from policysample._core.matrices import identity_like
 from policysample._core.types import Array
 from policysample._kernels.linalg.rarely import if_any
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._core.broadcasting import indices_along
+from policysample._core.arrays import indices_along
 from policysample._core.types import Array
 from policysample._kernels.dispatch import barrier, by_backend
 from policysample._kernels.linalg.sizes import crossover

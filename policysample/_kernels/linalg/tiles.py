@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._core.broadcasting import broadcast_like
+from policysample._core.arrays import broadcast_like
 from policysample._core.types import Array
 from policysample._kernels.dispatch import barrier
 from policysample._kernels.linalg.sizes import batch_size

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._core.matrices import below_diagonal
+from policysample._core.arrays import below_diagonal
 from policysample._core.types import Array
 from policysample._kernels.dispatch import barrier, by_backend
 from policysample._kernels.linalg.diagonal import diagonal

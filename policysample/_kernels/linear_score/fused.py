@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh
 
-from policysample._core.broadcasting import where_rows
+from policysample._core.arrays import where_rows
 from policysample._core.sharding import spec_of
 from policysample._core.types import Array, PyTree
 from policysample._kernels.linear_score import formulas, tiles

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from policysample._core.broadcasting import indices_along, where_rows
+from policysample._core.arrays import indices_along, where_rows
 from policysample._core.sharding import (
     devices_along,
     partitioned_by_xla,

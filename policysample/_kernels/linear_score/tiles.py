@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from policysample._core.broadcasting import broadcast_like, where_rows
+from policysample._core.arrays import broadcast_like, where_rows
 from policysample._core.types import Array, PyTree
 from policysample._kernels.linear_score.groups import Groups, Logits
 from policysample._kernels.linear_score.layer import OF_CLASSES, OF_TOKENS, Layer, capped, scaled

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from policysample._core.dtypes import promote
+from policysample._core.arrays import promote
 from policysample._core.types import Array
 from policysample._kernels.dispatch import barrier, by_backend
 from policysample._kernels.xla.backend import CPU_KEEPS_BARRIERS

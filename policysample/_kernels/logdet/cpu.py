@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._core.broadcasting import indices_along
+from policysample._core.arrays import indices_along
 from policysample._core.types import Array
 from policysample._kernels.cholesky.pivots import first_failed, is_valid_pivot
 from policysample._kernels.dispatch import barrier

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from policysample._core.matrices import mirror_lower
+from policysample._core.arrays import mirror_lower
 from policysample._core.types import Array
 from policysample._kernels.cholesky import cholesky_factor
 from policysample._kernels.cholesky.pivots import Cholesky

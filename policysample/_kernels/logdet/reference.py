@@ -2,8 +2,7 @@
 
 import jax.numpy as jnp
 
-from policysample._core.broadcasting import where_rows
-from policysample._core.matrices import mirror_lower
+from policysample._core.arrays import mirror_lower, where_rows
 from policysample._core.types import Array
 from policysample._kernels.cholesky.reference import cholesky
 from policysample._kernels.logdet.result import NOT_SYMMETRIC, Logdet

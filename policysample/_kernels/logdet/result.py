@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from policysample._core.broadcasting import where_rows
+from policysample._core.arrays import where_rows
 from policysample._core.types import Array
 from policysample._kernels.linalg.invalid import used_nan
 from policysample._kernels.linalg.triangles import fold_unless_mirrored

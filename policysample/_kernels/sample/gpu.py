@@ -6,8 +6,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._core.broadcasting import broadcast_like, indices_along
-from policysample._core.dtypes import upcast
+from policysample._core.arrays import broadcast_like, indices_along, upcast
 from policysample._core.types import Array
 from policysample._kernels.dispatch import barrier
 from policysample._kernels.sample import strides

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from policysample._core.dtypes import upcast
+from policysample._core.arrays import upcast
 from policysample._core.types import Array
 
 

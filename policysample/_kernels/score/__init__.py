@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from policysample._core.dtypes import is_half
+from policysample._core.arrays import is_half
 from policysample._core.types import Array
 from policysample._kernels.dispatch import Implementation, Operation, lazily
 from policysample._kernels.score import blocks, cpu, reference, stats

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from policysample._core.arithmetic import LOG_ZERO, at_least
-from policysample._core.dtypes import upcast
+from policysample._core.arrays import upcast
 from policysample._core.types import Array, PyTree
 from policysample._kernels.score.stats import SoftmaxStats, from_sums
 from policysample._kernels.xla.rows import finished_with

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from policysample._core.dtypes import upcast
+from policysample._core.arrays import upcast
 from policysample._core.types import Array
 from policysample._kernels.score.blocks import Blocks
 from policysample._kernels.score.stats import SoftmaxStats

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from policysample._core.dtypes import is_half, upcast
+from policysample._core.arrays import is_half, upcast
 from policysample._core.types import Array
 from policysample._kernels.xla.backend import materialize
 from policysample._kernels.xla.casts import downcast

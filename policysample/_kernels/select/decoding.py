@@ -10,8 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._core.arithmetic import at_least, is_positive
-from policysample._core.broadcasting import broadcast_like, indices_along
-from policysample._core.dtypes import upcast
+from policysample._core.arrays import broadcast_like, indices_along, upcast
 from policysample._core.types import Array
 from policysample._kernels import select
 from policysample._kernels.dispatch import barrier, by_backend

@@ -12,8 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._core.broadcasting import indices_along
-from policysample._core.dtypes import upcast
+from policysample._core.arrays import indices_along, upcast
 from policysample._core.sharding import devices_along, partitioned_by_xla, spec_of
 from policysample._core.types import Array
 from policysample._kernels.dispatch import barrier, by_backend

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 from policysample._core.arithmetic import at_least
-from policysample._core.dtypes import upcast
+from policysample._core.arrays import upcast
 from policysample._core.types import Array
 from policysample._kernels.xla.rows import nan_as_inf
 

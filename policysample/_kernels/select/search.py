@@ -14,8 +14,7 @@ import numpy as np
 from jax import lax
 
 from policysample._core.arithmetic import at_least
-from policysample._core.broadcasting import broadcast_like, indices_along
-from policysample._core.dtypes import upcast
+from policysample._core.arrays import broadcast_like, indices_along, upcast
 from policysample._core.types import Array
 from policysample._kernels.dispatch import barrier
 from policysample._kernels.score import block_stats

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._core.broadcasting import broadcast_like
+from policysample._core.arrays import broadcast_like
 from policysample._core.types import Array
 from policysample._kernels.dispatch import Implementation, Operation, lazily
 from policysample._kernels.linalg.matmul import matmul

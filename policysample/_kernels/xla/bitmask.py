@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 
 from policysample._core.arguments import as_array
-from policysample._core.broadcasting import broadcast_like, indices_along
+from policysample._core.arrays import broadcast_like, indices_along
 from policysample._core.errors import type_error, value_error
 from policysample._core.sharding import partitioned_by_xla, spec_of, with_whole_rows
 from policysample._core.types import Array, ArrayLike

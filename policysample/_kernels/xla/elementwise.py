@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from policysample._core.autodiff import quiet_if_unused
-from policysample._core.broadcasting import promote_and_broadcast
+from policysample._core.arrays import promote_and_broadcast
+from policysample._core.autodiff import nan_safe
 from policysample._core.types import Array, PyTree
 from policysample._kernels.dispatch import barrier, by_backend
 from policysample._kernels.xla.backend import CPU_KEEPS_BARRIERS, LANES, materialize, may_be_sharded
@@ -32,7 +32,7 @@ def elementwise_reference(f: Callable[..., _Result], *arguments: PyTree) -> _Res
 
 def elementwise(f: Callable[..., _Result], *arguments: PyTree, pad: bool = True) -> _Result:
     """An elementwise `f(*arguments)`, once all arrays have one dtype, shape and sharding."""
-    return quiet_if_unused(functools.partial(in_whole_vectors, f, pad=pad), *arguments)
+    return nan_safe(functools.partial(in_whole_vectors, f, pad=pad), *arguments)
 
 
 def in_whole_vectors(f: Callable[..., _Result], *arguments: PyTree, pad: bool = True) -> _Result:

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from policysample._core.arithmetic import LOG_ZERO, at_least, negative_abs, polynomial
-from policysample._core.dtypes import upcast
+from policysample._core.arrays import upcast
 from policysample._core.types import Array
 from policysample._kernels.dispatch import by_backend
 

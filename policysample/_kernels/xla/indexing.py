@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from policysample._core.broadcasting import broadcast_like, indices_along
+from policysample._core.arrays import broadcast_like, indices_along
 from policysample._core.sharding import partitioned_by_xla, spec_of
 from policysample._core.types import Array
 from policysample._kernels.dispatch import by_backend

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._core.arithmetic import at_least
-from policysample._core.dtypes import upcast
+from policysample._core.arrays import upcast
 from policysample._core.types import Array, PyTree
 from policysample._kernels.dispatch import barrier, by_backend
 from policysample._kernels.xla.backend import (

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._core.broadcasting import indices_along
+from policysample._core.arrays import indices_along
 from policysample._core.sharding import partitioned_by_xla, spec_of, varying_together
 from policysample._core.types import Array
 from policysample._kernels.xla.indexing import add_to_classes, take_classes

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from policysample import envs, random
-from policysample._core.dtypes import strongly_typed
+from policysample._core.arrays import strongly_typed
 from policysample._core.types import PyTree
 from policysample.agents import _migration, normalization, rollout
 from policysample.agents._runs import _sizes

@@ -10,10 +10,9 @@ from jax import lax
 
 from policysample._core.arguments import as_float, common_shape
 from policysample._core.arithmetic import is_positive, non_negative
+from policysample._core.arrays import half_step, is_half, promote_and_broadcast, round_to
 from policysample._core.autodiff import with_gradient_of
-from policysample._core.broadcasting import promote_and_broadcast
 from policysample._core.checks import check
-from policysample._core.dtypes import half_step, is_half, round_to
 from policysample._core.errors import public, value_error
 from policysample._core.types import Array, ArrayLike, Shape
 from policysample._kernels.xla.elementwise import elementwise

@@ -6,10 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from policysample._core.arrays import broadcast_like, upcast
 from policysample._core.autodiff import in_either_mode
-from policysample._core.broadcasting import broadcast_like
 from policysample._core.checks import check, check_logits
-from policysample._core.dtypes import upcast
 from policysample._core.types import Array, Shape
 from policysample._kernels.random.noise import open_uniform32
 from policysample._kernels.sample import categorical_quantile

@@ -8,10 +8,9 @@ from jax import lax
 
 from policysample import logits as logit_maps
 from policysample._core.arguments import as_float, as_logits, per_row
+from policysample._core.arrays import indices_along, upcast
 from policysample._core.autodiff import with_gradient_of
-from policysample._core.broadcasting import indices_along
 from policysample._core.checks import check, check_logits
-from policysample._core.dtypes import upcast
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike, ShapeLike
 from policysample._kernels.score import softmax_stats

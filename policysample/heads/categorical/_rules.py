@@ -9,8 +9,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
+from policysample._core.arrays import upcast
 from policysample._core.autodiff import is_used, nan_if_used
-from policysample._core.dtypes import upcast
 from policysample._core.types import Array
 from policysample._kernels.score import SoftmaxStats, logits_gradient, softmax, softmax_stats
 from policysample._kernels.xla.casts import downcast

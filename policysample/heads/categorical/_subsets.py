@@ -8,9 +8,8 @@ from jax import lax
 
 from policysample._core.arguments import as_count, as_logits
 from policysample._core.arithmetic import at_least
-from policysample._core.broadcasting import broadcast_like
+from policysample._core.arrays import broadcast_like, upcast
 from policysample._core.checks import check_logits
-from policysample._core.dtypes import upcast
 from policysample._core.errors import public, value_error
 from policysample._core.sharding import with_whole_rows
 from policysample._core.types import Array, ArrayLike, ShapeLike

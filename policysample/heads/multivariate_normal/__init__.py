@@ -8,10 +8,9 @@ from jax import lax
 
 from policysample._core.arguments import as_float, as_square, common_shape
 from policysample._core.arithmetic import HALF_LOG_TWO_PI, non_negative
-from policysample._core.autodiff import quiet_if_unused
-from policysample._core.broadcasting import broadcast_like
+from policysample._core.arrays import broadcast_like, is_half, promote, round_to, upcast
+from policysample._core.autodiff import nan_safe
 from policysample._core.checks import check, check_no_nan
-from policysample._core.dtypes import is_half, promote, round_to, upcast
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike, Shape
 from policysample._kernels.linalg.diagonal import diagonal
@@ -148,7 +147,7 @@ def kl(p: _Validated, q: _Validated) -> Array:
     q_lower, p_lower = promote(q.lower, p.lower)
     shear = jnp.tril(_solve(q_lower, jnp.tril(p_lower) + nan_if_upper(p_lower)[..., None]), -1)
     log_ratio = 2 * jnp.subtract(*jnp.broadcast_arrays(_log_scales(p), _log_scales(q)))
-    from_scales = quiet_if_unused(jnp.expm1, log_ratio) - log_ratio
+    from_scales = nan_safe(jnp.expm1, log_ratio) - log_ratio
     from_shapes = from_scales.sum(-1) + (shear * shear).sum((-2, -1))
     distance = _whiten(q, p.mean)
     return non_negative(0.5 * jnp.add(*jnp.broadcast_arrays(from_shapes, (distance**2).sum(-1))))
@@ -187,7 +186,7 @@ def _from_output(flat: Array, size: int) -> Params:
         return std[..., None] * correlation_factor(pairs, size)
 
     mean, log_std = _gaussian.from_output(upcast(flat[..., : 2 * size]))
-    lower = quiet_if_unused(factor, log_std, upcast(flat[..., 2 * size :]), axes=1)
+    lower = nan_safe(factor, log_std, upcast(flat[..., 2 * size :]), axes=1)
     return Params(mean.astype(flat.dtype), lower.astype(flat.dtype))
 
 
@@ -218,4 +217,4 @@ def _log_density(params: _Validated, noise: Array) -> Array:
 
 
 def _log_scales(params: _Validated) -> Array:
-    return quiet_if_unused(lambda x: jnp.log(jnp.abs(x)), diagonal(promote(*params)[1]))
+    return nan_safe(lambda x: jnp.log(jnp.abs(x)), diagonal(promote(*params)[1]))

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from policysample._core.broadcasting import indices_along
-from policysample._core.matrices import identity_like
+from policysample._core.arrays import identity_like, indices_along
 from policysample._core.types import Array
 from policysample._kernels.cholesky import cholesky_factor
 from policysample._kernels.linalg.matmul import matmul

@@ -12,9 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._core.arithmetic import tanh
-from policysample._core.autodiff import quiet_if_unused, with_gradient_of
-from policysample._core.broadcasting import broadcast_like, promote_and_broadcast
-from policysample._core.dtypes import half_step, round_to
+from policysample._core.arrays import broadcast_like, half_step, promote_and_broadcast, round_to
+from policysample._core.autodiff import nan_safe, with_gradient_of
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.special.normal_tail import log_tail
@@ -165,7 +164,7 @@ def log_prob_raw(params: Params, raw: ArrayLike) -> Array:
 def entropy(given: Bounded) -> Array:
     """The entropy of the squashed action in nats, computed by quadrature to 1e-3 or better."""
     mean, log_std = given.base.computed()
-    log_slope = quiet_if_unused(mean_log_tanh_slope, mean, log_std)
+    log_slope = nan_safe(mean_log_tanh_slope, mean, log_std)
     log_jacobian = log_slope + jnp.log(given.interval(mean).radius)
     return (_gaussian.entropy(given.base) + log_jacobian).sum(-1)
 

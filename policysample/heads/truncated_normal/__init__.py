@@ -13,9 +13,8 @@ import numpy as np
 from jax import lax
 
 from policysample._core.arithmetic import non_negative, tanh
-from policysample._core.autodiff import quiet_if_unused, with_gradient_of
-from policysample._core.broadcasting import promote_and_broadcast
-from policysample._core.dtypes import is_half, round_to
+from policysample._core.arrays import is_half, promote_and_broadcast, round_to
+from policysample._core.autodiff import nan_safe, with_gradient_of
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.xla.elementwise import (
     elementwise,
@@ -122,7 +121,7 @@ def log_prob(given: Bounded, action: Array) -> Array:
 @jax.jit
 def entropy(given: Bounded) -> Array:
     truncated = elementwise(truncate, given.base, _interval(given))
-    return quiet_if_unused(TruncatedNormal.entropy, truncated).sum(-1)
+    return nan_safe(TruncatedNormal.entropy, truncated).sum(-1)
 
 
 @_kit.kl
@@ -131,7 +130,7 @@ def kl(p: Bounded, q: Bounded) -> Array:
     """The KL divergence KL(p || q) in nats, or `+inf` where `p` reaches beyond `q`'s bounds."""
     pairs = ((given.base, _interval(given)) for given in (p, q))
     first, second = elementwise(lambda p, q: (truncate(*p), truncate(*q)), *pairs)
-    terms = quiet_if_unused(TruncatedNormal.kl, first, second)
+    terms = nan_safe(TruncatedNormal.kl, first, second)
     inner, outer = both_intervals(p, q, terms, allow_infinite=True)
     return jnp.where(inner.reaches_beyond(outer), jnp.inf, non_negative(terms.sum(-1)))
 
@@ -174,7 +173,7 @@ def _fit_to_bounds(unit: Bounded) -> Gaussian:
     mean, log_std, low, high = promote_and_broadcast(*unit.base, *unit.bounds)
     finite = jnp.isfinite(low) & jnp.isfinite(high)
     interval = Bounds(jnp.where(finite, low, -1), jnp.where(finite, high, 1))
-    mean = jnp.where(finite, interval.center + interval.radius * quiet_if_unused(tanh, mean), mean)
+    mean = jnp.where(finite, interval.center + interval.radius * nan_safe(tanh, mean), mean)
     log_std += jnp.log(interval.radius)
     return Gaussian(mean.astype(unit.action_dtype), log_std.astype(unit.action_dtype))
 
@@ -202,7 +201,7 @@ def _of_truncated(f: Callable[..., Any], gaussian: Gaussian, interval: Bounds, x
         inside = in_whole_vectors(usual, *only_where(~outside))
         return where_rare(outside, rare, only_where(outside), inside)
 
-    return quiet_if_unused(either, gaussian, interval, x)
+    return nan_safe(either, gaussian, interval, x)
 
 
 @jax.jit(static_argnums=2)

@@ -1,4 +1,10 @@
-"""The dtype that numbers are computed in: float64 stays, and all else becomes float32."""
+"""Casts, broadcasts and triangles that keep an array's digits and its sharding.
+
+Numbers are computed in float32, or in float64 if they come so. Broadcasting here also aligns
+shardings, which a select and a custom rule both need.
+"""
+
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -69,3 +75,51 @@ def strongly_typed(x: jax.typing.ArrayLike) -> Array:
     """A Python number in a state would change the type of a scan's carry."""
     x = jnp.asarray(x)
     return x.astype(x.dtype) if jax.typeof(x).weak_type else x
+
+
+def broadcast_like(x: Array, like: Array) -> Array:
+    """`x`, broadcast with `like` and sharded wherever either is. XLA drops the addition."""
+    x, like = jnp.broadcast_arrays(x, like)
+    return x + jnp.zeros_like(like, x.dtype)
+
+
+def promote_and_broadcast(*arrays: Array) -> list[Array]:
+    """The arrays in one computing dtype, one shape and one sharding."""
+    like = functools.reduce(broadcast_like, arrays)
+    return [broadcast_like(x, like) for x in promote(*arrays)]
+
+
+def indices_along(like: Array, axis: int) -> Array:
+    """Each entry's int32 index along `axis`, with the shape and sharding of `like`."""
+    return broadcast_like(lax.broadcasted_iota(jnp.int32, like.shape, axis % like.ndim), like)
+
+
+def where_rows(rows: Array, stand_in: Array | float, x: Array) -> Array:
+    """`x`, with `stand_in` in the chosen `rows`, whose shape leads that of `x`."""
+    return jnp.where(jnp.expand_dims(rows, range(rows.ndim, x.ndim)), stand_in, x)
+
+
+def identity_like(a: Array) -> Array:
+    """Identity matrices, with the shape and dtype of `a`."""
+    return (indices_along(a, -2) == indices_along(a, -1)).astype(a.dtype)
+
+
+def symmetrize(a: Array) -> Array:
+    """The mean of `a` and its transpose, formed so that it cannot overflow."""
+    return 0.5 * a + 0.5 * a.mT
+
+
+def below_diagonal(a: Array) -> Array:
+    """Each entry's row minus its column."""
+    return indices_along(a, -2) - indices_along(a, -1)
+
+
+def mirror_lower(a: Array) -> Array:
+    """The symmetric matrices with the lower triangles of `a`."""
+    return jnp.where(below_diagonal(a) >= 0, a, a.mT)
+
+
+def lower_half(a: Array) -> Array:
+    """The lower triangle, with its diagonal halved."""
+    below = below_diagonal(a)
+    return jnp.where(below > 0, a, jnp.where(below == 0, 0.5 * a, 0))
