@@ -1,6 +1,7 @@
 """What one row of the benchmark is made of."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -38,6 +39,7 @@ class Race:
     """The contenders of one row. A PyTorch or distrax function takes that module first.
 
     `amount` is what a call gets done, such as `(3.2, "TFLOP")`, where its bytes do not say.
+    Where the contenders should `agree`, each peer's error is its distance from our result.
     """
 
     ours: Contender | Process
@@ -46,6 +48,7 @@ class Race:
     torch: Contender | None = None
     distrax: Contender | None = None
     amount: tuple[float, str] | None = None
+    agree: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,8 +58,9 @@ class Case:
     `build` also runs on tracers, to show the call without making its data. So only a contender's
     `error` may read an array's values.
 
-    `must` is the least ratio to the fastest peer that we accept. The rest is for `device_check`:
-    the size that this row's `sweep` varies, the largest error, and a process's memory on the GPU.
+    `must` is the least ratio to the fastest peer that we accept, and `function` the public name
+    that the row times. The rest is for `device_check`: the size that this row's `sweep` varies, the
+    largest error, and a process's memory on the GPU.
     """
 
     work: str
@@ -64,6 +68,7 @@ class Case:
     build: Callable[[bool], Race]
     must: float = NEVER_SLOWER
     maps: bool = True
+    function: str = ""
     sweep: str = ""
     tolerance: float = 1e-4
     gigabytes: float = 3.5
@@ -97,6 +102,16 @@ def relative_error(found: Sequence[Any], expected: Sequence[np.ndarray]) -> floa
     return float(np.max([np.abs(x - y).max() / np.abs(y).max() for x, y in pairs]))
 
 
+def distance(results: Any, others: Any) -> float:
+    """As `relative_error`, between two contenders' whole results. Equal infinities agree."""
+    errors = [0.0]
+    for pair in zip(jax.tree.leaves(results), jax.tree.leaves(others), strict=True):
+        x, y = (np.asarray(leaf).astype(np.float64) for leaf in pair)
+        scale = np.abs(y[np.isfinite(y)]).max(initial=1e-30)
+        errors.append(np.abs(x[x != y] - y[x != y]).max(initial=0) / scale)
+    return float(np.max(errors))
+
+
 def read_floor(x: jax.Array) -> Contender:
     """One read of `x`, as 32-bit words, so that no conversion is timed."""
     words = x.reshape(-1, 4 // x.dtype.itemsize).view(jnp.float32).ravel()
@@ -111,3 +126,9 @@ def copy_floor(x: jax.Array) -> Contender:
 def describe(shape: tuple[int, ...], dtype: str = "float32") -> str:
     """A shape as it stands in the table."""
     return " x ".join(map(str, shape)) + ("" if dtype == "float32" else f" {dtype}")
+
+
+def named_sizes(dtype: str = "float32", **sizes: int) -> str:
+    """A shape as it stands in the table, such as `4096 rows x 18 classes`."""
+    shape = " x ".join(f"{size} {name}" for name, size in sizes.items())
+    return re.sub(r"\b(1 \w*[^e])s\b", r"\1", shape) + f", {dtype}" * (dtype != "float32")

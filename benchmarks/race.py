@@ -15,7 +15,7 @@ Row = dict[str, Any]
 _Facts = dict[str, dict[str, float]]
 # These are timed beside the peers, but the ratio is never taken against them.
 BYSTANDERS = ("floor", "torch", "distrax")
-_LEAST_ROUNDS, _SECONDS_FOR_A_ROW = 5, 1.5
+_LEAST_ROUNDS, _SECONDS_FOR_A_ROW = 5, 0.3
 
 
 class Process(concurrent.futures.ProcessPoolExecutor):
@@ -67,10 +67,11 @@ def against_commit(row: Row, process: Process, rounds: int, other: Process, name
 def take_turns(timers: dict[str, Any], rounds: int, facts: _Facts) -> dict[str, list[float]]:
     """One measurement of each a round, so that drift in the machine hits all alike."""
     seconds: dict[str, list[float]] = {name: [] for name in timers}
-    # A row that was long to compile is worth as long to measure.
-    limit = max(_SECONDS_FOR_A_ROW, 1.5 * facts["ours"].get("compile_seconds", 0))
-    start = time.monotonic()
+    # A row that was long to compile is worth more rounds.
+    limit = max(_SECONDS_FOR_A_ROW, 0.5 * facts["ours"].get("compile_seconds", 0))
     for done in range(rounds):
+        if done <= 1:  # The first round also finds how many calls fill a measurement.
+            start = time.monotonic()
         if done >= _LEAST_ROUNDS and time.monotonic() - start > limit:
             break
         for name, timer in timers.items():

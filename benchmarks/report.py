@@ -1,6 +1,7 @@
 """Measured rows as text."""
 
 import json
+import math
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -36,6 +37,22 @@ def meets_its_must(row: Row) -> bool:
     return row["ratio"] >= row["must"] or (row["must"] <= 1 and ours - peer <= _SLACK_MICROSECONDS)
 
 
+def compiles_in_time(row: Row) -> bool:
+    """In a second, or in four times the peer's time."""
+    seconds = pair(row, "compile_seconds")
+    return len(seconds) < 2 or seconds[0] <= max(1, 4 * seconds[1])
+
+
+def error(row: Row) -> float | None:
+    """Ours against the reference, or else the furthest peer's against ours."""
+    errors = [x["error"] for x in row["contenders"].values() if "error" in x]
+    return row["contenders"]["ours"].get("error", max(errors, key=_nan_first, default=None))
+
+
+def _nan_first(x: float) -> float:
+    return math.inf if math.isnan(x) else x
+
+
 def pair(row: Row, figure: str) -> list[float]:
     """Our figure and the fastest peer's, if they have it."""
     both = (row["contenders"][name] for name in ("ours", row["peer"]))
@@ -51,6 +68,7 @@ def line(row: Row) -> str:
     """One measured row."""
     figures, (ours, peer) = row["contenders"], pair(row, "microseconds")
     missed = "" if meets_its_must(row) else " MISSED"
+    missed += "" if compiles_in_time(row) else " LATE"
     cells = [
         row["work"],
         row["shape"],
@@ -60,7 +78,7 @@ def line(row: Row) -> str:
         f"{times(row['ratio'])} ±{row['spread']:.0%}",
         f"{row['must']:g}x{missed}",
         *(", ".join(f"{x:.2f}" for x in pair(row, k)) for k in ("compile_seconds", "megabytes")),
-        f"{figures['ours']['error']:.0e}" if "error" in figures["ours"] else "",
+        "" if error(row) is None else f"{error(row):.0e}",
         ", ".join(f"{x} {figures[x]['microseconds']:.1f}" for x in BYSTANDERS if x in figures),
     ]
     return _line(cells)

@@ -6,6 +6,7 @@ Each suite imports its own rows, so that it also runs on a commit that lacks wha
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -171,6 +172,12 @@ def _data() -> list["Case"]:
     ]
 
 
+def _functions(module: str) -> list["Case"]:
+    from benchmarks import functions
+
+    return functions.cases(module)
+
+
 def _sweep(size: str, *cases: "Case", **settings: Any) -> list["Case"]:
     """Rows that differ in this size. Only those with a must of their own also run under `vmap`."""
     from benchmarks.case import NEVER_SLOWER
@@ -296,5 +303,8 @@ def _agents_for_a_gpu(
 _ON_A_CPU = (_start, _agents, _lm, _sampling, _scores, _critics, _heads, _compat, _matrices, _data)
 PUBLISHED = [suite.__name__[1:] for suite in _ON_A_CPU]
 SUITES: dict[str, Callable[[], list["Case"]]] = dict(zip(PUBLISHED, _ON_A_CPU, strict=True))
+# The modules of `benchmarks.functions`.
+FUNCTIONS = sorted(x.stem for x in Path(__file__).with_name("functions").glob("[!_]*.py"))
+SUITES |= {f"functions.{name}": functools.partial(_functions, name) for name in FUNCTIONS}
 SUITES |= {"chains": _chains, "gpu": _for_a_gpu, "gpu-agents": _agents_for_a_gpu}
 SUITES |= {"small": _small, "small-agents": lambda: _agents_for_a_gpu([4], envs=2, updates=1)}

@@ -8,11 +8,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from benchmarks.case import Contender, Process
 
-_MEASUREMENT_SECONDS, _LONG_SECONDS = 0.005, 0.02
+_MEASUREMENT_SECONDS, _LONG_SECONDS = 0.003, 0.02
 
 
 @dataclasses.dataclass
@@ -22,6 +23,7 @@ class Timer:
     seconds: Callable[[], float]
     facts: dict[str, float] = dataclasses.field(default_factory=dict)
     fingerprint: str = ""
+    call: Callable[[], Any] | None = None
 
 
 def compiled(contender: Contender, options: Mapping[str, Any] | None = None) -> Any:
@@ -52,11 +54,13 @@ def call_by_call(contender: Contender | Process) -> Timer:
     if contender.updates:
         return Timer(in_a_loop(contender), facts)
 
+    call = functools.partial(program, *contender.arguments)
+
     def run(calls: int) -> None:
         for _ in range(calls):
-            jax.block_until_ready(program(*contender.arguments))
+            jax.block_until_ready(call())
 
-    return Timer(repeated(run), facts)
+    return Timer(repeated(run), facts, call=call)
 
 
 def in_a_loop(contender: Contender) -> Callable[[], float]:
@@ -76,9 +80,10 @@ def in_a_loop(contender: Contender) -> Callable[[], float]:
 
     arguments = list(contender.arguments)
     like = None if contender.updates else jax.eval_shape(contender.function, *arguments)
-    result = jax.tree.map(jnp.zeros_like, like)
+    result = jax.tree.map(_zeros_like, like)
     # Donated, or each measurement would begin with a copy of every argument.
-    carry = jax.tree.map(jnp.copy, (arguments, result, jnp.zeros(2)))
+    carry = jax.device_put((arguments, result, np.zeros(2)))
+    carry = jax.device_put(carry, may_alias=False)
     loop = jax.jit(lambda calls, carry: lax.fori_loop(0, calls, step, carry), donate_argnums=1)
 
     def run(calls: int) -> None:
@@ -87,6 +92,11 @@ def in_a_loop(contender: Contender) -> Callable[[], float]:
 
     run(1)
     return repeated(run)
+
+
+def _zeros_like(x: jax.ShapeDtypeStruct) -> Any:
+    """NumPy's where it has the dtype, since JAX's would compile for each shape."""
+    return (np if isinstance(x.dtype, np.dtype) else jnp).zeros(x.shape, x.dtype)
 
 
 def repeated(run: Callable[[int], None]) -> Callable[[], float]:

@@ -94,7 +94,7 @@ def optimized(row: dict[str, Any]) -> str:
 
 def prepare(row: dict[str, Any], others: Sequence[str] | None) -> dict[str, dict[str, float]]:
     """Compile ours and, unless `others` is None, its peers and those. Return their facts."""
-    from benchmarks import queueing, timing
+    from benchmarks import case, queueing, timing
 
     _timers.clear()
     _contenders.clear()
@@ -110,6 +110,11 @@ def prepare(row: dict[str, Any], others: Sequence[str] | None) -> dict[str, dict
     is_queued = not _on_a_cpu() and row["suite"] != "start"
     timer = queueing.queued if is_queued else timing.call_by_call
     _timers.update({name: timer(x) for name, x in _contenders.items() if x})
+    if race.agree and others is not None and not is_queued:
+        for name in race.peers:
+            _timers[name].facts["error"] = case.distance(
+                _timers[name].call(), _timers["ours"].call()
+            )
     return {name: timer.facts for name, timer in _timers.items()}
 
 
