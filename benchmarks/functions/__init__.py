@@ -34,6 +34,7 @@ class Function:
         differentiated: the positions of the inputs that get a gradient.
         in_axes, out_axes: for `vmap`.
         draws: the size that `vmap` maps, if a key goes before the inputs.
+        copies: if not 0, `vmap` maps this many whole inputs, as a sweep over seeds does.
         variant: tells two entries for one function apart.
     """
 
@@ -46,6 +47,7 @@ class Function:
     in_axes: Any = 0
     out_axes: Any = 0
     draws: str = ""
+    copies: int = 0
     variant: str = ""
 
 
@@ -70,6 +72,8 @@ def _cases(function: Function) -> list[Case]:
 def _race(function: Function, sizes: Sizes, gradient: bool, mapped: bool) -> Race:
     rng = np.random.default_rng(0)
     inputs = jax.device_put(list(function.inputs(rng, **sizes)))
+    if mapped and function.copies:
+        inputs = jax.tree.map(lambda x: jax.device_put(np.stack([x] * function.copies)), inputs)
     in_axes = function.in_axes
     in_axes = in_axes if isinstance(in_axes, tuple) else (in_axes,) * len(inputs)
 
