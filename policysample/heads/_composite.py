@@ -13,8 +13,8 @@ import numpy as np
 from policysample._core.arguments import check_same_shape
 from policysample._core.errors import names_errors, public, type_error, user_code, value_error
 from policysample._core.types import Array, ArrayLike, PyTree, ShapeLike
+from policysample.heads._kit import as_output
 from policysample.heads._protocol import Head
-from policysample.heads._request import as_output
 from policysample.heads._traits import (
     FUNCTIONS,
     RawActions,
@@ -35,13 +35,13 @@ def check_depth(heads: PyTree) -> None:
     """Refuse containers, and heads made of heads, that are nested too deep for recursion."""
     level = [heads]
     for _ in range(_MOST_LEVELS + 1):
-        level = [*{id(part): part for node in level for part in _inside(node)}.values()]
+        level = [*{id(part): part for node in level for part in _children(node)}.values()]
         if not level:
             return
     raise value_error(f"heads may be nested at most {_MOST_LEVELS} deep; put them in one tuple")
 
 
-def _inside(node: Any) -> list[Any]:
+def _children(node: Any) -> list[Any]:
     if isinstance(node, Composite):
         node = node.heads
     elif hasattr(node, "components") and hasattr(node, "head"):  # A `Mixture`.
@@ -50,7 +50,7 @@ def _inside(node: Any) -> list[Any]:
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
-class Composite:
+class Composite(Head):
     """A `Head` made of independent heads, for dict and tuple action spaces.
 
     Parameters, actions and sizes are nested as `heads` is. Log-probabilities, entropies and KL
@@ -124,120 +124,51 @@ class Composite:
     def sample(
         self, key: Key, params: PyTree, *, shape: ShapeLike = (), offset: int | Array = 0
     ) -> PyTree:
-        """Draw an action from each part.
-
-        Args:
-            key: a JAX key or a `ps.random.Stream`.
-            params: each part's parameters, nested as `heads` is.
-            shape: the sample axes, which go before the batch axes. `()` is one draw for each row.
-            offset: the global index of the first row, if this batch is a shard of a larger one.
-
-        Returns:
-            Each part's actions, `[*shape, ..., *event]`, nested as `heads` is.
-        """
+        """Return an action from each part, nested as `heads` is."""
         return self._joint(params, self._draw(lambda head: head.sample, key, params, shape, offset))
 
     @public
     def sample_and_log_prob(
         self, key: Key, params: PyTree, *, shape: ShapeLike = (), offset: int | Array = 0
     ) -> tuple[PyTree, Array]:
-        """Draw the same actions as `sample`, and compute their log-probabilities.
-
-        Args:
-            key: a JAX key or a `ps.random.Stream`.
-            params: each part's parameters, nested as `heads` is.
-            shape: the sample axes, which go before the batch axes. `()` is one draw for each row.
-            offset: the global index of the first row, if this batch is a shard of a larger one.
-
-        Returns:
-            The nested actions, and their joint log-probabilities, `[*shape, ...]`, in float32 or
-            wider.
-        """
+        """Return the same actions as `sample`, and their joint log-probabilities."""
         draws = self._draw(lambda head: head.sample_and_log_prob, key, params, shape, offset)
         actions, log_probs = zip(*draws, strict=True)
         return self._structure.unflatten(actions), self._total(list(log_probs))
 
     @public
     def log_prob(self, params: PyTree, action: PyTree) -> Array:
-        """The joint log-probability of each action.
-
-        Args:
-            params: each part's parameters, nested as `heads` is.
-            action: each part's actions, nested as `heads` is, with optional leading sample axes.
-
-        Returns:
-            The log-probabilities, `[*samples, ...]`, in float32 or wider.
-        """
+        """Return the joint log-probability of each action."""
         return self._total(self._each(lambda head: head.log_prob, params=params, action=action))
 
     @public
     def entropy(self, params: PyTree) -> Array:
-        """The entropy of each distribution, in nats.
-
-        Args:
-            params: each part's parameters, nested as `heads` is.
-
-        Returns:
-            The entropies, `[...]`, in float32 or wider.
-        """
+        """Return the sum of the parts' entropies."""
         return self._total(self._each(lambda head: head.entropy, params=params))
 
     @public
     def kl(self, p: PyTree, q: PyTree) -> Array:
-        """The KL divergence KL(p || q), in nats.
-
-        Args:
-            p: the first distributions' parameters, nested as `heads` is.
-            q: the second distributions' parameters. Each has no batch axes or all of them.
-
-        Returns:
-            The divergences, `[...]`, in float32 or wider.
-        """
+        """Return the sum of the parts' divergences KL(`p` || `q`)."""
         return self._total(self._each(lambda head: head.kl, p=p, q=q))
 
     @public
     def mode(self, params: PyTree) -> PyTree:
-        """The greedy action of each part.
-
-        Args:
-            params: each part's parameters, nested as `heads` is.
-
-        Returns:
-            Each part's actions, `[..., *event]`, nested as `heads` is.
-        """
+        """Return the greedy action of each part, nested as `heads` is."""
         return self._joint(params, self._each(lambda head: head.mode, params=params))
 
     @public
     def output_size(self, size: PyTree) -> int:
-        """The number of network outputs that `from_output` takes.
-
-        Args:
-            size: each part's size, nested as `heads` is.
-
-        Returns:
-            The sum of the parts' output sizes.
-        """
+        """Return the sum of the parts' output sizes."""
         return sum(self._each(lambda head: head.output_size, size=size))
 
     @public
     def from_output(
         self, flat: ArrayLike, size: PyTree, *, low: PyTree = None, high: PyTree = None
     ) -> PyTree:
-        """Split a network's output, and turn each slice into its part's parameters.
+        """Return each part's parameters, from its slice of a network's output.
 
-        Args:
-            flat: the network's output, `[..., output_size(size)]`.
-            size: each part's size, nested as `heads` is.
-            low: each part's lower bounds, nested as `heads` is. None stands for a part that takes
-                no bounds or keeps its default.
-            high: the upper bounds, in the same form.
-
-        Returns:
-            Each part's parameters, nested as `heads` is.
-
-        Raises:
-            ValueError: if the last axis of `flat` is not `output_size(size)` long.
-            TypeError: if a bound is given for a part that takes none.
+        `low` and `high` hold each part's bounds, nested as `heads` is. None stands for a part that
+        keeps its default or takes no bounds. Any other bound for the latter raises `TypeError`.
         """
         *starts, width = itertools.accumulate(self._each(lambda head: head.output_size, size=size))
         slices = jnp.split(as_output(flat, width), starts, -1)
@@ -342,7 +273,7 @@ class Composite:
             ]
 
     def _joint(self, params: PyTree, actions: list[Any]) -> PyTree:
-        """The parts' actions, nested. Only their log-probabilities show where each batch ends."""
+        """Nest the parts' actions, and check by tracing `log_prob` that they share one batch."""
         action = self._structure.unflatten(actions)
         jax.eval_shape(lambda: self.log_prob(params, action))
         return action

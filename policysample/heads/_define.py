@@ -26,9 +26,8 @@ from policysample._core.errors import names_errors, type_error, user_code, value
 from policysample._core.types import Array, ArrayLike, PyTree, Shape
 from policysample.heads._bounds import representable_bounds
 from policysample.heads._estimators import no_closed_form
-from policysample.heads._kit import Kit
+from policysample.heads._kit import DrawRequest, Kit
 from policysample.heads._protocol import Head
-from policysample.heads._request import DrawRequest
 from policysample.heads._traits import Traits
 
 # How each kind of noise is drawn, and its median.
@@ -99,18 +98,18 @@ def define(
     if not isinstance(traits := Traits() if traits is None else traits, Traits):
         raise type_error(f"traits must be a ps.heads.Traits, got {traits!r}")
     formulas = _Formulas(
-        output_size=_users("output_size", output_size),
-        from_output=_users("from_output", from_output),
-        from_noise=_users("from_noise", from_noise),
-        log_prob=_users("log_prob", log_prob),
+        output_size=_user_formula("output_size", output_size),
+        from_output=_user_formula("from_output", from_output),
+        from_noise=_user_formula("from_noise", from_noise),
+        log_prob=_user_formula("log_prob", log_prob),
         noise=noise,
-        noise_size=_longest_axis if noise_size is None else _users("noise_size", noise_size),
-        mode=None if mode is None else _users("mode", mode),
-        entropy=no_closed_form("entropy") if entropy is None else _users("entropy", entropy),
-        kl=no_closed_form("kl") if kl is None else _users("kl", kl),
+        noise_size=_longest_axis if noise_size is None else _user_formula("noise_size", noise_size),
+        mode=None if mode is None else _user_formula("mode", mode),
+        entropy=no_closed_form("entropy") if entropy is None else _user_formula("entropy", entropy),
+        kl=no_closed_form("kl") if kl is None else _user_formula("kl", kl),
     )
 
-    def bound(f: Callable[..., Any]) -> Callable[..., Any]:
+    def with_formulas(f: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *arguments: f(formulas, *arguments)
 
     kit = Kit(
@@ -118,7 +117,7 @@ def define(
         None,
         _validate,
         "the parameters, whose arrays have batch axes `[...]`",
-        draw_shape=lambda given: (),  # Only the formulas know it, so they check it.
+        draw_shape=lambda valid: (),  # Only the formulas know it, so they check it.
         as_action=as_array,
         action_doc="actions, with leading axes `[{}]`",
     )
@@ -126,14 +125,14 @@ def define(
     head: Any = _Defined(
         name,
         dataclasses.replace(traits, has_entropy=entropy is not None, has_kl=kl is not None),
-        kit.sample(bound(_sample)),
-        kit.sample_and_log_prob(bound(_sample_and_log_prob)),
-        kit.log_prob(bound(_log_prob)),
-        kit.entropy(bound(_entropy)),
-        kit.kl(bound(_kl)),
-        kit.mode(bound(_mode)),
+        kit.sample(with_formulas(_sample)),
+        kit.sample_and_log_prob(with_formulas(_sample_and_log_prob)),
+        kit.log_prob(with_formulas(_log_prob)),
+        kit.entropy(with_formulas(_entropy)),
+        kit.kl(with_formulas(_kl)),
+        kit.mode(with_formulas(_mode)),
         kit.output_size(lambda size: as_count("the output size", formulas.output_size(size))),
-        with_output(bound(_from_output)),
+        with_output(with_formulas(_from_output)),
     )
     return head
 
@@ -159,7 +158,7 @@ class _Formulas(NamedTuple):
     kl: Callable[..., Any]
 
 
-def _users(name: str, f: Any) -> Callable[..., Any]:
+def _user_formula(name: str, f: Any) -> Callable[..., Any]:
     if not callable(f):
         raise type_error(f"{name} must be a function, got {f!r}")
 
@@ -174,7 +173,7 @@ def _longest_axis(params: PyTree) -> int:
     return max(x.shape[-1] if x.ndim else 1 for x in jax.tree.leaves(params))
 
 
-class _Given(NamedTuple):
+class _Valid(NamedTuple):
     """Parameters whose leaves are floating-point arrays, with batch axes that broadcast."""
 
     params: PyTree
@@ -197,40 +196,40 @@ class _Given(NamedTuple):
         return [jax.tree.unflatten(structure, arrays[: len(leaves)]), *arrays[len(leaves) :]]
 
 
-def _validate(params: PyTree, name: str) -> _Given:
+def _validate(params: PyTree, name: str) -> _Valid:
     def leaf(path: Any, x: ArrayLike) -> Array:
         array = as_float(label := name + jax.tree_util.keystr(path), x)
         check_no_nan(**{label: array})
         return array
 
-    given = _Given(jax.tree.map_with_path(leaf, params, is_leaf=lambda x: isinstance(x, list)))
-    shapes = [x.shape for x in jax.tree.leaves(given)]
+    valid = _Valid(jax.tree.map_with_path(leaf, params, is_leaf=lambda x: isinstance(x, list)))
+    shapes = [x.shape for x in jax.tree.leaves(valid)]
     try:
-        batch = given.batch if any(shapes) else None
+        batch = valid.batch if any(shapes) else None
     except ValueError:
         batch = None
     if batch is None:
         raise value_error(
             f"{name} must hold arrays [..., n] whose batch axes broadcast, got shapes {shapes}"
         )
-    for path, x in jax.tree.leaves_with_path(given.params):
+    for path, x in jax.tree.leaves_with_path(valid.params):
         check_per_row(name + jax.tree_util.keystr(path), x.shape, batch, x.shape[-1:])
-    return given
+    return valid
 
 
-def _as_draws(name: str, action: Any, given: _Given, leading: Shape) -> Array:
+def _as_draws(name: str, action: Any, valid: _Valid, leading: Shape) -> Array:
     """A formula's actions, in the parameters' dtype or as int32 with -1 in a row with NaN."""
     if not isinstance(action, jax.Array) or action.shape[: len(leading)] != leading:
-        found = jax.tree.map(jnp.shape, action)
-        raise value_error(f"{name} must return one array with leading axes {leading}, got {found}")
+        shapes = jax.tree.map(jnp.shape, action)
+        raise value_error(f"{name} must return one array with leading axes {leading}, got {shapes}")
     if jnp.issubdtype(action.dtype, jnp.floating):
-        return action.astype(jnp.result_type(*jax.tree.leaves(given)))
-    nans = (jnp.isnan(x).any(-1) for x in jax.tree.leaves(given.computed(leading)))
+        return action.astype(jnp.result_type(*jax.tree.leaves(valid)))
+    nans = (jnp.isnan(x).any(-1) for x in jax.tree.leaves(valid.computed(leading)))
     return where_rows(functools.reduce(jnp.logical_or, nans), -1, action.astype(jnp.int32))
 
 
-def _one_each(
-    name: str, formula: Callable[..., Array], given: _Given, leading: Shape, *others: Array
+def _per_row(
+    name: str, formula: Callable[..., Array], valid: _Valid, leading: Shape, *others: Array
 ) -> Array:
     def checked(*arguments: PyTree) -> Array:
         if jnp.shape(result := formula(*arguments)) != leading:
@@ -240,46 +239,46 @@ def _one_each(
             )
         return result
 
-    return nan_safe(checked, *given.computed(leading, *others), axes=1)
+    return nan_safe(checked, *valid.computed(leading, *others), axes=1)
 
 
-def _noise_shape(formulas: _Formulas, given: _Given) -> Shape:
-    size = formulas.noise_size(given.computed(given.batch)[0])
-    return (*given.batch, as_count("the noise size", size, least=1))
+def _noise_shape(formulas: _Formulas, valid: _Valid) -> Shape:
+    size = formulas.noise_size(valid.computed(valid.batch)[0])
+    return (*valid.batch, as_count("the noise size", size, least=1))
 
 
-def _at_noise(formulas: _Formulas, given: _Given, noise: Array) -> Array:
+def _at_noise(formulas: _Formulas, valid: _Valid, noise: Array) -> Array:
     def draw(params: PyTree, noise: Array) -> Array:
-        return _as_draws("from_noise", formulas.from_noise(params, noise), given, noise.shape[:-1])
+        return _as_draws("from_noise", formulas.from_noise(params, noise), valid, noise.shape[:-1])
 
-    return nan_safe(draw, *given.computed(noise.shape[:-1], noise), axes=1)
+    return nan_safe(draw, *valid.computed(noise.shape[:-1], noise), axes=1)
 
 
-def _at_median(formulas: _Formulas, given: _Given) -> Array:
-    median = jnp.full(_noise_shape(formulas, given), _NOISES[formulas.noise][1], jnp.float32)
-    return _at_noise(formulas, given, median)
+def _at_median(formulas: _Formulas, valid: _Valid) -> Array:
+    median = jnp.full(_noise_shape(formulas, valid), _NOISES[formulas.noise][1], jnp.float32)
+    return _at_noise(formulas, valid, median)
 
 
 @jax.jit(static_argnums=0)
-def _sample(formulas: _Formulas, request: DrawRequest, given: _Given) -> Array:
-    shape = _noise_shape(formulas, given)
+def _sample(formulas: _Formulas, request: DrawRequest, valid: _Valid) -> Array:
+    shape = _noise_shape(formulas, valid)
     check_draw_size(request.shape + shape)
-    return _at_noise(formulas, given, _NOISES[formulas.noise][0](request, shape))
+    return _at_noise(formulas, valid, _NOISES[formulas.noise][0](request, shape))
 
 
 @jax.jit(static_argnums=0)
 def _sample_and_log_prob(
-    formulas: _Formulas, request: DrawRequest, given: _Given
+    formulas: _Formulas, request: DrawRequest, valid: _Valid
 ) -> tuple[Array, Array]:
-    action = _sample(formulas, request, given)
-    return action, _log_prob(formulas, given, action)
+    action = _sample(formulas, request, valid)
+    return action, _log_prob(formulas, valid, action)
 
 
 @jax.jit(static_argnums=0)
-def _log_prob(formulas: _Formulas, given: _Given, action: Array) -> Array:
-    draw = jax.eval_shape(functools.partial(_at_median, formulas), given)
+def _log_prob(formulas: _Formulas, valid: _Valid, action: Array) -> Array:
+    draw = jax.eval_shape(functools.partial(_at_median, formulas), valid)
     check_ends_with("action", action, draw.shape)
-    leading = action.shape[: action.ndim - draw.ndim] + given.batch
+    leading = action.shape[: action.ndim - draw.ndim] + valid.batch
     if jnp.issubdtype(draw.dtype, jnp.floating):
         action = upcast(as_float("action", action))
         check_no_nan(action=action)
@@ -288,28 +287,28 @@ def _log_prob(formulas: _Formulas, given: _Given, action: Array) -> Array:
         def log_prob(params: PyTree, entries: Array) -> Array:
             return formulas.log_prob(params, entries.reshape(action.shape))
 
-        return _one_each("log_prob", log_prob, given, leading, entries)
+        return _per_row("log_prob", log_prob, valid, leading, entries)
     if jnp.issubdtype(action.dtype, jnp.inexact):
         raise type_error(f"action must hold integers, got dtype {action.dtype}")
-    return _one_each("log_prob", lambda params: formulas.log_prob(params, action), given, leading)
+    return _per_row("log_prob", lambda params: formulas.log_prob(params, action), valid, leading)
 
 
 @jax.jit(static_argnums=0)
-def _entropy(formulas: _Formulas, given: _Given) -> Array:
-    return _one_each("entropy", formulas.entropy, given, given.batch)
+def _entropy(formulas: _Formulas, valid: _Valid) -> Array:
+    return _per_row("entropy", formulas.entropy, valid, valid.batch)
 
 
 @jax.jit(static_argnums=0)
-def _kl(formulas: _Formulas, p: _Given, q: _Given) -> Array:
-    both = _Given((p.params, q.params))
-    return non_negative(_one_each("kl", lambda pair: formulas.kl(*pair), both, both.batch))
+def _kl(formulas: _Formulas, p: _Valid, q: _Valid) -> Array:
+    both = _Valid((p.params, q.params))
+    return non_negative(_per_row("kl", lambda pair: formulas.kl(*pair), both, both.batch))
 
 
 @jax.jit(static_argnums=0)
-def _mode(formulas: _Formulas, given: _Given) -> Array:
+def _mode(formulas: _Formulas, valid: _Valid) -> Array:
     if formulas.mode is None:
-        return _at_median(formulas, given)
-    return _as_draws("mode", formulas.mode(*given.computed(given.batch)), given, given.batch)
+        return _at_median(formulas, valid)
+    return _as_draws("mode", formulas.mode(*valid.computed(valid.batch)), valid, valid.batch)
 
 
 def _from_output(formulas: _Formulas, flat: Array, size: int, *bounds: Any) -> PyTree:
@@ -322,12 +321,12 @@ def _from_output(formulas: _Formulas, flat: Array, size: int, *bounds: Any) -> P
 def _params(formulas: _Formulas, flat: Array, size: int, bounds: dict[str, Array]) -> PyTree:
     def params(wide: Array) -> PyTree:
         batch = flat.shape[:-1]
-        given = _validate(formulas.from_output(wide, size, **bounds), "params")
-        if given.batch != batch[len(batch) - len(given.batch) :]:
+        valid = _validate(formulas.from_output(wide, size, **bounds), "params")
+        if valid.batch != batch[len(batch) - len(valid.batch) :]:
             raise value_error(
                 f"from_output must return arrays [..., n] with the batch axes {batch} and one more "
-                f"axis, got shapes {jax.tree.map(jnp.shape, given.params)}"
+                f"axis, got shapes {jax.tree.map(jnp.shape, valid.params)}"
             )
-        return jax.tree.map(lambda x: x.astype(flat.dtype), given.computed(batch)[0])
+        return jax.tree.map(lambda x: x.astype(flat.dtype), valid.computed(batch)[0])
 
     return nan_safe(params, upcast(flat), axes=1)

@@ -65,8 +65,7 @@ def estimate_kl(
 
     Args:
         head: any head.
-        key: a JAX key or a `ps.random.Stream`. The draws are `head.sample`'s with `shape=samples`,
-            before any rounding to 16 bits.
+        key: as in `estimate_entropy`.
         p: the first distributions' parameters, with batch axes `[...]`.
         q: the second distributions' parameters, with the same batch axes or none.
         samples: the number of draws for each row.
@@ -110,12 +109,12 @@ def log_prob_of_draws(head: Head, params: PyTree, draws: PyTree, actions: PyTree
 
     The raw form is exact, but it stands for the same action only under the same bounds.
     """
-    of_actions = head.log_prob(params, actions)
+    log_probs = head.log_prob(params, actions)
     if (raw := traits_of(head).raw) is None:
-        return of_actions
+        return log_probs
     equal = jax.tree.leaves(jax.tree.map(jnp.equal, raw.to_action(params, draws), actions))
-    same = functools.reduce(jnp.logical_and, (x.all(range(of_actions.ndim, x.ndim)) for x in equal))
-    return jnp.where(same, raw.log_prob(params, draws), of_actions)
+    same = functools.reduce(jnp.logical_and, (x.all(range(log_probs.ndim, x.ndim)) for x in equal))
+    return jnp.where(same, raw.log_prob(params, draws), log_probs)
 
 
 def batch_shape(head: Head, params: PyTree) -> Shape:
@@ -124,7 +123,7 @@ def batch_shape(head: Head, params: PyTree) -> Shape:
 
 
 def _widened(params: PyTree) -> PyTree:
-    """A 16-bit head would round its draws, and score what they were rounded to."""
+    """Upcast 16-bit parameters, or the head would round its draws and bias the estimate."""
     return jax.tree.map(lambda x: upcast_half(x) if hasattr(x, "dtype") else x, params)
 
 

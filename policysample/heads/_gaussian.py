@@ -14,7 +14,7 @@ from policysample._core.checks import check_no_nan
 from policysample._core.errors import value_error
 from policysample._core.types import Array, Shape
 from policysample._kernels.xla.elementwise import halves
-from policysample.heads._request import DrawRequest
+from policysample.heads._kit import DrawRequest
 
 # `from_output` keeps log_std within the range that SAC implementations commonly clip it to.
 _LOG_STD_RANGE = (-20.0, 2.0)

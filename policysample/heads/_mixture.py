@@ -18,8 +18,8 @@ from policysample._core.types import Array, ArrayLike, PyTree, ShapeLike
 from policysample.heads import categorical
 from policysample.heads._composite import check_depth
 from policysample.heads._estimators import batch_shape, log_prob_of_draws, no_closed_form
+from policysample.heads._kit import as_output
 from policysample.heads._protocol import Head
-from policysample.heads._request import as_output
 from policysample.heads._traits import RawActions, Traits, initial_output, raw_actions, traits_of
 from policysample.ops import log_softmax
 from policysample.random import Key, as_stream, fold_in
@@ -38,7 +38,7 @@ class MixtureParams(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Mixture:
+class Mixture(Head):
     """A `Head` that picks one of several distributions of another head, and draws from it.
 
     The parameters are `Mixture.Params(logits, components)`: log-weights `[..., K]`, and a tuple of
@@ -99,16 +99,9 @@ class Mixture:
     def sample(
         self, key: Key, params: MixtureParams, *, shape: ShapeLike = (), offset: int | Array = 0
     ) -> PyTree:
-        """Pick a component by its weight, and draw an action from it.
+        """Return a draw from a component that is picked by its weight.
 
-        Args:
-            key: a JAX key or a `ps.random.Stream`.
-            params: the `Mixture.Params`, with batch axes `[...]`.
-            shape: the sample axes, which go before the batch axes. `()` is one draw for each row.
-            offset: the global index of the first row, if this batch is a shard of a larger one.
-
-        Returns:
-            The actions, `[*shape, ..., *event]`. A row with no component to pick gives NaN or -1.
+        A row with no component to pick gives NaN or -1.
         """
         return self._draw(self.head.sample, key, params, shape=shape, offset=offset)[1]
 
@@ -116,18 +109,9 @@ class Mixture:
     def sample_and_log_prob(
         self, key: Key, params: MixtureParams, *, shape: ShapeLike = (), offset: int | Array = 0
     ) -> tuple[PyTree, Array]:
-        """Draw the same actions as `sample`, and compute their log-probabilities.
+        """Return the same actions as `sample`, and their log-probabilities.
 
         Those of `ps.tanh_normal` components are exact even where tanh saturates.
-
-        Args:
-            key: a JAX key or a `ps.random.Stream`.
-            params: the `Mixture.Params`, with batch axes `[...]`.
-            shape: the sample axes, which go before the batch axes. `()` is one draw for each row.
-            offset: the global index of the first row, if this batch is a shard of a larger one.
-
-        Returns:
-            The actions, and their log-probabilities, `[*shape, ...]`, in float32 or wider.
         """
         action = self.sample(key, params, shape=shape, offset=offset)
         if (raw := self.traits.raw) is None:
@@ -136,65 +120,30 @@ class Mixture:
 
     @public
     def log_prob(self, params: MixtureParams, action: PyTree) -> Array:
-        """The log of the weighted sum of the components' probabilities of each action.
+        """Return the log of the weighted sum of the components' probabilities of each action.
 
-        Args:
-            params: the `Mixture.Params`, with batch axes `[...]`.
-            action: the actions, `[*samples, ..., *event]`, with optional leading sample axes.
-
-        Returns:
-            The log-probabilities, `[*samples, ...]`, in float32 or wider. An action that no
-            component allows gives `-inf`, with a zero gradient.
+        An action that no component allows gives `-inf`, with a zero gradient.
         """
         return _mix(self._logits(params), _each(params, self.head.log_prob, action))
 
     @public
     def entropy(self, params: MixtureParams) -> Array:
-        """A mixture's entropy has no closed form, so use `ps.heads.estimate_entropy`.
-
-        Args:
-            params: the `Mixture.Params`.
-
-        Returns:
-            Nothing: it raises `NotImplementedError`.
-        """
+        """As `Head.entropy`, but it raises `NotImplementedError`: there is no closed form."""
         return no_closed_form("entropy")()
 
     @public
     def kl(self, p: MixtureParams, q: MixtureParams) -> Array:
-        """The KL divergence of two mixtures has no closed form, so use `ps.heads.estimate_kl`.
-
-        Args:
-            p: the first mixtures' `Mixture.Params`.
-            q: the second mixtures' `Mixture.Params`.
-
-        Returns:
-            Nothing: it raises `NotImplementedError`.
-        """
+        """As `Head.kl`, but it raises `NotImplementedError` for any `p` and `q`."""
         return no_closed_form("kl")()
 
     @public
     def mode(self, params: MixtureParams) -> PyTree:
-        """The greedy action of the component with the largest weight.
-
-        Args:
-            params: the `Mixture.Params`, with batch axes `[...]`.
-
-        Returns:
-            The actions, `[..., *event]`.
-        """
+        """Return the greedy action of the component with the largest weight."""
         return _select(categorical.mode(self._logits(params)), _each(params, self.head.mode))
 
     @public
     def output_size(self, size: Any) -> int:
-        """The number of network outputs that `from_output` takes.
-
-        Args:
-            size: the head's size.
-
-        Returns:
-            `K * (1 + head.output_size(size))`.
-        """
+        """Return `K * (1 + head.output_size(size))`."""
         with user_code():
             return self.components * (1 + self.head.output_size(size))
 
@@ -202,20 +151,10 @@ class Mixture:
     def from_output(
         self, flat: ArrayLike, size: Any, *, low: PyTree = None, high: PyTree = None
     ) -> MixtureParams:
-        """Read a network's output as `K` log-weights, followed by each component's outputs.
+        """Return the parameters: `flat` holds `K` log-weights, then each component's outputs.
 
-        Args:
-            flat: the network's output, `[..., output_size(size)]`.
-            size: the head's size.
-            low: the lower bounds of every component, or None for the head's default.
-            high: the upper bounds, in the same form.
-
-        Returns:
-            The `Mixture.Params`, with batch axes `[...]`.
-
-        Raises:
-            ValueError: if the last axis of `flat` is not `output_size(size)` long.
-            TypeError: if a bound is given and the head takes none.
+        `low` and `high` bound every component, and None keeps the head's default. A bound for a
+        head that takes none raises `TypeError`.
         """
         bounds = {name: x for name, x in (("low", low), ("high", high)) if x is not None}
         if bounds and not self.traits.takes_bounds:
@@ -247,7 +186,7 @@ class Mixture:
     def _draw(
         self, sample: Callable[..., PyTree], key: Key, params: MixtureParams, **options: Any
     ) -> tuple[Array, PyTree]:
-        """Each choice, and its draw. Only one draw is kept, so all may use the same noise."""
+        """The chosen components and their draws. Only one is kept, so all may share their noise."""
         first, second = (fold_in(as_stream(key), i) for i in range(2))
         choice = categorical.sample(first, self._logits(params), **options)
         draws = _each(params, functools.partial(sample, second, **options))

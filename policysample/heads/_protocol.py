@@ -11,107 +11,54 @@ class Head(Protocol):
     """A distribution over actions, as a namespace of pure functions.
 
     Each head module, such as `ps.categorical` or `ps.normal`, is a `Head`, and so is any object
-    with these methods. The parameters are one pytree, whose leading axes `...` are the batch. A row
-    is one distribution of that batch, and `event` is the shape of one action.
+    with these methods. A head may also have `traits`, the `ps.heads.Traits` that agents read.
+    `ps.heads.define` makes a head from a few formulas.
 
-    A head may also have `traits`, the `ps.heads.Traits` that agents read. `ps.heads.define` makes a
-    head from a few formulas.
+    A row is one distribution of the batch `...`, and `event` is the shape of one action.
+    Log-probabilities, entropies and divergences are in nats, in float32 or wider. The arguments:
+
+    - `key`: a JAX key or a `ps.random.Stream`.
+    - `params`: the distributions' parameters, as one pytree with the batch axes `[...]`.
+    - `shape`: the sample axes, which go before the batch axes. `()` is one draw for each row.
+    - `offset`: the global index of the first row, if this batch is a shard of a larger one.
+    - `action`: the actions, `[*samples, ..., *event]`, with optional leading sample axes.
+    - `size`: the size of the action space, such as its number of classes or dimensions.
+    - `flat`: a network's output, `[..., output_size(size)]`.
     """
 
     def sample(
         self, key: Key, params: PyTree, /, *, shape: ShapeLike = (), offset: int | Array = 0
     ) -> PyTree:
-        """Draw actions.
+        """Return random actions, `[*shape, ..., *event]`.
 
         Entry `d` of an action with `D` entries uses random number
         `(row * samples + sample) * D + d` of the key's stream, where `samples` is the product of
         `shape`. `row` runs over the flattened batch and starts at `offset`, so a shard that passes
         its first row's global index draws what the whole batch would.
-
-        Args:
-            key: a JAX key or a `ps.random.Stream`.
-            params: the distributions' parameters, with batch axes `[...]`.
-            shape: the sample axes, which go before the batch axes. `()` is one draw for each row.
-            offset: the global index of the first row, if this batch is a shard of a larger one.
-
-        Returns:
-            The actions, `[*shape, ..., *event]`.
         """
 
     def sample_and_log_prob(
         self, key: Key, params: PyTree, /, *, shape: ShapeLike = (), offset: int | Array = 0
     ) -> tuple[PyTree, Array]:
-        """Draw the same actions as `sample`, and compute their log-probabilities.
-
-        Args:
-            key: a JAX key or a `ps.random.Stream`.
-            params: the distributions' parameters, with batch axes `[...]`.
-            shape: the sample axes, which go before the batch axes. `()` is one draw for each row.
-            offset: the global index of the first row, if this batch is a shard of a larger one.
-
-        Returns:
-            The actions, `[*shape, ..., *event]`, and their log-probabilities, `[*shape, ...]`.
-        """
+        """Return the same actions as `sample`, and their log-probabilities, `[*shape, ...]`."""
 
     def log_prob(self, params: PyTree, action: PyTree, /) -> Array:
-        """The log-probability of each action, or its log-density if it is continuous.
-
-        Args:
-            params: the distributions' parameters, with batch axes `[...]`.
-            action: the actions, `[*samples, ..., *event]`, with optional leading sample axes.
-
-        Returns:
-            The log-probabilities, `[*samples, ...]`, in float32 or wider.
-        """
+        """Return each action's log-probability or log-density, `[*samples, ...]`."""
 
     def entropy(self, params: PyTree, /) -> Array:
-        """The entropy of each distribution, in nats.
-
-        Args:
-            params: the distributions' parameters, with batch axes `[...]`.
-
-        Returns:
-            The entropies, `[...]`, in float32 or wider.
-        """
+        """Return the entropy of each distribution, `[...]`."""
 
     def kl(self, p: PyTree, q: PyTree, /) -> Array:
-        """The KL divergence KL(p || q), in nats.
+        """Return the KL divergence KL(p || q), `[...]`, which is never negative.
 
-        Args:
-            p: the first distributions' parameters.
-            q: the second distributions' parameters. Each has no batch axes or all of them.
-
-        Returns:
-            The divergences, `[...]`, in float32 or wider. They are never negative.
+        The parameters `p` and `q` each have no batch axes or all of them.
         """
 
     def mode(self, params: PyTree, /) -> PyTree:
-        """The greedy action of each distribution.
-
-        Args:
-            params: the distributions' parameters, with batch axes `[...]`.
-
-        Returns:
-            The actions, `[..., *event]`.
-        """
+        """Return the greedy action of each distribution, `[..., *event]`."""
 
     def output_size(self, size: Any, /) -> int:
-        """The number of network outputs that `from_output` takes.
-
-        Args:
-            size: the size of the action space, such as its number of classes or dimensions.
-
-        Returns:
-            The length of the network's last axis.
-        """
+        """Return the number of network outputs that `from_output` takes."""
 
     def from_output(self, flat: ArrayLike, size: Any, /) -> PyTree:
-        """Turn any finite network output into valid parameters.
-
-        Args:
-            flat: the network's output, `[..., output_size(size)]`.
-            size: the size of the action space, such as its number of classes or dimensions.
-
-        Returns:
-            The parameters. Every leaf has all the batch axes `[...]`.
-        """
+        """Return valid parameters for any finite `flat`. Every leaf has all the batch axes."""

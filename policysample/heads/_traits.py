@@ -114,8 +114,8 @@ def traits_of(head: Head) -> Traits:
         if len(missing) == len(FUNCTIONS):
             raise type_error(f"head must be one such as ps.normal, got {head!r}")
         raise type_error(f"head lacks {' and '.join(missing)}, which every head has; got {head!r}")
-    taken = inspect.signature(head.from_output).parameters.values()
-    takes_bounds = any(x.name in ("low", "high") or x.kind is x.VAR_KEYWORD for x in taken)
+    arguments = inspect.signature(head.from_output).parameters.values()
+    takes_bounds = any(x.name in ("low", "high") or x.kind is x.VAR_KEYWORD for x in arguments)
     return Traits(takes_bounds=takes_bounds, mask=_mask_as_logits, raw=_borrowed_raw(head))
 
 
@@ -143,9 +143,10 @@ def initial_output(head: Head, size: Any, **bounds: Any) -> np.ndarray:
 
 
 def _borrowed_raw(head: Head) -> RawActions | None:
+    """The raw actions of the built-in head whose `sample` and `log_prob` this one reuses."""
     owner = getattr(sys.modules.get(getattr(head.sample, "__module__", "")), "__dict__", {})
-    is_owners = owner.get("sample") is head.sample and owner.get("log_prob") is head.log_prob
-    return getattr(owner.get("traits"), "raw", None) if is_owners else None
+    is_reused = owner.get("sample") is head.sample and owner.get("log_prob") is head.log_prob
+    return getattr(owner.get("traits"), "raw", None) if is_reused else None
 
 
 def _mask_as_logits(params: PyTree, legal: PyTree) -> PyTree:

@@ -27,8 +27,7 @@ from policysample._kernels.xla.exp import (
     log_sigmoids,
     short_log1p,
 )
-from policysample.heads._kit import LogitsKit
-from policysample.heads._request import DrawRequest
+from policysample.heads._kit import DrawRequest, LogitsKit
 from policysample.heads._traits import Traits
 from policysample.logits import mask
 

@@ -28,8 +28,7 @@ from policysample._kernels.xla.elementwise import elementwise
 from policysample._kernels.xla.exp import log_sigmoids
 from policysample.heads._bounds import coarser
 from policysample.heads._concentrations import concentration_of, logit_quantile
-from policysample.heads._kit import Kit
-from policysample.heads._request import DrawRequest
+from policysample.heads._kit import DrawRequest, Kit
 from policysample.heads._traits import RawActions, Traits
 from policysample.random import Key
 
@@ -264,11 +263,11 @@ def _sample_raw(key: Key, params: Params, **options: Any) -> Array:
 
 
 def _to_action(params: Params, raw: Array) -> Array:
-    return _as_action(raw, _kit.given(params).dtype)
+    return _as_action(raw, _kit.validated(params).dtype)
 
 
 def _log_prob_raw(params: Params, raw: Array) -> Array:
-    return _about_mean(_computed(_kit.given(params))).log_prob(with_whole_rows(raw))
+    return _about_mean(_computed(_kit.validated(params))).log_prob(with_whole_rows(raw))
 
 
 traits = Traits(

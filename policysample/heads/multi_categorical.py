@@ -29,8 +29,7 @@ from policysample._core.types import Array, ArrayLike, Shape
 from policysample._kernels.random.noise import open_uniform32
 from policysample._kernels.sample import categorical_quantile
 from policysample.heads import categorical
-from policysample.heads._kit import Kit
-from policysample.heads._request import DrawRequest
+from policysample.heads._kit import DrawRequest, Kit
 from policysample.heads._traits import Traits
 from policysample.logits import mask
 

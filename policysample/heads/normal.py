@@ -11,8 +11,7 @@ from policysample._core.autodiff import nan_safe
 from policysample._core.types import Array, ArrayLike
 from policysample.heads import _gaussian
 from policysample.heads._gaussian import Gaussian, as_gaussian
-from policysample.heads._kit import Kit
-from policysample.heads._request import DrawRequest
+from policysample.heads._kit import DrawRequest, Kit
 from policysample.heads._traits import Traits
 
 __all__ = [

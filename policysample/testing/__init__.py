@@ -54,7 +54,7 @@ def check_head(
         **bounds: keywords for `from_output`, such as `low=` and `high=`.
 
     Raises:
-        AssertionError: naming the first property that fails, and what was found.
+        AssertionError: naming the first property that fails, and how.
 
     Examples:
         >>> from policysample.testing import check_head
@@ -77,5 +77,5 @@ def check_head(
             if name not in skipped:
                 check(trial)
         except Exception as error:
-            found = str(error) if isinstance(error, AssertionError) else f"it raised {error!r}"
-            raise AssertionError(f"check_head: the head fails `{name}`: {found}") from error
+            reason = str(error) if isinstance(error, AssertionError) else f"it raised {error!r}"
+            raise AssertionError(f"check_head: the head fails `{name}`: {reason}") from error

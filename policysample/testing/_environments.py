@@ -14,7 +14,7 @@ from policysample._core.types import Array, PyTree
 _COPIES, _FIRST_STEPS, _MOST_STEPS = 64, 8, 1000
 # Of a valid environment's second episodes, this many are shorter than every first one, or longer,
 # about once in 10^5 trials.
-_TELLING = 16
+_SUSPICIOUS_EPISODES = 16
 
 
 class RandomPlay(NamedTuple):
@@ -64,16 +64,16 @@ def check_env(env: envs.Env) -> RandomPlay:
     with jax.default_matmul_precision("highest"):
         # It runs once, so optimizing it would take longer than it saves.
         play = jax.jit(lambda: _play(env), compiler_options={"xla_backend_optimization_level": 0})
-        found = jax.device_get(play())
-    first, second = found.lengths
-    shorter, longer = (second < first.min()) & (found.episodes > 1), second > first.max()
-    if max(shorter.sum(), longer.sum()) >= _TELLING and not found.restarts:
+        played = jax.device_get(play())
+    first, second = played.lengths
+    shorter, longer = (second < first.min()) & (played.episodes > 1), second > first.max()
+    if max(shorter.sum(), longer.sum()) >= _SUSPICIOUS_EPISODES and not played.restarts:
         with named("testing.check_env"):
             raise value_error(
                 "the environment never resets: when its step ends an episode, it must return the "
                 "state and obs of a new one; ps.envs.define adds that to your reset and step"
             )
-    return RandomPlay(found.returns, first, found.first_steps)
+    return RandomPlay(played.returns, first, played.first_steps)
 
 
 def _play(env: envs.Env) -> _Loop:
@@ -105,7 +105,7 @@ def _play(env: envs.Env) -> _Loop:
             loop.restarts | (ended & (obs != final_obs)).any(),
         )
 
-    def goes_on(loop: _Loop) -> Array:
+    def is_unfinished(loop: _Loop) -> Array:
         return (loop.time < _FIRST_STEPS) | (loop.time < _MOST_STEPS) & (loop.episodes < 2).any()
 
     state, first = jax.vmap(env.reset)(keys)
@@ -113,7 +113,7 @@ def _play(env: envs.Env) -> _Loop:
     start = _Loop(
         jnp.int32(0), state, first.legal, counts[0], seen[0, 0], counts, seen, jnp.bool(0)
     )
-    return lax.while_loop(goes_on, advance, start)._replace(state=None)
+    return lax.while_loop(is_unfinished, advance, start)._replace(state=None)
 
 
 def _weighted_sum(obs: PyTree) -> Array:

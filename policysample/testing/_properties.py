@@ -1,4 +1,4 @@
-"""What every head must do. Each function raises an `AssertionError` that says what it found."""
+"""What every head must do. Each function raises an `AssertionError` that says what is wrong."""
 
 import functools
 from collections.abc import Callable
@@ -25,8 +25,8 @@ def _require(holds: Any, problem: str) -> None:
         raise AssertionError(problem)
 
 
-def _require_close(found: PyTree, expected: PyTree, tolerance: float, problem: str) -> None:
-    wide = jax.tree.map(lambda x: np.asarray(x).astype(np.float64), (found, expected))
+def _require_close(actual: PyTree, expected: PyTree, tolerance: float, problem: str) -> None:
+    wide = jax.tree.map(lambda x: np.asarray(x).astype(np.float64), (actual, expected))
     try:
         chex.assert_trees_all_equal_shapes(*wide)
         chex.assert_trees_all_close(*wide, rtol=tolerance, atol=tolerance)
@@ -58,8 +58,8 @@ def _shapes(trial: Trial) -> None:
             expected = leading
             if name in _ACTIONS:
                 expected = jax.tree.map(lambda _, own, x=leading: x + own, result, event)
-            found = jax.tree.map(lambda x: x.shape, result)
-            _require(found == expected, f"{name} must have shape {expected}, got {found}")
+            actual = jax.tree.map(lambda x: x.shape, result)
+            _require(actual == expected, f"{name} must have shape {expected}, got {actual}")
 
 
 def _require_within(name: str, action: PyTree, bound: PyTree) -> None:
@@ -144,12 +144,12 @@ def _normalization(trial: Trial) -> None:
         for table in (drawn, points)
     )
     # NaN, as from the log of a negative number, is taken to mean that a point is impossible.
-    of_p = np.nan_to_num(0.5 + 0.5 * np.tanh((log_p_there - log_g_there) / 2))
-    of_g = 0.5 + 0.5 * np.tanh((log_g - log_p) / 2)
+    p_share = np.nan_to_num(0.5 + 0.5 * np.tanh((log_p_there - log_g_there) / 2))
+    g_share = 0.5 + 0.5 * np.tanh((log_g - log_p) / 2)
     with np.errstate(divide="ignore", invalid="ignore"):
-        masses = ", ".join(f"{x:.3g}" for x in of_p.mean(1) / of_g.mean(1))
+        masses = ", ".join(f"{x:.3g}" for x in p_share.mean(1) / g_share.mean(1))
     _require_unbiased(
-        of_p - of_g,
+        p_share - g_share,
         f"exp(log_prob) has a total mass of about {masses} in four rows, not 1; "
         "log_prob may lack its normalizer or a Jacobian, or describe other draws than sample's",
     )
@@ -164,9 +164,9 @@ def _score(trial: Trial) -> None:
 
 
 def _sample_and_log_prob(trial: Trial) -> None:
-    found = trial.results
-    _require_close(found["sampled action"], found["sample"], 1e-6, "its draws are not sample's")
-    _require_close(found["sampled log_prob"], found["log_prob"], 5e-3, "it differs from log_prob")
+    actual = trial.results
+    _require_close(actual["sampled action"], actual["sample"], 1e-6, "its draws are not sample's")
+    _require_close(actual["sampled log_prob"], actual["log_prob"], 5e-3, "it differs from log_prob")
 
 
 def _entropy(trial: Trial) -> None:
@@ -196,9 +196,9 @@ def _reparameterization(trial: Trial) -> None:
     z, unit = _standardized(action)
     # It is neither odd nor even, and differs between entries, so that every parameter moves it.
     phases = trial.rng.uniform(0.5, 1, z.shape[-1]) + np.pi * np.arange(z.shape[-1])
-    values, slopes = np.sin(z + phases).sum(-1), np.cos(z + phases) / unit
+    values, cotangents = np.sin(z + phases).sum(-1), np.cos(z + phases) / unit
     flat = trial.repeated(trial.flat)
-    through_draws = trial.draw(trial.key, flat, from_table(slopes, action))[2]
+    through_draws = trial.draw(trial.key, flat, from_table(cotangents, action))[2]
     # The other sample's score has mean zero, so it only adds noise.
     by_score = (values - values.mean((0, 2), keepdims=True)).sum(0)[..., None] * trial.draws.score
     _require_unbiased(
@@ -235,15 +235,17 @@ def _mask(trial: Trial) -> None:
         return jnp.where(was_legal, log_prob, 0).sum() + entropy, (params, log_prob)
 
     was_legal = is_legal(unmasked, legal, SAMPLES + BATCH)
-    (value, (params, logs)), slope = quick_jit(jax.value_and_grad(total, has_aux=True))(trial.flat)
-    found = trial.results_of(trial.key, params, params)
+    (value, (params, logs)), gradient = quick_jit(jax.value_and_grad(total, has_aux=True))(
+        trial.flat
+    )
+    actual = trial.results_of(trial.key, params, params)
     for name in _ACTIONS:
         leading = SAMPLES + BATCH if name in _PER_SAMPLE else BATCH
-        _require(is_legal(found[name], legal, leading), f"the {name} may be an illegal action")
+        _require(is_legal(actual[name], legal, leading), f"the {name} may be an illegal action")
     is_possible = np.asarray(logs) != -np.inf
     _require(is_possible == was_legal, "log_prob must be -inf for just the illegal actions")
     _require(
-        np.isfinite(value) & np.isfinite(slope),
+        np.isfinite(value) & np.isfinite(gradient),
         "log_prob of a legal action, the entropy or a gradient is not finite",
     )
 
@@ -263,21 +265,21 @@ def _transforms(trial: Trial) -> None:
         looped.append(trial.results_of(key, trial.params(flat), trial.params(trial.other)))
         calls.append((as_stream(key), looped[-1]["sampled action"], flat, trial.other))
     nested = quick_jit(lambda grid: lax.map(jax.checkpoint(jax.vmap(run)), grid))
-    found, expected = nested(jax.tree.map(as_grid, *calls)), jax.tree.map(as_grid, *looped)
+    actual, expected = nested(jax.tree.map(as_grid, *calls)), jax.tree.map(as_grid, *looped)
     for name in expected:
-        _require_close(found[name], expected[name], 1e-4, f"{name} differs from a loop's")
+        _require_close(actual[name], expected[name], 1e-4, f"{name} differs from a loop's")
 
 
 def _nan(trial: Trial) -> None:
-    spoiled = trial.flat.copy()
-    spoiled[0, 1] = np.nan
-    is_clean = ~np.isnan(spoiled).any(-1)
-    for name, found in trial.results_at(spoiled).items():
+    with_nan = trial.flat.copy()
+    with_nan[0, 1] = np.nan
+    is_clean = ~np.isnan(with_nan).any(-1)
+    for name, actual in trial.results_at(with_nan).items():
         samples = np.s_[:, :] if name in _PER_SAMPLE else ()
-        x, y = jax.tree.map(lambda x, s=samples: x[*s, is_clean], (found, trial.results[name]))
+        x, y = jax.tree.map(lambda x, s=samples: x[*s, is_clean], (actual, trial.results[name]))
         _require_close(x, y, 0, f"a NaN in one row changes {name} in others")
         if name in ("log_prob", "entropy", "kl"):
-            _require(np.isnan(found[..., 0, 1]), f"{name} is not NaN where all the outputs are")
+            _require(np.isnan(actual[..., 0, 1]), f"{name} is not NaN where all the outputs are")
 
 
 def _16_bit(trial: Trial) -> None:
@@ -305,14 +307,14 @@ def _16_bit(trial: Trial) -> None:
 
 def _large_outputs(trial: Trial) -> None:
     flat = trial.large_outputs
-    action, log_prob, slope = trial.draw(
+    action, log_prob, gradient = trial.draw(
         trial.key, flat.repeat(trial.repeats // BATCH[1], 1), weight=1
     )
-    found = {"a draw": action, "its log_prob": log_prob, "the gradient of its log_prob": slope}
+    results = {"a draw": action, "its log_prob": log_prob, "the gradient of its log_prob": gradient}
     if trial.traits.has_entropy:
         entropy = jax.value_and_grad(lambda x: trial.head.entropy(trial.from_output(x)).sum())
-        found["entropy or its gradient"] = quick_jit(entropy)(flat)
-    for name, tree in found.items():
+        results["entropy or its gradient"] = quick_jit(entropy)(flat)
+    for name, tree in results.items():
         _require(
             [np.isfinite(x).all() for x in jax.tree.leaves(tree)],
             f"{name} is not finite; from_output must keep the parameters in a safe range",

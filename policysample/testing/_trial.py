@@ -54,7 +54,10 @@ class Trial:
         self.repeats = min(_MOST_REPEATS, _MOST_ENTRIES >> (width - 1).bit_length())
         self.params = quick_jit(self.from_output)
         self.results_of = quick_jit(self.everything)
-        self._draw, self._score = jax.jit(self._draw_and_slope), jax.jit(self._log_prob_and_slope)
+        self._draw, self._score = (
+            jax.jit(self._draw_and_gradient),
+            jax.jit(self._log_prob_and_gradient),
+        )
 
     def from_output(self, flat: Array) -> PyTree:
         return self.head.from_output(flat, self.size, **self.bounds)
@@ -111,15 +114,15 @@ class Trial:
         """The log-probabilities, and the gradient of their sum."""
         return jax.device_get(self._score(flat, action))
 
-    def _draw_and_slope(self, flat: Array, key: Key, weights: PyTree, weight: Array) -> Any:
+    def _draw_and_gradient(self, flat: Array, key: Key, weights: PyTree, weight: Array) -> Any:
         def total(flat: Array) -> tuple[Any, Any]:
             draw = self.head.sample_and_log_prob(key, self.from_output(flat), shape=(2,))
             terms = jax.tree.leaves(jax.tree.map(jnp.multiply, draw, (weights, weight)))
             return sum(x.sum() for x in terms), draw
 
-        slope, draw = jax.grad(total, has_aux=True)(flat)
-        return *draw, slope
+        gradient, draw = jax.grad(total, has_aux=True)(flat)
+        return *draw, gradient
 
-    def _log_prob_and_slope(self, flat: Array, action: PyTree) -> tuple[Array, Array]:
-        value, pull_back = jax.vjp(lambda x: self.head.log_prob(self.from_output(x), action), flat)
-        return value, pull_back(jnp.ones_like(value))[0]
+    def _log_prob_and_gradient(self, flat: Array, action: PyTree) -> tuple[Array, Array]:
+        value, vjp = jax.vjp(lambda x: self.head.log_prob(self.from_output(x), action), flat)
+        return value, vjp(jnp.ones_like(value))[0]

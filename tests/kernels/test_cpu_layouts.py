@@ -11,7 +11,7 @@ from policysample._kernels.special.normal_tail import log_tail
 from policysample._kernels.special.tanh import log_tanh_slope
 from policysample._kernels.xla.elementwise import elementwise, where_rare
 from policysample._kernels.xla.exp import short_log1p
-from policysample.heads._request import as_request
+from policysample.heads._kit import as_request
 from tests.support import as_float64, assert_close, assert_equal, inf, nan, normals, quick_jit
 
 

@@ -28,8 +28,7 @@ from policysample.heads._bounds import (
     with_given_bounds,
 )
 from policysample.heads._concentrations import concentration_of, logit_quantile
-from policysample.heads._kit import Kit
-from policysample.heads._request import DrawRequest
+from policysample.heads._kit import DrawRequest, Kit
 from policysample.heads._traits import RawActions, Traits
 from policysample.heads.beta import _distribution
 from policysample.random import Key
@@ -259,12 +258,12 @@ def _logits(request: DrawRequest, given: Bounded) -> Array:
 
 
 def _to_action(params: Params, raw: Array) -> Array:
-    given = _kit.given(params)
+    given = _kit.validated(params)
     return elementwise(_at_logit, given.interval(raw), raw).astype(given.action_dtype)
 
 
 def _log_prob_raw(params: Params, raw: Array) -> Array:
-    return elementwise(_log_density_at_logit, *_computed(_kit.given(params)), raw).sum(-1)
+    return elementwise(_log_density_at_logit, *_computed(_kit.validated(params)), raw).sum(-1)
 
 
 traits = Traits(

@@ -16,8 +16,7 @@ from policysample._core.arguments import (
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike
 from policysample._divergence import divergence
-from policysample.heads._kit import LogitsKit
-from policysample.heads._request import DrawRequest
+from policysample.heads._kit import DrawRequest, LogitsKit
 from policysample.heads._traits import Traits
 from policysample.heads.categorical import _distribution
 from policysample.heads.categorical._one_hots import relaxed, straight_through

@@ -12,7 +12,7 @@ from policysample._core.checks import check, check_logits
 from policysample._core.types import Array, Shape
 from policysample._kernels.random.noise import open_uniform32
 from policysample._kernels.sample import categorical_quantile
-from policysample.heads._request import DrawRequest
+from policysample.heads._kit import DrawRequest
 from policysample.heads.categorical import _rules
 from policysample.ops import argmax
 

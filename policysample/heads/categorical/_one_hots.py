@@ -14,7 +14,7 @@ from policysample._core.checks import check, check_logits
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike, ShapeLike
 from policysample._kernels.score import softmax_stats
-from policysample.heads._request import DrawRequest, as_request
+from policysample.heads._kit import DrawRequest, as_request
 from policysample.heads.categorical import _distribution
 from policysample.random import Key
 

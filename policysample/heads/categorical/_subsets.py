@@ -14,7 +14,7 @@ from policysample._core.errors import public, value_error
 from policysample._core.sharding import with_whole_rows
 from policysample._core.types import Array, ArrayLike, ShapeLike
 from policysample._kernels.select import top_k
-from policysample.heads._request import DrawRequest, as_request
+from policysample.heads._kit import DrawRequest, as_request
 from policysample.random import Key
 
 

@@ -18,8 +18,7 @@ from policysample._kernels.linalg.matmul import lower_matvec
 from policysample._kernels.linalg.sizes import quick_when_eager
 from policysample._kernels.linalg.triangles import has_only_upper, nan_if_upper
 from policysample.heads import _gaussian
-from policysample.heads._kit import Kit
-from policysample.heads._request import DrawRequest
+from policysample.heads._kit import DrawRequest, Kit
 from policysample.heads._traits import Traits
 from policysample.heads.multivariate_normal._correlation import correlation_factor
 from policysample.linalg import cholesky, solve_triangular

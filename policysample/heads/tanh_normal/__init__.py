@@ -31,8 +31,7 @@ from policysample.heads._bounds import (
     with_given_bounds,
 )
 from policysample.heads._gaussian import Gaussian, as_gaussian
-from policysample.heads._kit import Kit
-from policysample.heads._request import DrawRequest
+from policysample.heads._kit import DrawRequest, Kit
 from policysample.heads._traits import RawActions, Traits
 from policysample.heads.tanh_normal._jacobian import mean_log_tanh_slope
 from policysample.random import Key
@@ -136,7 +135,7 @@ def squash(params: Params, raw: ArrayLike) -> Array:
     Returns:
         The actions, in the shape of `raw` and the parameters' dtype.
     """
-    given = _kit.given(params)
+    given = _kit.validated(params)
     return _squash(given, _kit.action("raw", raw, given))
 
 
@@ -155,7 +154,7 @@ def log_prob_raw(params: Params, raw: ArrayLike) -> Array:
         >>> print(f"{ps.tanh_normal.log_prob_raw(ps.tanh_normal.Params([12.0], 0.0), [12.0]):.4f}")
         21.6948
     """
-    given = _kit.given(params)
+    given = _kit.validated(params)
     return _log_prob_raw(given, _kit.action("raw", raw, given))
 
 

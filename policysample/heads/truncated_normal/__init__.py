@@ -32,8 +32,7 @@ from policysample.heads._bounds import (
     with_given_bounds,
 )
 from policysample.heads._gaussian import Gaussian, as_gaussian
-from policysample.heads._kit import Kit
-from policysample.heads._request import DrawRequest
+from policysample.heads._kit import DrawRequest, Kit
 from policysample.heads._traits import Traits
 from policysample.heads.truncated_normal._central import Central, central
 from policysample.heads.truncated_normal._distribution import TruncatedNormal, truncate
