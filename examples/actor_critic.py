@@ -32,14 +32,14 @@ def init(key, env, config):
     return State(params, optax.adam(config.learning_rate).init(params), envs)
 
 
-def logits(params, obs, legal):
+def masked_logits(params, obs, legal):
     outputs = networks.apply(params["actor"], obs)
     return outputs if legal is None else ps.logits.mask(outputs, legal)
 
 
 def act(key, params, obs, legal, env, config):
-    found = logits(params, obs, legal)
-    return ps.categorical.mode(found) if key is None else ps.categorical.sample(key, found)
+    logits = masked_logits(params, obs, legal)
+    return ps.categorical.mode(logits) if key is None else ps.categorical.sample(key, logits)
 
 
 def loss(params, before, action, after, config):
@@ -49,8 +49,8 @@ def loss(params, before, action, after, config):
         rewards=after.reward, next_values=values(after.final_obs), gamma=config.gamma, **ends
     )
     errors = targets - values(before.obs)
-    found = jax.vmap(logits, (None, 0, 0))(params, before.obs, before.legal)
-    log_prob, entropy = ps.categorical.log_prob_and_entropy(found, action)
+    logits = jax.vmap(masked_logits, (None, 0, 0))(params, before.obs, before.legal)
+    log_prob, entropy = ps.categorical.log_prob_and_entropy(logits, action)
     advantages = ps.returns.normalize(jax.lax.stop_gradient(errors))
     return (errors**2 - advantages * log_prob - config.entropy_weight * entropy).mean()
 

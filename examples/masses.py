@@ -1,4 +1,4 @@
-"""Playground's CartpoleBalance with random masses, which only the critic is told."""
+"""Playground's CartpoleBalance with random masses, which only the critic observes."""
 
 import jax
 from mujoco_playground import registry, wrapper

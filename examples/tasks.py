@@ -1,4 +1,4 @@
-"""Environments of one's own, to train on as `examples.tasks:NAME`."""
+"""Example environments, to train on as `examples.tasks:NAME`."""
 
 import dataclasses
 
