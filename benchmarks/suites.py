@@ -113,12 +113,6 @@ def _scores() -> list["Case"]:
     ]
 
 
-def _critics() -> list["Case"]:
-    from benchmarks import critics
-
-    return [critics.case(name, 4096, bins) for name in critics.WORKS for bins in (51, 255)]
-
-
 def _heads() -> list["Case"]:
     from benchmarks import heads
 
@@ -300,7 +294,7 @@ def _agents_for_a_gpu(
     return [*runs(" alone"), *runs(""), conv]
 
 
-_ON_A_CPU = (_start, _agents, _lm, _sampling, _scores, _critics, _heads, _compat, _matrices, _data)
+_ON_A_CPU = (_start, _agents, _lm, _sampling, _scores, _heads, _compat, _matrices, _data)
 PUBLISHED = [suite.__name__[1:] for suite in _ON_A_CPU]
 SUITES: dict[str, Callable[[], list["Case"]]] = dict(zip(PUBLISHED, _ON_A_CPU, strict=True))
 # The modules of `benchmarks.functions`.

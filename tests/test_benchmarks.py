@@ -11,7 +11,6 @@ import pytest
 from benchmarks import __main__ as command
 from benchmarks import (
     commits,
-    critics,
     data,
     filtering,
     heads,
@@ -40,7 +39,6 @@ SMALL = [
     language_models.decoding(16, 64, filters="min-p alone"),
     language_models.scores(64, 3, 9, kept=0.5),
     *(normalising.case(name, 4, 5, gradient=True) for name in normalising.WORKS),
-    *(critics.case(name, 4, 5) for name in critics.WORKS),
     *(heads.case(name, 4, 2) for name in heads.WORKS),
     heads.in_two_calls("normal", 4, 2),
     *(matrices.case(work, 4, 2) for work in matrices.WORKS),
