@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.linalg import cho_solve, solve_triangular
 
 import policysample as ps
 from benchmarks.case import (
@@ -24,9 +23,9 @@ from benchmarks.case import (
 _Function = Callable[..., Any]
 
 
-_matmul = functools.partial(jnp.matmul, precision="highest")
+matmul = functools.partial(jnp.matmul, precision="highest")
 _potrf = functools.partial(lax.linalg.cholesky, symmetrize_input=False)
-_trsm = functools.partial(solve_triangular, lower=True)
+trsm = functools.partial(jax.scipy.linalg.solve_triangular, lower=True)
 
 
 class _Work(NamedTuple):
@@ -41,7 +40,8 @@ class _Work(NamedTuple):
 
 def case(work: str, batch: int, n: int) -> Case:
     """One of `WORKS` or `CHAINS`, on a batch of positive-definite matrices."""
-    return Case(work, f"{batch} x {n} x {n}", functools.partial(_race, work, batch, n))
+    shape = f"{batch} {'matrix' if batch == 1 else 'matrices'} x {n} dimensions"
+    return Case(work, shape, functools.partial(_race, work, batch, n))
 
 
 def positive_definite(batch: int, n: int) -> jax.Array:
@@ -60,8 +60,12 @@ def _with_gradient(function: _Function) -> _Function:
     return both
 
 
-def _logdet_by_cholesky(a: jax.Array) -> jax.Array:
+def logdet_by_cholesky(a: jax.Array) -> jax.Array:
     return 2 * jnp.log(jnp.linalg.diagonal(jnp.linalg.cholesky(a))).sum(-1)
+
+
+def logdet_by_lu(a: jax.Array) -> jax.Array:
+    return jnp.linalg.slogdet(a).logabsdet
 
 
 def _logdet_in_torch(torch: Any, a: Any) -> Any:
@@ -69,9 +73,9 @@ def _logdet_in_torch(torch: Any, a: Any) -> Any:
     return 2 * torch.linalg.diagonal(lower).log().sum(-1), torch.cholesky_inverse(lower)
 
 
-def _matrix_function(f: _Function, a: jax.Array) -> jax.Array:
+def matrix_function(f: _Function, a: jax.Array) -> jax.Array:
     values, vectors = jnp.linalg.eigh(a)
-    return _matmul(vectors * f(values)[..., None, :], vectors.mT)
+    return matmul(vectors * f(values)[..., None, :], vectors.mT)
 
 
 def _system(a: jax.Array, columns: Any = slice(None)) -> list[jax.Array]:
@@ -82,7 +86,7 @@ def _two_gaussians(a: jax.Array) -> list[jax.Array]:
     return [a, a[..., ::-1, ::-1], a[..., 0]]
 
 
-def _kl(cholesky: _Function, solve: _Function, p: jax.Array, q: jax.Array, shift: jax.Array) -> Any:
+def gaussian_kl(cholesky: _Function, solve: _Function, p: jax.Array, q: jax.Array, shift: jax.Array) -> Any:
     """Between Gaussians with the covariances `p` and `q`, whose means differ by `shift`."""
     p, q = cholesky(p), cholesky(q)
     squares = (solve(q, p) ** 2).sum((-2, -1)) + (solve(q, shift[..., None]) ** 2).sum((-2, -1))
@@ -90,7 +94,7 @@ def _kl(cholesky: _Function, solve: _Function, p: jax.Array, q: jax.Array, shift
     return 0.5 * (squares - p.shape[-1]) + log_ratio
 
 
-def _kl_of_heads(p: jax.Array, q: jax.Array, shift: jax.Array) -> jax.Array:
+def _kl_by_the_head(p: jax.Array, q: jax.Array, shift: jax.Array) -> jax.Array:
     head = ps.multivariate_normal
     return head.kl(head.from_covariance(shift, p), head.from_covariance(jnp.zeros_like(shift), q))
 
@@ -103,18 +107,18 @@ def _kalman_step(
     weighted = solve(lower, residual[..., None])
     log_scale = jnp.log(jnp.linalg.diagonal(lower)).sum(-1)
     log_likelihood = -0.5 * (residual * weighted[..., 0]).sum(-1) - log_scale
-    return _matmul(prior, weighted), prior - _matmul(prior, solve(lower, prior)), log_likelihood
+    return matmul(prior, weighted), prior - matmul(prior, solve(lower, prior)), log_likelihood
 
 
-def _cho_solve(lower: jax.Array, b: jax.Array) -> jax.Array:
-    return cho_solve((lower, True), b)
+def cho_solve(lower: jax.Array, b: jax.Array) -> jax.Array:
+    return jax.scipy.linalg.cho_solve((lower, True), b)
 
 
 def _against(ours: _Function, plain: _Function, arguments: _Function = lambda a: [a]) -> _Work:
     return _Work(ours, {"jnp": plain}, arguments=arguments)
 
 
-_plain_kl = _with_gradient(functools.partial(_kl, jnp.linalg.cholesky, _trsm))
+_plain_kl = _with_gradient(functools.partial(gaussian_kl, jnp.linalg.cholesky, trsm))
 _vector_system = functools.partial(_system, columns=slice(1))
 
 WORKS = {
@@ -126,8 +130,8 @@ WORKS = {
     "logdet and gradient": _Work(
         _with_gradient(ps.linalg.logdet),
         {
-            "cholesky": _with_gradient(_logdet_by_cholesky),
-            "slogdet": _with_gradient(lambda a: jnp.linalg.slogdet(a).logabsdet),
+            "cholesky": _with_gradient(logdet_by_cholesky),
+            "slogdet": _with_gradient(logdet_by_lu),
         },
         _logdet_in_torch,
     ),
@@ -144,39 +148,36 @@ WORKS = {
 
 # What is built on those three, up to whole computations.
 CHAINS = {
-    "logdet": _Work(
-        ps.linalg.logdet,
-        {"cholesky": _logdet_by_cholesky, "slogdet": lambda a: jnp.linalg.slogdet(a).logabsdet},
-    ),
+    "logdet": _Work(ps.linalg.logdet, {"cholesky": logdet_by_cholesky, "slogdet": logdet_by_lu}),
     "cholesky and gradient": _against(
         _with_gradient(ps.linalg.cholesky), _with_gradient(jnp.linalg.cholesky)
     ),
-    "solve_triangular, vectors": _against(ps.linalg.solve_triangular, _trsm, _vector_system),
-    "solve_triangular, matrices": _against(ps.linalg.solve_triangular, _trsm, _system),
-    "cho_solve, vectors": _against(ps.linalg.cho_solve, _cho_solve, _vector_system),
-    "cho_solve, matrices": _against(ps.linalg.cho_solve, _cho_solve, _system),
+    "solve_triangular, vectors": _against(ps.linalg.solve_triangular, trsm, _vector_system),
+    "solve_triangular, matrices": _against(ps.linalg.solve_triangular, trsm, _system),
+    "cho_solve, vectors": _against(ps.linalg.cho_solve, cho_solve, _vector_system),
+    "cho_solve, matrices": _against(ps.linalg.cho_solve, cho_solve, _system),
     "cho_solve and gradient": _against(
-        _with_gradient(ps.linalg.cho_solve), _with_gradient(_cho_solve), _system
+        _with_gradient(ps.linalg.cho_solve), _with_gradient(cho_solve), _system
     ),
     "sqrtm and gradient": _against(
         _with_gradient(ps.linalg.sqrtm),
-        _with_gradient(functools.partial(_matrix_function, jnp.sqrt)),
+        _with_gradient(functools.partial(matrix_function, jnp.sqrt)),
     ),
     "funm and gradient": _against(
         _with_gradient(lambda a: ps.linalg.funm(a, jnp.log)),
-        _with_gradient(functools.partial(_matrix_function, jnp.log)),
+        _with_gradient(functools.partial(matrix_function, jnp.log)),
     ),
     "KL by solves and gradient": _against(
-        _with_gradient(functools.partial(_kl, ps.linalg.cholesky, ps.linalg.solve_triangular)),
+        _with_gradient(functools.partial(gaussian_kl, ps.linalg.cholesky, ps.linalg.solve_triangular)),
         _plain_kl,
         _two_gaussians,
     ),
     "multivariate KL and gradient": _against(
-        _with_gradient(_kl_of_heads), _plain_kl, _two_gaussians
+        _with_gradient(_kl_by_the_head), _plain_kl, _two_gaussians
     ),
     "Kalman step": _against(
         functools.partial(_kalman_step, ps.linalg.cholesky, ps.linalg.cho_solve),
-        functools.partial(_kalman_step, _potrf, _cho_solve),
+        functools.partial(_kalman_step, _potrf, cho_solve),
         _two_gaussians,
     ),
 }
