@@ -86,7 +86,9 @@ def _two_gaussians(a: jax.Array) -> list[jax.Array]:
     return [a, a[..., ::-1, ::-1], a[..., 0]]
 
 
-def gaussian_kl(cholesky: _Function, solve: _Function, p: jax.Array, q: jax.Array, shift: jax.Array) -> Any:
+def gaussian_kl(
+    cholesky: _Function, solve: _Function, p: jax.Array, q: jax.Array, shift: jax.Array
+) -> Any:
     """Between Gaussians with the covariances `p` and `q`, whose means differ by `shift`."""
     p, q = cholesky(p), cholesky(q)
     squares = (solve(q, p) ** 2).sum((-2, -1)) + (solve(q, shift[..., None]) ** 2).sum((-2, -1))
@@ -168,7 +170,9 @@ CHAINS = {
         _with_gradient(functools.partial(matrix_function, jnp.log)),
     ),
     "KL by solves and gradient": _against(
-        _with_gradient(functools.partial(gaussian_kl, ps.linalg.cholesky, ps.linalg.solve_triangular)),
+        _with_gradient(
+            functools.partial(gaussian_kl, ps.linalg.cholesky, ps.linalg.solve_triangular)
+        ),
         _plain_kl,
         _two_gaussians,
     ),

@@ -10,8 +10,8 @@ from policysample._core.arrays import broadcast_like, identity_like, promote, up
 from policysample._core.autodiff import nan_safe
 from policysample._core.errors import names_errors, public, value_error
 from policysample._core.types import Array, ArrayLike, Shape
-from policysample._kernels.linalg.diagonal import diagonal
-from policysample._kernels.solve import library
+from policysample._kernels.linalg.triangles import diagonal
+from policysample._kernels.solve.xla import by_the_library
 from policysample.distrax_compat._distribution import Distribution, as_value
 from policysample.distrax_compat._independent import Product
 from policysample.distrax_compat._node import with_rank
@@ -218,7 +218,7 @@ def _with_batch_rank(params: multivariate_normal.Params, ndim: int) -> multivari
 
 def _squared_distance(x: Array, lower: Array) -> Array:
     """For events that share a factor. One solve for all of them would gather a sharded batch."""
-    inverse = library.solve(lower, identity_like(lower), transposes=(False,), marked=False)
+    inverse = by_the_library(lower, identity_like(lower), transposes=(False,), marked=False)
     noise = jnp.tensordot(inverse, x, (1, -1), precision="highest")
     return (noise * noise).sum(0)
 

@@ -7,7 +7,7 @@ from policysample._core.arguments import as_count, as_real, check_square
 from policysample._core.arrays import indices_along, upcast
 from policysample._core.errors import public, value_error
 from policysample._core.types import Array, ArrayLike, DTypeLike
-from policysample._kernels.linalg.diagonal import diagonal
+from policysample._kernels.linalg.triangles import diagonal
 
 
 @public

@@ -15,7 +15,6 @@ from policysample._core.checks import check
 from policysample._core.errors import named, public
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.eigh import symmetric_eigh
-from policysample._kernels.linalg.diagonal import diagonal
 from policysample._kernels.linalg.invalid import (
     argument_tangent,
     is_invalid,
@@ -24,6 +23,7 @@ from policysample._kernels.linalg.invalid import (
     with_placeholder,
 )
 from policysample._kernels.linalg.matmul import matmul
+from policysample._kernels.linalg.triangles import diagonal
 
 _Pair = tuple[Array, Array]
 _Root = tuple[Array, Array, Array]

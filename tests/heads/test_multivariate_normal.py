@@ -8,7 +8,7 @@ import policysample as ps
 from policysample import multivariate_normal as head
 from policysample._kernels.cholesky import entries as cholesky
 from policysample._kernels.linalg import sizes
-from policysample._kernels.solve import entries as solve
+from policysample._kernels.solve import xla as solve
 from tests.linalg.matrices import easy_batch
 from tests.support import as_float64, assert_close, assert_equal, gradient, nan, normals, raises
 

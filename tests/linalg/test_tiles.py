@@ -9,7 +9,7 @@ import pytest
 
 import policysample as ps
 from policysample._kernels.eigh import library
-from policysample._kernels.linalg.tiles import in_tiles
+from policysample._kernels.linalg.batches import in_tiles
 from policysample._kernels.xla import backend
 from tests.linalg.matrices import easy_batch
 from tests.support import as_float64, assert_close, assert_equal, quick_jit

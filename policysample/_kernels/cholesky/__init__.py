@@ -7,16 +7,15 @@ from jax.custom_derivatives import zero_from_primal
 from policysample._core.arrays import lower_half, mirror_lower, where_rows
 from policysample._core.types import Array
 from policysample._kernels.cholesky import cpu, entries, library, reference
-from policysample._kernels.cholesky.pivots import Cholesky
-from policysample._kernels.dispatch import Implementation, Operation, lazily
-from policysample._kernels.linalg.diagonal import diagonal
+from policysample._kernels.cholesky.entries import Cholesky
+from policysample._kernels.dispatch import Implementation, Operation
+from policysample._kernels.linalg.batches import with_vmap_as_batch
 from policysample._kernels.linalg.invalid import with_placeholder
 from policysample._kernels.linalg.matmul import matmul
-from policysample._kernels.linalg.sizes import crossover, up_to
-from policysample._kernels.linalg.tiles import with_vmap_as_batch
+from policysample._kernels.linalg.sizes import crossover, kernels, up_to
+from policysample._kernels.linalg.triangles import diagonal
 from policysample._kernels.solve import triangular_inverse
 
-_KERNELS = f"{__name__}.mosaic"
 _SMALL_AND_MANY = crossover(8, smallest=4, least_batch=256)
 _MEDIUM_AND_MANY = crossover(32, older=0, smallest=12, least_batch=64)
 # The loop compiles sooner than the columns, which only a large batch repays.
@@ -35,8 +34,7 @@ cholesky = Operation(
     Implementation("columns", "cpu", cpu.by_columns, up_to(32), crossover(24, older=8)),
     Implementation("entries", "gpu", entries.cholesky, up_to(8), crossover(8)),
     Implementation("library", "any", library.cholesky),
-    Implementation("direct", "mosaic", lazily(_KERNELS, "cholesky", staged=False), up_to(16)),
-    Implementation("staged", "mosaic", lazily(_KERNELS, "cholesky", staged=True), up_to(16)),
+    *kernels(__name__, "cholesky", up_to(16)),
     core_ndim=2,
 )
 
@@ -47,8 +45,7 @@ cholesky_vjp = Operation(
     Implementation("loop", "cpu", cpu.vjp_in_a_loop, up_to(32), crossover(12, older=0)),
     Implementation("solves", "cpu", library.vjp_by_solves),
     Implementation("inverse", "gpu", library.vjp_by_inverse),
-    Implementation("direct", "mosaic", lazily(_KERNELS, "vjp", staged=False), up_to(16)),
-    Implementation("staged", "mosaic", lazily(_KERNELS, "vjp", staged=True), up_to(16)),
+    *kernels(__name__, "vjp", up_to(16)),
     core_ndim=2,
 )
 

@@ -8,10 +8,10 @@ from jax import lax
 
 from policysample._core.arrays import indices_along, where_rows
 from policysample._core.types import Array
+from policysample._kernels.cholesky.entries import Cholesky, any_failed, first_failed, logdet_from
 from policysample._kernels.cholesky.library import marked_vjp
-from policysample._kernels.cholesky.pivots import Cholesky, any_failed, first_failed, logdet_from
 from policysample._kernels.dispatch import barrier
-from policysample._kernels.linalg.tiles import TILE, batch_last, in_tiles, with_vmap_as_batch
+from policysample._kernels.linalg.batches import TILE, batch_last, in_tiles, with_vmap_as_batch
 from policysample._kernels.linalg.triangles import is_mirrored, is_mirrored_with_batch_last
 
 _PANEL = 8

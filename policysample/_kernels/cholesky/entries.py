@@ -1,25 +1,58 @@
 """The factor and its VJP over a matrix's entries, for XLA on a GPU and for the Mosaic kernels."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from policysample._core.types import Array
-from policysample._kernels.cholesky.pivots import Cholesky, any_failed, first_failed, logdet_from
 from policysample._kernels.linalg.entries import (
     Entries,
     Matrix,
     any_of,
     entries_of,
     in_lower,
+    is_finite,
     lower_entries,
     stacked,
 )
 from policysample._kernels.linalg.invalid import placeholder_gradient, reaches_loss
 from policysample._kernels.linalg.triangles import gradient_entry, mirrored_and_general
+from policysample._kernels.xla.unrolling import pairwise
+
+
+class Cholesky(NamedTuple):
+    """`lower` and `logdet` are NaN if a pivot fails. XLA drops whichever fields are not used."""
+
+    lower: Array
+    logdet: Array
+    failed_pivot: Array  # Or -1.
+    mirrored: Array  # 1 if the upper triangle mirrors the lower. A kernel cannot store booleans.
+
+
+def is_valid_pivot(pivot: Array) -> Array:
+    return (pivot > 0) & (pivot < jnp.inf)
+
+
+def first_failed(pivots: Sequence[Array]) -> Array:
+    """The index of the first pivot, or of its root, that is not positive and finite; or -1."""
+    failed = jnp.int32(-1)
+    for j in reversed(range(len(pivots))):
+        failed = jnp.where(is_valid_pivot(pivots[j]), failed, j)
+    return failed
+
+
+def any_failed(roots: Sequence[Array]) -> Array:
+    """From the factor's diagonal, which is not finite at a failed pivot."""
+    return ~is_finite(pairwise(lax.add, roots))
+
+
+def logdet_from(roots: Sequence[Array]) -> Array:
+    logdet = 2 * pairwise(lax.add, [jnp.log(root) for root in roots])
+    return jnp.where(is_finite(logdet), logdet, jnp.nan)
 
 
 def factor(a: Matrix, n: int) -> tuple[Matrix, Array, Array]:

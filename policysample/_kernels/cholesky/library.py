@@ -9,13 +9,11 @@ from jax import lax
 from policysample._core.arrays import lower_half, symmetrize, where_rows
 from policysample._core.sharding import partitioned_by_xla, spec_of
 from policysample._core.types import Array
-from policysample._kernels.cholesky.pivots import Cholesky, is_valid_pivot
-from policysample._kernels.linalg.diagonal import diagonal
+from policysample._kernels.cholesky.entries import Cholesky, is_valid_pivot
+from policysample._kernels.linalg.batches import call_library, if_any, trsm
 from policysample._kernels.linalg.invalid import is_invalid, placeholder_gradient, reaches_loss
-from policysample._kernels.linalg.lapack import call_library, trsm
 from policysample._kernels.linalg.matmul import matmul
-from policysample._kernels.linalg.rarely import if_any
-from policysample._kernels.linalg.triangles import fold_unless_mirrored, is_mirrored
+from policysample._kernels.linalg.triangles import diagonal, fold_unless_mirrored, is_mirrored
 from policysample._kernels.solve import triangular_inverse
 
 

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 
 from policysample._core.types import Array
 from policysample._kernels.cholesky import entries
-from policysample._kernels.cholesky.pivots import Cholesky
+from policysample._kernels.cholesky.entries import Cholesky
 from policysample._kernels.linalg.threads import Slot, per_thread, scalars, settled
 from policysample._kernels.linalg.triangles import mirrored_and_general
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from policysample._core.arrays import mirror_lower, where_rows
 from policysample._core.types import Array
-from policysample._kernels.cholesky.pivots import Cholesky
+from policysample._kernels.cholesky.entries import Cholesky
 
 
 def cholesky(a: Array) -> Cholesky:

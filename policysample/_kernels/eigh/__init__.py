@@ -7,12 +7,11 @@ matrix that is not finite.
 import jax.numpy as jnp
 
 from policysample._core.types import Array
-from policysample._kernels.dispatch import Implementation, Operation, lazily
+from policysample._kernels.dispatch import Implementation, Operation
 from policysample._kernels.eigh import cpu, library, reference
-from policysample._kernels.linalg.sizes import crossover, up_to
-from policysample._kernels.linalg.tiles import with_vmap_as_batch
+from policysample._kernels.linalg.batches import with_vmap_as_batch
+from policysample._kernels.linalg.sizes import crossover, kernels, up_to
 
-_KERNELS = f"{__name__}.mosaic"
 _SMALL, _MANY = crossover(8, older=4), crossover(16, older=4, least_batch=32)
 
 
@@ -26,8 +25,7 @@ eigh = Operation(
     Implementation("jacobi", "cpu", cpu.eigh, up_to(16), _jacobi_wins),
     Implementation("lapack", "cpu", library.eigh),
     Implementation("cusolver", "gpu", library.in_chunks),
-    Implementation("direct", "mosaic", lazily(_KERNELS, "eigh", staged=False), up_to(8)),
-    Implementation("staged", "mosaic", lazily(_KERNELS, "eigh", staged=True), up_to(8)),
+    *kernels(__name__, "eigh", up_to(8)),
     core_ndim=2,
 )
 

@@ -13,7 +13,7 @@ from policysample._core.arrays import broadcast_like
 from policysample._core.types import Array
 from policysample._kernels.dispatch import barrier
 from policysample._kernels.eigh import formulas
-from policysample._kernels.linalg.tiles import TILE, in_tiles
+from policysample._kernels.linalg.batches import TILE, in_tiles
 
 # Matrices in a tile, where not `TILE`. Each tile stops at its own convergence.
 _TILES = {2: 1024, 3: 512, 4: 256, 5: 128, 6: 128, 7: 128}

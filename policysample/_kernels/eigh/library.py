@@ -10,9 +10,9 @@ from policysample._core.arrays import indices_along
 from policysample._core.sharding import partitioned_by_xla, spec_of
 from policysample._core.types import Array
 from policysample._kernels.eigh import formulas
-from policysample._kernels.linalg.diagonal import diagonal
-from policysample._kernels.linalg.lapack import call_library
+from policysample._kernels.linalg.batches import call_library
 from policysample._kernels.linalg.sizes import batch_size
+from policysample._kernels.linalg.triangles import diagonal
 from policysample._kernels.xla.backend import materialize
 
 # Up to this size, the reductions of the sign rule would add a tenth to the time.

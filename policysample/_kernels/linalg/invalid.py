@@ -16,7 +16,7 @@ from jax import lax
 from policysample._core.arrays import identity_like, is_half, upcast, where_rows
 from policysample._core.autodiff import is_used, with_transpose
 from policysample._core.types import Array
-from policysample._kernels.linalg.rarely import if_any
+from policysample._kernels.linalg.batches import if_any
 
 _Result = TypeVar("_Result")
 

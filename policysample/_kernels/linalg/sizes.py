@@ -1,4 +1,4 @@
-"""Conditions on a matrix's size, for the operations' tables."""
+"""What the operations' tables are made of: conditions on a matrix's size, and the kernels' rows."""
 
 import functools
 import math
@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from policysample._core.types import Array
+from policysample._kernels.dispatch import Implementation, lazily
 from policysample._kernels.xla.backend import CPU_KEEPS_BARRIERS, may_be_sharded
 
 _Args = ParamSpec("_Args")
@@ -47,6 +48,14 @@ def crossover(
         return smallest <= a.shape[-1] <= limit and not _prefers_library.value
 
     return is_default
+
+
+def kernels(package: str, function: str, fits: Callable[..., bool]) -> list[Implementation]:
+    """The rows of a Mosaic kernel: reading its arrays directly, or through shared memory."""
+    return [
+        Implementation(name, "mosaic", lazily(f"{package}.mosaic", function, staged=staged), fits)
+        for name, staged in [("direct", False), ("staged", True)]
+    ]
 
 
 def quick_when_eager(f: Callable[_Args, _Result], axes: int = 2) -> Callable[_Args, _Result]:

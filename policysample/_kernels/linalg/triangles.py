@@ -1,21 +1,38 @@
-"""What the upper triangle shows about a matrix of which only the lower is computed with.
+"""The diagonal, and what the upper triangle shows about a matrix whose lower one is used.
 
 Each test is written for whole arrays, and for the entries of `linalg.entries`.
 """
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._core.arrays import below_diagonal
+from policysample._core.arrays import below_diagonal, identity_like
 from policysample._core.types import Array
 from policysample._kernels.dispatch import barrier, by_backend
-from policysample._kernels.linalg.diagonal import diagonal
+from policysample._kernels.linalg.batches import if_any
 from policysample._kernels.linalg.entries import Matrix, any_of, entries_of, off_diagonal
-from policysample._kernels.linalg.rarely import if_any
 from policysample._kernels.xla.backend import materialize
 from policysample._kernels.xla.unrolling import pairwise
+
+
+def diagonal_reference(a: Array) -> Array:
+    return jnp.diagonal(a, axis1=-2, axis2=-1)
+
+
+@jax.custom_jvp
+def diagonal(a: Array) -> Array:
+    """A strided slice, since `jnp.diagonal` is a gather, and slower."""
+    n = a.shape[-1]
+    flat = a.reshape(*a.shape[:-2], n * n)
+    return lax.slice_in_dim(flat, 0, n * n, n + 1, axis=-1)
+
+
+# The gradient of a strided slice would run as scalar code, and that of a select does not.
+diagonal.defjvps(lambda tangent, _, a: jnp.where(identity_like(a) == 1, tangent, 0).sum(-1))
+
 
 # A GPU fuses a test of this size's entries with its neighbours, and launches a reduction alone.
 _FUSED = 8

@@ -1,10 +1,8 @@
 """The log-determinant of positive-definite matrices `[..., n, n]`, alone or with its gradient."""
 
-from policysample._kernels.dispatch import Implementation, Operation, lazily
-from policysample._kernels.linalg.sizes import crossover, up_to
-from policysample._kernels.logdet import cpu, entries, factored, reference
-
-_KERNELS = f"{__name__}.mosaic"
+from policysample._kernels.dispatch import Implementation, Operation
+from policysample._kernels.linalg.sizes import crossover, kernels, up_to
+from policysample._kernels.logdet import entries, matrices, reference
 
 # The log-determinant and the `failure` of `Logdet`.
 logdet = Operation(
@@ -12,9 +10,8 @@ logdet = Operation(
     reference.logdet,
     Implementation("fused", "cpu", entries.logdet, up_to(8), crossover(3)),
     Implementation("entries", "gpu", entries.logdet, up_to(8), crossover(8)),
-    Implementation("cholesky", "any", factored.logdet),
-    Implementation("direct", "mosaic", lazily(_KERNELS, "logdet", staged=False), up_to(16)),
-    Implementation("staged", "mosaic", lazily(_KERNELS, "logdet", staged=True), up_to(16)),
+    Implementation("cholesky", "any", matrices.logdet),
+    *kernels(__name__, "logdet", up_to(16)),
     core_ndim=2,
 )
 
@@ -22,13 +19,12 @@ logdet_and_gradient = Operation(
     "logdet_and_gradient",
     reference.with_gradient,
     Implementation(
-        "adjugate", "cpu", cpu.by_the_adjugate, lambda a: a.shape[-1] == 2, crossover(2)
+        "adjugate", "cpu", matrices.by_the_adjugate, lambda a: a.shape[-1] == 2, crossover(2)
     ),
-    Implementation("sweep", "cpu", cpu.by_sweeping, up_to(64), crossover(36, older=0)),
-    Implementation("solves", "cpu", factored.by_two_solves),
+    Implementation("sweep", "cpu", matrices.by_sweeping, up_to(64), crossover(36, older=0)),
+    Implementation("solves", "cpu", matrices.by_two_solves),
     Implementation("entries", "gpu", entries.with_gradient, up_to(8), crossover(8)),
-    Implementation("product", "gpu", factored.by_a_product),
-    Implementation("direct", "mosaic", lazily(_KERNELS, "with_gradient", staged=False), up_to(16)),
-    Implementation("staged", "mosaic", lazily(_KERNELS, "with_gradient", staged=True), up_to(16)),
+    Implementation("product", "gpu", matrices.by_a_product),
+    *kernels(__name__, "with_gradient", up_to(16)),
     core_ndim=2,
 )

@@ -7,7 +7,7 @@ from policysample._kernels.cholesky.entries import factor
 from policysample._kernels.linalg.threads import Slot, per_thread, scalars, settled
 from policysample._kernels.linalg.triangles import mirrored_and_general
 from policysample._kernels.logdet import entries
-from policysample._kernels.logdet.result import Logdet, marked_value
+from policysample._kernels.logdet.entries import Logdet, marked_value
 
 
 def logdet(a: Array, *, staged: bool) -> tuple[Array, Array]:

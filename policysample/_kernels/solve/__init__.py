@@ -11,10 +11,10 @@ from jax import lax
 
 from policysample._core.arrays import broadcast_like
 from policysample._core.types import Array
-from policysample._kernels.dispatch import Implementation, Operation, lazily
+from policysample._kernels.dispatch import Implementation, Operation
 from policysample._kernels.linalg.matmul import matmul
-from policysample._kernels.linalg.sizes import crossover, up_to
-from policysample._kernels.solve import cpu, entries, library, reference
+from policysample._kernels.linalg.sizes import crossover, kernels, up_to
+from policysample._kernels.solve import reference, xla
 
 _FOR_VECTORS, _FOR_MATRICES = crossover(24), crossover(12, older=8)
 
@@ -23,22 +23,13 @@ def _unrolls_on_cpu(lower: Array, b: Array, **_: object) -> bool:
     return (_FOR_VECTORS if b.shape[-1] == 1 else _FOR_MATRICES)(lower)
 
 
-def _fits_a_thread(lower: Array, b: Array, **_: object) -> bool:
-    return max(b.shape[-2:]) <= 16
-
-
 solve = Operation(
     "solve",
     reference.solve,
-    Implementation("rows", "cpu", cpu.by_rows, up_to(32), _unrolls_on_cpu),
-    Implementation("entries", "gpu", entries.solve, up_to(8), crossover(8)),
-    Implementation("library", "any", library.solve),
-    Implementation(
-        "direct", "mosaic", lazily(f"{__name__}.mosaic", "solve", staged=False), _fits_a_thread
-    ),
-    Implementation(
-        "staged", "mosaic", lazily(f"{__name__}.mosaic", "solve", staged=True), _fits_a_thread
-    ),
+    Implementation("rows", "cpu", xla.by_rows, up_to(32), _unrolls_on_cpu),
+    Implementation("entries", "gpu", xla.by_entries, up_to(8), crossover(8)),
+    Implementation("library", "any", xla.by_the_library),
+    *kernels(__name__, "solve", lambda _, b, **__: max(b.shape[-2:]) <= 16),
     core_ndim=2,
 )
 

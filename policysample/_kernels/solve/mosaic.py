@@ -5,7 +5,7 @@ from jax import lax
 from policysample._core.types import Array
 from policysample._kernels.linalg.entries import lower_entries
 from policysample._kernels.linalg.threads import Slot, per_thread
-from policysample._kernels.solve import entries
+from policysample._kernels.solve.xla import is_invalid, substitute
 
 
 def solve(
@@ -16,11 +16,11 @@ def solve(
     def body(lower: Slot, b: Slot, x: Slot) -> None:
         matrix = lower.matrix()
         lower_entries(matrix, n)  # Read them before the loop.
-        invalid = entries.is_invalid(matrix, n) if marked else None
+        invalid = is_invalid(matrix, n) if marked else None
 
         def solve_column(j: Array, _: None) -> None:
             column = [b(i, j) for i in range(n)]
-            for i, entry in enumerate(entries.substitute(matrix, column, transposes, invalid)):
+            for i, entry in enumerate(substitute(matrix, column, transposes, invalid)):
                 x[i, j] = entry
 
         lax.fori_loop(0, m, solve_column, None)

@@ -4,23 +4,31 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from policysample._core.arguments import as_float, as_square, common_shape
 from policysample._core.arithmetic import HALF_LOG_TWO_PI, non_negative
-from policysample._core.arrays import broadcast_like, is_half, promote, round_to, upcast
+from policysample._core.arrays import (
+    broadcast_like,
+    identity_like,
+    indices_along,
+    is_half,
+    promote,
+    round_to,
+    upcast,
+)
 from policysample._core.autodiff import nan_safe
 from policysample._core.checks import check, check_no_nan
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike, Shape
-from policysample._kernels.linalg.diagonal import diagonal
-from policysample._kernels.linalg.matmul import lower_matvec
+from policysample._kernels.cholesky import cholesky_factor
+from policysample._kernels.linalg.matmul import lower_matvec, matmul
 from policysample._kernels.linalg.sizes import quick_when_eager
-from policysample._kernels.linalg.triangles import has_only_upper, nan_if_upper
+from policysample._kernels.linalg.triangles import diagonal, has_only_upper, nan_if_upper
 from policysample.heads import _gaussian
 from policysample.heads._kit import DrawRequest, Kit
 from policysample.heads._traits import Traits
-from policysample.heads.multivariate_normal._correlation import correlation_factor
 from policysample.linalg import cholesky, solve_triangular
 
 __all__ = [
@@ -35,6 +43,8 @@ __all__ = [
     "sample",
     "sample_and_log_prob",
 ]
+
+_SMALLEST_EIGENVALUE = 0.01
 
 
 class Params(NamedTuple):
@@ -182,7 +192,7 @@ def _from_output(flat: Array, size: int) -> Params:
     def factor(log_std: Array, pairs: Array) -> Array:
         # A correlation factor's diagonal is at least 0.1, and float16 must still hold the product.
         std = jnp.maximum(jnp.exp(log_std), 10 * float(jnp.finfo(flat.dtype).smallest_normal))
-        return std[..., None] * correlation_factor(pairs, size)
+        return std[..., None] * _correlation_factor(pairs, size)
 
     mean, log_std = _gaussian.from_output(upcast(flat[..., : 2 * size]))
     lower = nan_safe(factor, log_std, upcast(flat[..., 2 * size :]), axes=1)
@@ -217,3 +227,25 @@ def _log_density(params: _Validated, noise: Array) -> Array:
 
 def _log_scales(params: _Validated) -> Array:
     return nan_safe(lambda x: jnp.log(jnp.abs(x)), diagonal(promote(*params)[1]))
+
+
+def _correlation_factor(pairs: Array, size: int) -> Array:
+    """The Cholesky factor `[..., size, size]`, from one number per pair in `tril_indices` order.
+
+    Used directly as a triangular factor, they would give a condition number that grows
+    exponentially with the size.
+    """
+    source = np.full((size, size), pairs.shape[-1] + 1, np.int32)
+    source[np.tril_indices(size, -1)] = np.arange(pairs.shape[-1])
+    # The other entries are out of range, so no gradients collide. The padding is for a size of 1.
+    rows = (
+        jnp.pad(pairs, [(0, 0)] * (pairs.ndim - 1) + [(0, 1)])
+        .at[..., source]
+        .get(mode="fill", fill_value=0)
+    )
+    rows += identity_like(rows)
+    rows /= lax.stop_gradient(jnp.abs(rows).max(-1, keepdims=True))  # So that no square overflows.
+    rows /= jnp.sqrt((rows * rows).sum(-1, keepdims=True))
+    cosines = (1 - _SMALLEST_EIGENVALUE) * matmul(rows, rows.mT)
+    correlations = jnp.where(indices_along(rows, -2) == indices_along(rows, -1), 1, cosines)
+    return cholesky_factor(correlations).lower

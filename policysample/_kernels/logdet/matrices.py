@@ -1,23 +1,33 @@
-"""Gauss-Jordan elimination that keeps the symmetry, in a loop. Its pivots are Cholesky's."""
+"""The log-determinant and the inverse of whole matrices: by elimination, or from the factor."""
+
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._core.arrays import indices_along
+from policysample._core.arrays import indices_along, mirror_lower
 from policysample._core.types import Array
-from policysample._kernels.cholesky.pivots import first_failed, is_valid_pivot
+from policysample._kernels.cholesky import cholesky_factor
+from policysample._kernels.cholesky.entries import Cholesky, first_failed, is_valid_pivot
 from policysample._kernels.dispatch import barrier
+from policysample._kernels.linalg.batches import (
+    TILE,
+    batch_last,
+    if_any,
+    in_tiles,
+    with_vmap_as_batch,
+)
 from policysample._kernels.linalg.entries import entries_of
-from policysample._kernels.linalg.rarely import if_any
+from policysample._kernels.linalg.matmul import matmul
 from policysample._kernels.linalg.sizes import batch_size
-from policysample._kernels.linalg.tiles import TILE, batch_last, in_tiles, with_vmap_as_batch
 from policysample._kernels.linalg.triangles import (
     is_general,
     is_mirrored,
     is_mirrored_with_batch_last,
     mirrored_and_general,
 )
-from policysample._kernels.logdet.result import Logdet, marked_gradient, marked_value
+from policysample._kernels.logdet.entries import Logdet, marked_gradient, marked_value
+from policysample._kernels.solve import linear_solve, triangular_inverse
 
 # A CPU vectorizes a loop over a batch or a row of these lengths, and not over a shorter one.
 _LONG_BATCH, _LONG_ROW = 48, 32
@@ -80,3 +90,26 @@ def _eliminate(a: Array, steps: int, rows: int) -> tuple[Array, Array]:
 
     negated, pivots = lax.scan(eliminate, jnp.where(i >= j, a, a.swapaxes(*axes)), index[:steps])
     return pivots, jnp.moveaxis(negated, axes, (-2, -1))
+
+
+def logdet(a: Array) -> tuple[Array, Array]:
+    return _value(a, cholesky_factor(a))
+
+
+def by_a_product(a: Array) -> Logdet:
+    return _with_gradient(a, lambda _, inverse: matmul(inverse.mT, inverse))
+
+
+def by_two_solves(a: Array) -> Logdet:
+    return _with_gradient(a, lambda lower, inverse: linear_solve(lower, inverse, True))
+
+
+def _value(a: Array, factor: Cholesky) -> tuple[Array, Array]:
+    return marked_value(factor.logdet, factor.failed_pivot, is_general(a, factor.mirrored != 0))
+
+
+def _with_gradient(a: Array, invert: Callable[[Array, Array], Array]) -> Logdet:
+    factor = cholesky_factor(a)
+    inverse = mirror_lower(invert(factor.lower, triangular_inverse(factor.lower)))
+    value, failure = _value(a, factor)
+    return Logdet(value, failure, marked_gradient(inverse, value, factor.mirrored != 0))
