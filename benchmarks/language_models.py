@@ -21,8 +21,8 @@ from benchmarks.case import (
     Contender,
     Race,
     checked_rows,
-    describe,
     keys,
+    named_sizes,
     over_rows,
     read_floor,
     relative_error,
@@ -39,7 +39,8 @@ def scores(
     tokens: int, width: int, classes: int, dtype: str = "float32", *, kept: float = 1
 ) -> Case:
     """Log-probability, entropy and both gradients. Each sequence keeps its last `kept` share."""
-    shape = describe((tokens, width, classes), dtype) + ("" if kept == 1 else f", {kept:.0%} kept")
+    shape = named_sizes(dtype, tokens=tokens, width=width, classes=classes)
+    shape += "" if kept == 1 else f", {kept:.0%} kept"
     build = functools.partial(_scores_race, tokens, width, classes, dtype, kept)
     return Case("scores from hidden states", shape, build, maps=False)
 
@@ -51,20 +52,19 @@ def by_whole_logits(
 
 
 def _by_checkpointed_chunks(hidden: jax.Array, weights: jax.Array, tokens: jax.Array) -> _Scores:
-    of_chunk = jax.checkpoint(lambda x: by_whole_logits(x[0], weights, x[1]))
+    score = jax.checkpoint(lambda x: by_whole_logits(x[0], weights, x[1]))
     chunk = math.gcd(len(tokens), _CHUNK)
-    found = lax.map(
-        of_chunk, (hidden.reshape(-1, chunk, hidden.shape[1]), tokens.reshape(-1, chunk))
-    )
-    return found[0].ravel(), found[1].ravel()
+    chunks = hidden.reshape(-1, chunk, hidden.shape[1]), tokens.reshape(-1, chunk)
+    log_prob, entropy = lax.map(score, chunks)
+    return log_prob.ravel(), entropy.ravel()
 
 
 def with_both_gradients(f: Callable[..., _Scores]) -> Callable[..., Any]:
     """`f`'s scores, and the gradients of a loss in which a token with no advantage is left out."""
 
     def run(hidden: Any, weights: Any, tokens: Any, advantages: Any, **options: Any) -> Any:
-        values, pull_back = jax.vjp(lambda *x: f(*x, tokens, **options), hidden, weights)
-        return *values, *pull_back((advantages, jnp.where(advantages != 0, _ENTROPY_WEIGHT, 0)))
+        values, vjp = jax.vjp(lambda *x: f(*x, tokens, **options), hidden, weights)
+        return *values, *vjp((advantages, jnp.where(advantages != 0, _ENTROPY_WEIGHT, 0)))
 
     return run
 
@@ -121,17 +121,16 @@ def loss(
     """A GRPO loss, with the gradients of the hidden states and of the weights or an adapter."""
     what = {"weights": "", "nothing": ", frozen", "adapter": f", rank-{_RANK} adapter"}[trained]
     build = functools.partial(_loss_race, tokens, width, classes, dtype, trained)
-    return Case(
-        "a GRPO loss", describe((tokens, width, classes), dtype) + what, build, must, maps=False
-    )
+    shape = named_sizes(dtype, tokens=tokens, width=width, classes=classes)
+    return Case("a GRPO loss", shape + what, build, must, maps=False)
 
 
-def _term(log_prob: jax.Array, entropy: jax.Array, old: jax.Array, advantage: jax.Array) -> Any:
+def grpo_term(log_prob: jax.Array, entropy: jax.Array, old: jax.Array, advantage: jax.Array) -> Any:
     return ps.losses.ppo_policy(log_prob, old, advantage) - _ENTROPY_WEIGHT * entropy
 
 
 def fused(hidden: Any, weights: Any, adapter: Any, *per_token: Any, **options: Any) -> jax.Array:
-    return ps.lm.fused_loss(_term, hidden, weights, *per_token, adapter=adapter, **options)[0]
+    return ps.lm.fused_loss(grpo_term, hidden, weights, *per_token, adapter=adapter, **options)[0]
 
 
 def loss_by_whole_logits(
@@ -144,7 +143,7 @@ def loss_by_whole_logits(
 ) -> jax.Array:
     x = jnp.matmul(hidden, weights.T, preferred_element_type=jnp.float32)
     x = x if adapter is None else x + hidden @ adapter[0] @ adapter[1]
-    return _term(*score(x, tokens), *data).sum()
+    return grpo_term(*score(x, tokens), *data).sum()
 
 
 def _loss_race(tokens: int, width: int, classes: int, dtype: str, trained: str, _: bool) -> Race:
@@ -196,7 +195,7 @@ def decoding(
     scale = filtering.PEAKED * TEMPERATURE if peaked else 3
     build = functools.partial(_decoding_race, rows, classes, dtype, filters, scale)
     work = f"decoding, {filters}" + ", peaked" * peaked
-    return Case(work, describe((rows, classes), dtype), build, must)
+    return Case(work, named_sizes(dtype, rows=rows, classes=classes), build, must)
 
 
 def decode(
@@ -209,14 +208,17 @@ def decode(
 def decode_by_top_k(
     key: jax.Array, x: jax.Array, words: Any = None, **options: Any
 ) -> tuple[jax.Array]:
-    if words is not None:
-        legal = jnp.unpackbits(words.view(jnp.uint8), -1, count=x.shape[-1], bitorder="little")
-        x = jnp.where(legal, x, -jnp.inf)
+    x = x if words is None else filtering.mask_by_unpacking(x, words)
     largest, classes = lax.top_k(x.astype(jnp.float32), TOP_K, **options)
     probs = jax.nn.softmax(largest / TEMPERATURE)
     kept = jnp.where(probs.cumsum(-1) - probs < TOP_P, largest / TEMPERATURE, -jnp.inf)
     place = jax.random.categorical(key, kept)
     return (jnp.take_along_axis(classes, place[..., None], -1)[..., 0],)
+
+
+TOP_K_DECODERS: dict[str, Any] = {"top_k": decode_by_top_k}
+if "is_stable" in inspect.signature(lax.top_k).parameters:
+    TOP_K_DECODERS["unstable top_k"] = functools.partial(decode_by_top_k, is_stable=False)
 
 
 def decode_by_sorting(key: jax.Array, x: jax.Array) -> tuple[jax.Array]:
@@ -236,13 +238,13 @@ def _decoding_race(
     if filters == "bitmask and top-k":
         arrays.append(jax.random.bits(jax.random.key(1), (rows, -(-classes // 32))))
 
-    def error(found: Any) -> float:
+    def error(results: Any) -> float:
         """The share of tokens that the first filter should have dropped."""
         x = checked_rows(arrays[0]) / TEMPERATURE
         if filters == "bitmask and top-k":
             flags = np.unpackbits(np.asarray(arrays[1]).view("u1"), -1, classes, "little")
             x = np.where(checked_rows(flags), x, -np.inf)
-        drawn = np.take_along_axis(x, checked_rows(found[0]).astype(int)[:, None], -1)
+        drawn = np.take_along_axis(x, checked_rows(results[0]).astype(int)[:, None], -1)
         above = x > drawn
         if filters == "min-p alone":
             return float((drawn[:, 0] < x.max(-1) + math.log(MIN_P)).mean())
@@ -254,14 +256,12 @@ def _decoding_race(
         return Contender(over_rows(f, mapped), [keys(impl, rows, mapped), *arrays], error)
 
     ours: Any = decode
-    ways: dict[str, Any] = {"top_k": decode_by_top_k}
+    ways = TOP_K_DECODERS
     if filters == "top-p alone":
         ours, ways = functools.partial(decode, top_k=None), {"sort": decode_by_sorting}
     elif filters == "min-p alone":
         ours = functools.partial(ps.lm.sample, temperature=TEMPERATURE, min_p=MIN_P)
         ways = {"where": decode_by_min_p}
-    elif "is_stable" in inspect.signature(lax.top_k).parameters:
-        ways["unstable top_k"] = functools.partial(decode_by_top_k, is_stable=False)
     peers = {
         f"{name}, {impl}": contender(f, impl) for name, f in ways.items() for impl in KEY_IMPLS
     }

@@ -69,7 +69,7 @@ def test_mask_broadcasts_batches_and_keeps_the_dtype():
 @pytest.mark.parametrize("t", [1e-38, 1e-6, 0.01, 0.7, 100.0])
 @pytest.mark.parametrize("offset", [0, 1e6])
 def test_temperature_gives_the_tempered_distribution(t, offset):
-    x = np.append(normals(5) + offset, -inf).astype(np.float32)
+    x = np.float32([*(normals(5) + offset), -inf])
     found = special.softmax(as_float64(ps.logits.temperature(x, t)))
     assert_close(found, special.softmax(as_float64(x) / t), 1e-5)
 
