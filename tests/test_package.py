@@ -119,7 +119,7 @@ def test_an_algorithm_uses_only_public_names(agent):
         for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     ],
 )
-def test_the_manuals_examples_run_and_its_links_lead_somewhere(page):
+def test_the_manuals_examples_run(page):
     text, names = page.read_text(encoding="utf-8"), {}
     if page.stem == "flax":
         pytest.importorskip("flax.nnx", exc_type=ImportError, reason="it lags the newest JAX")
@@ -127,5 +127,19 @@ def test_the_manuals_examples_run_and_its_links_lead_somewhere(page):
     with jax.numpy_rank_promotion("allow" if page.stem in ("flax", "equinox") else "raise"):
         for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
             exec(example, names)
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
+
+
+def anchors(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("notebooks/*.ipynb")]
+    for page in pages:
+        prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+        for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", prose):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            assert not anchor or anchor in anchors(target), (page.name, path, anchor)
