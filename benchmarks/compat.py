@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks.case import Case, Contender, Race, describe, keys, over_rows, standard_normal
+from benchmarks.case import Case, Contender, Race, keys, named_sizes, over_rows, standard_normal
 from policysample import distrax_compat
 
 
@@ -50,13 +50,22 @@ WORKS: dict[str, Callable[[Any, jax.Array, jax.Array], Any]] = {
     "Tanh": lambda d, x, shared: d.Transformed(d.Normal(x, jnp.exp(shared)), d.Tanh()),
     "Tanh in a Chain": _rescaled,
 }
+# The classes that a row times, where its name is not the only one.
+_CLASSES = {
+    "ScalarAffine": ("ScalarAffine", "Transformed"),
+    "Tanh in a Chain": ("Block", "Chain"),
+}
 
 
 def cases(rows: int, size: int) -> list[Case]:
     """The rows of each class. The greedy ones have no gradient to learn from."""
-    shape = describe((rows, size))
     return [
-        Case(f"{name}, {work}", shape, functools.partial(_race, name, work, rows, size))
+        Case(
+            f"{name}, {work}",
+            named_sizes(rows=rows, outputs=size),
+            functools.partial(_race, name, work, rows, size),
+            function=" ".join(f"distrax_compat.{x}" for x in _CLASSES.get(name, [name])),
+        )
         for name in WORKS
         for work in ("act", "learn")
         if work == "act" or "Greedy" not in name

@@ -1,5 +1,9 @@
-"""Rows for lazy minibatches, against indexing by hand, and for replay, against flashbax."""
+"""Rows for lazy minibatches, against indexing by hand, and for replay, against flashbax.
 
+Under `vmap`, each of several seeds has a key and a buffer of its own, as in a sweep.
+"""
+
+import dataclasses
 import functools
 import importlib
 from typing import Any
@@ -9,9 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 
 import policysample as ps
-from benchmarks.case import Case, Contender, Race, describe, standard_normal
+from benchmarks.case import Case, Contender, Race, keys, named_sizes, standard_normal
 
-_ENVS, _BATCH = 16, 256
+WORKS = ("add", "sample", "size", "interrupt")
+_ENVS, _BATCH, _SEEDS = 16, 256, 4
 _KEY = functools.partial(jax.random.key, 0)
 
 
@@ -19,10 +24,11 @@ def epoch(rows: int, width: int, size: int, *, same_shuffle: bool) -> Case:
     """A pass in minibatches. The peer shuffles with `jax.random`, or as we do."""
     work = "lazy indexing" if same_shuffle else "lazy epoch"
     build = functools.partial(_epoch, rows, width, size, same_shuffle)
-    return Case(work, f"{describe((rows, width))}, by {size}", lambda _: build(), maps=False)
+    shape = f"{named_sizes(rows=rows, features=width)}, by {size}"
+    return Case(work, shape, build, function="lazy.minibatches")
 
 
-def _epoch(rows: int, width: int, size: int, same_shuffle: bool) -> Race:
+def _epoch(rows: int, width: int, size: int, same_shuffle: bool, mapped: bool) -> Race:
     def consume(total: jax.Array, batch: dict[str, jax.Array]) -> tuple[jax.Array, None]:
         return total + batch["advantage"] @ batch["obs"], None  # Just enough to read every row.
 
@@ -42,14 +48,33 @@ def _epoch(rows: int, width: int, size: int, same_shuffle: bool) -> Race:
         return lax.scan(step, jnp.zeros(width), order.reshape(-1, size))[0]
 
     data = {"obs": standard_normal((rows, width)), "advantage": standard_normal((rows,))}
-    return Race(Contender(ours, [_KEY(), data]), {"by hand": Contender(by_hand, [_KEY(), data])})
+    arguments = [keys("threefry2x32", _SEEDS, mapped), data]
+    our_call, peer = (
+        Contender(jax.vmap(f, (0, None)) if mapped else f, arguments) for f in (ours, by_hand)
+    )
+    return Race(our_call, {"by hand": peer})
 
 
 def replay(work: str, obs: tuple[int, ...], dtype: str, capacity: int, frames: int = 1) -> Case:
-    """`work` is "add", for a step of 16 environments, or "sample", for 256 transitions."""
-    shape = f"{describe((capacity, *obs), dtype)}" + (f", {frames} frames" if frames > 1 else "")
+    """One of `WORKS`: "add" stores a step of 16 environments, and "sample" draws 256 steps."""
+    shape = _describe(obs, dtype, capacity) + (f", {frames} frames" if frames > 1 else "")
     build = functools.partial(_replay, work, obs, dtype, capacity, frames)
-    return Case(f"replay {work}", shape, lambda _: build(), maps=False)
+    return Case(f"replay {work}", shape, build, function=f"replay.{work}")
+
+
+def _describe(obs: tuple[int, ...], dtype: str, capacity: int) -> str:
+    names = ("features",) if len(obs) == 1 else ("rows", "columns")
+    return named_sizes(dtype, steps=capacity, **dict(zip(names, obs, strict=True)))
+
+
+def _against_flashbax(ours: Contender, theirs: Contender, mapped: bool) -> Race:
+    def over_seeds(contender: Contender) -> Contender:
+        stacked = jax.tree.map(lambda x: jnp.stack([x] * _SEEDS), list(contender.arguments))
+        function = jax.vmap(contender.function)
+        return dataclasses.replace(contender, function=function, arguments=stacked)
+
+    ours, theirs = (over_seeds(x) if mapped else x for x in (ours, theirs))
+    return Race(ours, {"flashbax": theirs})
 
 
 def one_step(shape: tuple[int, ...], dtype: str) -> dict[str, jax.Array]:
@@ -97,10 +122,13 @@ def _with_new_keys(sample: Any, buffer: Any) -> Contender:
     def call(state: Any, buffer: Any) -> Any:
         return state[0] + 1, sample(jax.random.key(state[0]), buffer)
 
-    return Contender(call, [(jnp.int32(0), jax.jit(sample)(_KEY(), buffer)), buffer], updates=True)
+    batch = jax.tree.map(jnp.zeros_like, jax.eval_shape(sample, _KEY(), buffer))
+    return Contender(call, [(jnp.int32(0), batch), buffer], updates=True)
 
 
-def _replay(work: str, shape: tuple[int, ...], dtype: str, capacity: int, frames: int) -> Race:
+def _replay(
+    work: str, shape: tuple[int, ...], dtype: str, capacity: int, frames: int, mapped: bool
+) -> Race:
     step, theirs = one_step(shape, dtype), _flashbax("make_trajectory_buffer", capacity, frames + 1)
 
     def our_sample(key: jax.Array, buffer: Any) -> Any:
@@ -111,24 +139,36 @@ def _replay(work: str, shape: tuple[int, ...], dtype: str, capacity: int, frames
         seen = window.pop("obs")
         return seen[:, :-1], seen[:, 1:], jax.tree.map(lambda x: x[:, -2], window)
 
-    def contender(add: Any, sample: Any, buffer: Any) -> Contender:
-        if work == "add":
-            return Contender(add, [buffer, step], updates=True)
-        return _with_new_keys(sample, buffer)
+    def their_interrupt(buffer: Any) -> Any:
+        """It flags the last step, whose final observation is then another episode's."""
+        truncated = buffer.experience["truncated"].at[:, buffer.current_index - 1].set(True)
+        return buffer.replace(experience=buffer.experience | {"truncated": truncated})
 
-    ours, peer = _full(theirs, step, capacity)
-    peer = contender(functools.partial(_their_add, theirs), their_sample, peer)
-    return Race(contender(_our_add, our_sample, ours), {"flashbax": peer})
+    def contender(f: Any, buffer: Any) -> Contender:
+        if work == "sample":
+            return _with_new_keys(f, buffer)
+        return Contender(f, [buffer, step] if work == "add" else [buffer], updates=work != "size")
+
+    functions = {
+        "add": (_our_add, functools.partial(_their_add, theirs)),
+        "sample": (our_sample, their_sample),
+        "size": (lambda buffer: ps.replay.size(buffer, frames=frames) > 0, theirs.can_sample),
+        "interrupt": (ps.replay.interrupt, their_interrupt),
+    }
+    ours, peer = map(contender, functions[work], _full(theirs, step, capacity))
+    return _against_flashbax(ours, peer, mapped)
 
 
 def sequences(obs: tuple[int, ...], dtype: str, capacity: int, length: int) -> Case:
     """256 sequences, with time first and each step's next observation."""
     build = functools.partial(_sequences, obs, dtype, capacity, length)
-    shape = f"{describe((capacity, *obs), dtype)}, {length} steps"
-    return Case("replay sequences", shape, lambda _: build(), 1, maps=False)
+    shape = f"{_describe(obs, dtype, capacity)}, length {length}"
+    return Case("replay sequences", shape, build, function="replay.sample_sequences")
 
 
-def _sequences(shape: tuple[int, ...], dtype: str, capacity: int, length: int) -> Race:
+def _sequences(
+    shape: tuple[int, ...], dtype: str, capacity: int, length: int, mapped: bool
+) -> Race:
     theirs = _flashbax("make_trajectory_buffer", capacity, length + 1)
 
     def our_sample(key: jax.Array, buffer: Any) -> Any:
@@ -138,17 +178,20 @@ def _sequences(shape: tuple[int, ...], dtype: str, capacity: int, length: int) -
         window = jax.tree.map(lambda x: x.swapaxes(0, 1), theirs.sample(buffer, key).experience)
         return jax.tree.map(lambda x: x[:-1], window), window["obs"][1:]
 
-    ours, peer = _full(theirs, one_step(shape, dtype), capacity)
-    return Race(_with_new_keys(our_sample, ours), {"flashbax": _with_new_keys(their_sample, peer)})
+    buffers = _full(theirs, one_step(shape, dtype), capacity)
+    ours, peer = map(_with_new_keys, (our_sample, their_sample), buffers)
+    return _against_flashbax(ours, peer, mapped)
 
 
 def prioritized(width: int, capacity: int) -> Case:
     """Draw 256 transitions with their weights, and set their priorities."""
     build = functools.partial(_prioritized, width, capacity)
-    return Case("replay prioritized", describe((capacity, width)), lambda _: build(), 1, maps=False)
+    names = "replay.sample_prioritized replay.set_priorities"
+    shape = _describe((width,), "float32", capacity)
+    return Case("replay prioritized", shape, build, function=names)
 
 
-def _prioritized(width: int, capacity: int) -> Race:
+def _prioritized(width: int, capacity: int, mapped: bool) -> Race:
     options = {"priority_exponent": 1, "device": jax.default_backend()}
     theirs = _flashbax("make_prioritised_trajectory_buffer", capacity, 2, **options)
 
@@ -176,7 +219,8 @@ def _prioritized(width: int, capacity: int) -> Race:
         return theirs.set_priorities(buffer, drawn.indices, new), count + 1
 
     ours, peer = _full(theirs, one_step((width,), "float32"), capacity, prioritized=True)
-    return Race(
+    return _against_flashbax(
         Contender(our_update, [(ours, jnp.int32(0))], updates=True),
-        {"flashbax": Contender(their_update, [(peer, jnp.int32(0))], updates=True)},
+        Contender(their_update, [(peer, jnp.int32(0))], updates=True),
+        mapped,
     )

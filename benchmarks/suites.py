@@ -152,17 +152,22 @@ def _chains() -> list["Case"]:
 def _data() -> list["Case"]:
     from benchmarks import data
 
+    vectors, images = ((17,), "float32"), ((84, 84), "uint8")
     return [
-        *(
-            data.epoch(*shape, same_shuffle=same)
-            for same in (False, True)
-            for shape in [(4096, 4, 512), (65536, 64, 2048), (8192, 7056, 256)]
+        data.epoch(4096, 4, 512, same_shuffle=False),
+        *(data.replay(work, *vectors, 10**5) for work in data.WORKS),
+        data.prioritized(17, 10**5),
+        data.sequences(*vectors, 10**5, 8),
+        *_batched(
+            data.epoch(65536, 64, 2048, same_shuffle=False),
+            data.epoch(65536, 64, 2048, same_shuffle=True),
+            data.epoch(8192, 7056, 256, same_shuffle=False),
+            data.replay("sample", *vectors, 10**6),
+            *(data.replay(work, *images, 10**4, frames=4) for work in data.WORKS),
+            data.prioritized(17, 10**6),
+            *(data.sequences(*vectors, 10**digits, 64) for digits in (5, 6)),
+            data.sequences(*images, 10**4, 8),
         ),
-        *(data.replay(work, (17,), "float32", 10**6) for work in ("add", "sample")),
-        *(data.replay(work, (84, 84), "uint8", 10**4, frames=4) for work in ("add", "sample")),
-        *(data.prioritized(17, 10**digits) for digits in (5, 6, 7)),
-        *(data.sequences((17,), "float32", 10**n, length) for n in (5, 6) for length in (8, 64)),
-        data.sequences((84, 84), "uint8", 10**4, 8),
     ]
 
 
