@@ -14,15 +14,18 @@ Examples:
 
 from typing import NoReturn
 
-from policysample.distrax_compat._bernoulli import Bernoulli
-from policysample.distrax_compat._bijector import Bijector
-from policysample.distrax_compat._bijectors import Block, Chain, ScalarAffine, Tanh
-from policysample.distrax_compat._bounded import Beta, Uniform
-from policysample.distrax_compat._categorical import Categorical, EpsilonGreedy, Greedy, Softmax
+from policysample.distrax_compat._bijectors import Bijector, Block, Chain, ScalarAffine, Tanh
+from policysample.distrax_compat._continuous import Beta, Normal, Uniform
+from policysample.distrax_compat._discrete import (
+    Bernoulli,
+    Categorical,
+    EpsilonGreedy,
+    Greedy,
+    Softmax,
+)
 from policysample.distrax_compat._distribution import Distribution
 from policysample.distrax_compat._independent import Independent
 from policysample.distrax_compat._multivariate import MultivariateNormalDiag, MultivariateNormalTri
-from policysample.distrax_compat._normal import Normal
 from policysample.distrax_compat._transformed import Transformed
 
 __all__ = [

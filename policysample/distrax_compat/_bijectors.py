@@ -1,10 +1,12 @@
-"""The elementwise bijectors, and those that are made of others."""
+"""The methods of every bijector, the elementwise ones, and those that are made of others."""
 
 import itertools
 import math
 from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from policysample._core.arguments import as_count, as_float
@@ -14,10 +16,75 @@ from policysample._core.errors import names_errors, public, value_error
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.special.tanh import log_tanh_slope
 from policysample._kernels.xla.elementwise import elementwise
-from policysample.distrax_compat._bijector import Bijector
 from policysample.distrax_compat._node import Node, aligned, as_floats, check_kind, with_rank
 
 _Step = Callable[[ArrayLike], tuple[Array, Array]]
+
+
+class Bijector(Node):
+    """An invertible map of events, which knows the log-determinant of its Jacobian.
+
+    As in distrax, a subclass defines `forward_and_log_det`, and `inverse_and_log_det` if it can.
+    The methods share these arguments:
+
+    - `x`: the input events.
+    - `y`: the output events.
+
+    Args:
+        event_ndims_in: how many of the input's last axes form one event.
+        event_ndims_out: the same for the output. None means `event_ndims_in`.
+        is_constant_jacobian: whether the map is affine.
+        is_constant_log_det: whether its log-determinant is the same at every input. None means
+            `is_constant_jacobian`.
+    """
+
+    def __init__(
+        self,
+        event_ndims_in: int,
+        event_ndims_out: int | None = None,
+        is_constant_jacobian: bool = False,
+        is_constant_log_det: bool | None = None,
+    ) -> None:
+        self.event_ndims_in = as_count("event_ndims_in", event_ndims_in)
+        self.event_ndims_out = as_count(
+            "event_ndims_out", event_ndims_in if event_ndims_out is None else event_ndims_out
+        )
+        self.is_constant_jacobian = is_constant_jacobian
+        self.is_constant_log_det = is_constant_jacobian or bool(is_constant_log_det)
+
+    def forward_and_log_det(self, x: ArrayLike) -> tuple[Array, Array]:
+        """Return the outputs, and the log of the Jacobian's absolute determinant at each event."""
+        raise NotImplementedError(f"{self.name} has no forward_and_log_det")
+
+    def inverse_and_log_det(self, y: ArrayLike) -> tuple[Array, Array]:
+        """Return the inputs, and the inverse map's log-determinant at each event."""
+        raise NotImplementedError(f"{self.name} has no inverse_and_log_det")
+
+    def forward(self, x: ArrayLike) -> Array:
+        """Return the output events."""
+        return self.forward_and_log_det(x)[0]
+
+    def inverse(self, y: ArrayLike) -> Array:
+        """Return the input events."""
+        return self.inverse_and_log_det(y)[0]
+
+    def forward_log_det_jacobian(self, x: ArrayLike) -> Array:
+        """Return the map's log-determinant at each event."""
+        return self.forward_and_log_det(x)[1]
+
+    def inverse_log_det_jacobian(self, y: ArrayLike) -> Array:
+        """Return the inverse map's log-determinant at each event."""
+        return self.inverse_and_log_det(y)[1]
+
+    def same_as(self, other: "Bijector") -> bool:
+        """Return whether `other` is known to be the same map. A tracer equals only itself."""
+        (ours, kind), (theirs, other_kind) = map(jax.tree.flatten, (self, other))
+        return kind == other_kind and all(map(_known_equal, ours, theirs))  # type: ignore[operator]
+
+
+def _known_equal(x: Array, y: Array) -> bool:
+    traced = isinstance(x, jax.core.Tracer) or isinstance(y, jax.core.Tracer)
+    return x is y or (not traced and np.array_equal(x, y))
 
 
 class Tanh(Bijector):
@@ -85,7 +152,7 @@ class ScalarAffine(Bijector):
     def forward_and_log_det(self, x: ArrayLike) -> tuple[Array, Array]:
         x = as_float("x", x)
         dtype = jnp.result_type(x, self.shift, self.scale)
-        x, shift, scale, log_scale = self._beside("x", x)
+        x, shift, scale, log_scale = self._with_input("x", x)
         y = scale * x + shift
         return y.astype(dtype), broadcast_like(log_scale, y)
 
@@ -93,14 +160,14 @@ class ScalarAffine(Bijector):
     def inverse_and_log_det(self, y: ArrayLike) -> tuple[Array, Array]:
         y = as_float("y", y)
         dtype = jnp.result_type(y, self.shift, self.scale)
-        y, shift, scale, log_scale = self._beside("y", y)
+        y, shift, scale, log_scale = self._with_input("y", y)
         x = (y - shift) / scale
         # Rounding must not take the image of [-1, 1] back outside it, where `Tanh` has no inverse.
         low, high = (round_to(shift + sign * jnp.abs(scale), dtype) for sign in (-1, 1))
         excess = jnp.where((low <= y) & (y <= high), x - jnp.clip(x, -1, 1), 0)
         return x - lax.stop_gradient(excess), broadcast_like(-log_scale, x)
 
-    def _beside(self, name: str, x: Array) -> list[Array]:
+    def _with_input(self, name: str, x: Array) -> list[Array]:
         arrays = as_floats(**{name: x, "shift": self.shift, "scale": self.scale})
         return promote(*arrays, with_rank(self.log_scale, arrays[0].ndim))
 
@@ -178,19 +245,19 @@ class Chain(Bijector):
             all(bijector.is_constant_jacobian for bijector in self.bijectors),
             all(bijector.is_constant_log_det for bijector in self.bijectors),
         )
-        ndim = max((x.ndim for x in self._parameters_in() if not isinstance(x, Node)), default=0)
-        self.bijectors = self._with_parameters(lambda x: with_rank(x, ndim)).bijectors
+        ndim = max((x.ndim for x in self._parameters() if not isinstance(x, Node)), default=0)
+        self.bijectors = self._map_parameters(lambda x: with_rank(x, ndim)).bijectors
 
     @names_errors
     def forward_and_log_det(self, x: ArrayLike) -> tuple[Array, Array]:
-        return _in_turn([bijector.forward_and_log_det for bijector in self.bijectors[::-1]], x)
+        return _compose([bijector.forward_and_log_det for bijector in self.bijectors[::-1]], x)
 
     @names_errors
     def inverse_and_log_det(self, y: ArrayLike) -> tuple[Array, Array]:
-        return _in_turn([bijector.inverse_and_log_det for bijector in self.bijectors], y)
+        return _compose([bijector.inverse_and_log_det for bijector in self.bijectors], y)
 
 
-def _in_turn(steps: list[_Step], value: ArrayLike) -> tuple[Array, Array]:
+def _compose(steps: list[_Step], value: ArrayLike) -> tuple[Array, Array]:
     x, total = steps[0](value)
     for step in steps[1:]:
         x, log_det = step(x)

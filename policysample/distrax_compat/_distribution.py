@@ -21,7 +21,13 @@ class Distribution(Node):
     """A batch of distributions. A sample has shape `sample_shape + batch_shape + event_shape`.
 
     As in distrax, a subclass defines `event_shape`, `log_prob` and `_sample_n(key, n)`, which
-    stacks `n` samples. A method that a distribution lacks raises `NotImplementedError`.
+    stacks `n` samples. A method that a distribution lacks raises `NotImplementedError`. The methods
+    share these arguments:
+
+    - `seed`: a JAX key, a `ps.random.Stream` or an integer.
+    - `sample_shape`: the sample axes, as one size or a sequence of sizes.
+    - `value`: events, whose leading axes broadcast with the batch.
+    - `other_dist`: a distribution of the same family, whose batch broadcasts with this one.
     """
 
     # JAX clamps an index that is out of range, so iterating by `__getitem__` would never end.
@@ -45,164 +51,75 @@ class Distribution(Node):
 
     @public
     def sample(self, *, seed: int | Key, sample_shape: ShapeLike = ()) -> Array:
-        """Draw samples. Continuous ones are differentiable in the parameters.
-
-        Args:
-            seed: a JAX key, a `ps.random.Stream` or an integer.
-            sample_shape: the sample axes, as one size or a sequence of sizes.
-
-        Returns:
-            The samples, `sample_shape + batch_shape + event_shape`.
-        """
+        """Return samples. Continuous ones are differentiable in the parameters."""
         return _draw(self, self._sample_n, seed, sample_shape)
 
     @public
     def sample_and_log_prob(
         self, *, seed: int | Key, sample_shape: ShapeLike = ()
     ) -> tuple[Array, Array]:
-        """Draw the same samples as `sample`, and compute their log-probabilities.
-
-        Args:
-            seed: a JAX key, a `ps.random.Stream` or an integer.
-            sample_shape: the sample axes, as one size or a sequence of sizes.
-
-        Returns:
-            The samples, and their log-probabilities, `sample_shape + batch_shape`.
-        """
+        """Return the same samples as `sample`, and their log-probabilities."""
         return _draw(self, self._sample_n_and_log_prob, seed, sample_shape)
 
     def log_prob(self, value: ArrayLike) -> Array:
-        """The log-probability, or the log-density.
-
-        Args:
-            value: events, whose leading axes broadcast with the batch.
-
-        Returns:
-            One number for each event, in float32 or wider.
-        """
+        """Return each event's log-probability or log-density, in float32 or wider."""
         raise self._lacks("log_prob")
 
     def prob(self, value: ArrayLike) -> Array:
-        """The probability, or the density.
-
-        Args:
-            value: events, whose leading axes broadcast with the batch.
-
-        Returns:
-            `exp(log_prob(value))`.
-        """
+        """Return `exp(log_prob(value))`."""
         return jnp.exp(self.log_prob(value))
 
     def cdf(self, value: ArrayLike) -> Array:
-        """The cumulative distribution function.
-
-        Args:
-            value: events, whose leading axes broadcast with the batch.
-
-        Returns:
-            The probability that no entry of a sample exceeds that of `value`.
-        """
+        """Return the probability that no entry of a sample exceeds that of `value`."""
         return jnp.exp(self.log_cdf(value))
 
     def log_cdf(self, value: ArrayLike) -> Array:
-        """The log of the cumulative distribution function.
-
-        Args:
-            value: events, whose leading axes broadcast with the batch.
-
-        Returns:
-            `log(cdf(value))`.
-        """
+        """Return `log(cdf(value))`."""
         if type(self).cdf is Distribution.cdf:
             raise self._lacks("cdf or log_cdf")
         return jnp.log(self.cdf(value))
 
     def survival_function(self, value: ArrayLike) -> Array:
-        """The probability that a scalar sample exceeds `value`.
-
-        Args:
-            value: numbers that broadcast with the batch.
-
-        Returns:
-            `1 - cdf(value)`.
-        """
+        """Return `1 - cdf(value)`, for scalar events."""
         if self.event_shape:
             raise self._lacks("survival_function")
         return 1 - self.cdf(value)
 
     def log_survival_function(self, value: ArrayLike) -> Array:
-        """The log of the survival function.
-
-        Args:
-            value: numbers that broadcast with the batch.
-
-        Returns:
-            `log(1 - cdf(value))`.
-        """
+        """Return `log(1 - cdf(value))`, for scalar events."""
         if self.event_shape:
             raise self._lacks("log_survival_function")
         return jnp.log1p(-self.cdf(value))
 
     def entropy(self) -> Array:
-        """The entropy, in nats.
-
-        Returns:
-            An array of shape `batch_shape`.
-        """
+        """Return the entropy in nats, of shape `batch_shape`."""
         raise self._lacks("entropy")
 
     def mean(self) -> Array:
-        """The mean.
-
-        Returns:
-            An array of shape `batch_shape + event_shape`.
-        """
+        """Return the mean, of shape `batch_shape + event_shape`."""
         raise self._lacks("mean")
 
     def median(self) -> Array:
-        """The median of each entry.
-
-        Returns:
-            An array of shape `batch_shape + event_shape`.
-        """
+        """Return the median of each entry."""
         raise self._lacks("median")
 
     def mode(self) -> Array:
-        """The most likely event.
-
-        Returns:
-            An array of shape `batch_shape + event_shape`.
-        """
+        """Return the most likely event."""
         raise self._lacks("mode")
 
     def variance(self) -> Array:
-        """The variance of each entry.
-
-        Returns:
-            An array of shape `batch_shape + event_shape`.
-        """
+        """Return the variance of each entry."""
         if type(self).stddev is Distribution.stddev:
             raise self._lacks("variance or stddev")
         return self.stddev() ** 2
 
     def stddev(self) -> Array:
-        """The standard deviation of each entry.
-
-        Returns:
-            An array of shape `batch_shape + event_shape`.
-        """
+        """Return the standard deviation of each entry."""
         return jnp.sqrt(self.variance())
 
     @public
     def kl_divergence(self, other_dist: "Distribution") -> Array:
-        """The KL divergence KL(self || other_dist), in nats and in closed form.
-
-        Args:
-            other_dist: a distribution of the same family, whose batch broadcasts with this one.
-
-        Returns:
-            The divergences, in the shape of both batches.
-        """
+        """Return KL(self || other_dist), in nats and in closed form."""
         check_kind("other_dist", other_dist, Distribution)
         joint_shape(**{"the batch": self.batch_shape, "that of other_dist": other_dist.batch_shape})
         if self.event_shape != other_dist.event_shape:
@@ -213,20 +130,13 @@ class Distribution(Node):
         return self._kl_to(other_dist)
 
     def cross_entropy(self, other_dist: "Distribution") -> Array:
-        """The mean of `-other_dist.log_prob` under this distribution.
-
-        Args:
-            other_dist: a distribution of the same family, whose batch broadcasts with this one.
-
-        Returns:
-            The cross-entropies in nats, in the shape of both batches.
-        """
+        """Return the mean of `-other_dist.log_prob` under this distribution."""
         kl = self.kl_divergence(other_dist)
         return kl + jnp.broadcast_to(self.entropy(), kl.shape)
 
     def __getitem__(self, index: Any) -> Self:
         """The distributions at an index into the batch axes."""
-        if any(isinstance(x, Node) for x in self._parameters_in()):
+        if any(isinstance(x, Node) for x in self._parameters()):
             raise self._lacks("indexing")
         batch, index = self.batch_shape, index if isinstance(index, tuple) else (index,)
         if not any(part is ... for part in index):
@@ -236,7 +146,7 @@ class Distribution(Node):
             own = x.shape[len(batch) :]
             return jnp.broadcast_to(x, batch + own)[*index, *(slice(None) for _ in own)]
 
-        return self._with_parameters(take)
+        return self._map_parameters(take)
 
     def _sample_n(self, key: Key, n: int) -> Array:
         raise self._lacks("_sample_n")
@@ -248,7 +158,7 @@ class Distribution(Node):
     def _kl_to(self, other: "Distribution") -> Array:
         raise self._lacks("kl_divergence")
 
-    def _of_family(self, other: "Distribution", family: type[_Kind]) -> _Kind:
+    def _require_family(self, other: "Distribution", family: type[_Kind]) -> _Kind:
         if not isinstance(other, family):
             raise self._lacks(f"kl_divergence to {other.name}")
         return other
@@ -258,6 +168,18 @@ class Distribution(Node):
 
     def _lacks(self, what: str) -> NotImplementedError:
         return NotImplementedError(f"{self.name} has no {what}")
+
+
+class Elementwise(Distribution):
+    """A scalar distribution for each entry of its parameters."""
+
+    @property
+    def event_shape(self) -> Shape:
+        return ()
+
+    @property
+    def batch_shape(self) -> Shape:
+        return jnp.broadcast_shapes(*(x.shape for x in self._parameters()))
 
 
 def as_value(value: ArrayLike, shape: Shape) -> Array:

@@ -64,7 +64,7 @@ class Product(Distribution):
         return samples, self._total(log_prob)
 
     def _kl_to(self, other: Distribution) -> Array:
-        q = self._of_family(other, Product)
+        q = self._require_family(other, Product)
         return self._total(self._factors().kl_divergence(q._factors()))
 
 

@@ -12,10 +12,10 @@ from policysample._core.errors import names_errors, public, value_error
 from policysample._core.types import Array, ArrayLike, Shape
 from policysample._kernels.linalg.triangles import diagonal
 from policysample._kernels.solve.xla import by_the_library
+from policysample.distrax_compat._continuous import Normal
 from policysample.distrax_compat._distribution import Distribution, as_value
 from policysample.distrax_compat._independent import Product
 from policysample.distrax_compat._node import with_rank
-from policysample.distrax_compat._normal import Normal
 from policysample.heads import multivariate_normal
 from policysample.linalg import cholesky
 from policysample.random import Key
@@ -67,11 +67,7 @@ class MultivariateNormalDiag(Product):
         return broadcast_like(_log_normalizer(scale) + 0.5 * scale.shape[-1], loc[..., 0])
 
     def covariance(self) -> Array:
-        """The covariance matrix.
-
-        Returns:
-            An array of shape `batch_shape + (D, D)`.
-        """
+        """Return the covariance matrix, `batch_shape + (D, D)`."""
         return self._triangular(True).covariance()
 
     def _factors(self) -> Normal:
@@ -114,9 +110,8 @@ class MultivariateNormalTri(Distribution):
         else:
             raise value_error("give loc or scale_tri, got neither")
         mean = jnp.zeros(scale.shape[-1], scale.dtype) if mean is None else mean
-        ndim = len(
-            broadcast_shape(**{"loc": mean.shape, "the rows of scale_tri": scale.shape[:-1]})
-        )
+        shapes = {"loc": mean.shape, "the rows of scale_tri": scale.shape[:-1]}
+        ndim = len(broadcast_shape(**shapes))
         self._loc, self._scale_tri = with_rank(mean, ndim), with_rank(scale, ndim + 1)
         self._is_lower = bool(is_lower)
 
@@ -146,13 +141,12 @@ class MultivariateNormalTri(Distribution):
 
     @public
     def log_prob(self, value: ArrayLike) -> Array:
-        x = self._in_order(as_value(value, self.batch_shape + self.event_shape))
+        x = self._flip_if_upper(as_value(value, self.batch_shape + self.event_shape))
         mean, lower = map(jnp.asarray, self._params())
         if math.prod(lower.shape[:-2]) == 1 and lower.size <= max(x.size, _CHEAP_TO_INVERT):
             x, mean, lower = promote(x, mean, lower.reshape(lower.shape[-2:]))
-            return _log_density(
-                _squared_distance(x - with_rank(mean, x.ndim), lower), diagonal(lower)
-            )
+            squared_distance = _squared_distance(x - with_rank(mean, x.ndim), lower)
+            return _log_density(squared_distance, diagonal(lower))
         mean = jnp.broadcast_to(upcast(mean), x.shape[x.ndim - self._loc.ndim :])
         return multivariate_normal.log_prob(multivariate_normal.Params(mean, lower), x)
 
@@ -172,21 +166,17 @@ class MultivariateNormalTri(Distribution):
         return (upcast(self.scale_tri) ** 2).sum(-1)
 
     def covariance(self) -> Array:
-        """The covariance matrix.
-
-        Returns:
-            An array of shape `batch_shape + (D, D)`.
-        """
+        """Return the covariance matrix, `batch_shape + (D, D)`."""
         scale = upcast(self.scale_tri)
         return jnp.matmul(scale, scale.mT, precision="highest")
 
-    def _in_order(self, x: Array, axes: tuple[int, ...] = (-1,)) -> Array:
+    def _flip_if_upper(self, x: Array, axes: tuple[int, ...] = (-1,)) -> Array:
         """The head takes a lower factor, which an upper one is with the dimensions reversed."""
         return x if self._is_lower else jnp.flip(x, axes)
 
     def _params(self) -> multivariate_normal.Params:
-        lower = jnp.tril(self._in_order(self._scale_tri, (-2, -1)))  # As distrax, ignore the rest.
-        return multivariate_normal.Params(self._in_order(self._loc), lower)
+        lower = jnp.tril(self._flip_if_upper(self._scale_tri, (-2, -1)))
+        return multivariate_normal.Params(self._flip_if_upper(self._loc), lower)
 
     def _triangular(self, is_lower: bool) -> "MultivariateNormalTri":
         """The same distribution, with a factor of this kind."""
@@ -197,15 +187,15 @@ class MultivariateNormalTri(Distribution):
         return MultivariateNormalTri(self._loc, jnp.flip(lower, axes), is_lower)
 
     def _sample_n(self, key: Key, n: int) -> Array:
-        return self._in_order(multivariate_normal.sample(key, self._params(), shape=n))
+        return self._flip_if_upper(multivariate_normal.sample(key, self._params(), shape=n))
 
     def _sample_n_and_log_prob(self, key: Key, n: int) -> tuple[Array, Array]:
         samples, log_prob = multivariate_normal.sample_and_log_prob(key, self._params(), shape=n)
-        return self._in_order(samples), log_prob
+        return self._flip_if_upper(samples), log_prob
 
     def _kl_to(self, other: Distribution) -> Array:
         if not isinstance(other, MultivariateNormalDiag):
-            other = self._of_family(other, MultivariateNormalTri)
+            other = self._require_family(other, MultivariateNormalTri)
         pair = self._params(), other._triangular(self._is_lower)._params()
         ndim = max(self._loc.ndim, other._loc.ndim)
         return multivariate_normal.kl(*(_with_batch_rank(params, ndim - 1) for params in pair))
@@ -229,7 +219,7 @@ def _log_density(squared_distance: Array, scales: Array) -> Array:
 
 
 def _log_normalizer(scales: Array) -> Array:
-    """It is summed before it is broadcast, since the batch often shares its scales."""
+    """Summed before it is broadcast, since the batch often shares its scales."""
     return (nan_safe(jnp.log, jnp.abs(scales)) + HALF_LOG_TWO_PI).sum(-1)
 
 

@@ -48,23 +48,23 @@ class Node:
         vars(node).update([*static, *zip(node._children, children, strict=True)])
         return node
 
-    def _with_parameters(self, f: Callable[[Array], Array]) -> Self:
+    def _map_parameters(self, f: Callable[[Array], Array]) -> Self:
         """A copy, with `f` of each array that is known to start with the batch axes."""
 
         def apply(x: Any) -> Any:
-            return x._with_parameters(f) if _is_node(x) else f(x)
+            return x._map_parameters(f) if _is_node(x) else f(x)
 
         node = copy.copy(self)
         for name in self._batched or ():
             setattr(node, name, jax.tree.map(apply, getattr(self, name), is_leaf=_is_node))
         return node
 
-    def _parameters_in(self) -> list[Any]:
-        """Those arrays, and any object inside this one whose parameters are unknown."""
+    def _parameters(self) -> list[Any]:
+        """The batched arrays, and any nested object whose parameters are unknown."""
         if self._batched is None:
             return [self]
         parts = jax.tree.leaves([getattr(self, name) for name in self._batched], _is_node)
-        return [x for part in parts for x in (part._parameters_in() if _is_node(part) else [part])]
+        return [x for part in parts for x in (part._parameters() if _is_node(part) else [part])]
 
 
 def _is_node(x: object) -> bool:
@@ -79,8 +79,8 @@ def _is_static(x: object) -> bool:
 def check_kind(name: str, x: object, kind: type) -> None:
     """Refuse the real distrax's objects, and the functions that it takes as bijectors."""
     if not isinstance(x, kind):
-        found = f"{type(x).__module__}.{type(x).__name__}"
-        raise type_error(f"{name} must be a distrax_compat.{kind.__name__}, got {found}")
+        actual = f"{type(x).__module__}.{type(x).__name__}"
+        raise type_error(f"{name} must be a distrax_compat.{kind.__name__}, got {actual}")
 
 
 def joint_shape(**shapes: Shape) -> Shape:
@@ -88,8 +88,8 @@ def joint_shape(**shapes: Shape) -> Shape:
     try:
         return np.broadcast_shapes(*shapes.values())
     except ValueError:
-        found = " and ".join(map(str, shapes.values()))
-        raise value_error(f"{' and '.join(shapes)} must broadcast, got shapes {found}") from None
+        listed = " and ".join(map(str, shapes.values()))
+        raise value_error(f"{' and '.join(shapes)} must broadcast, got shapes {listed}") from None
 
 
 def with_rank(x: Array, ndim: int) -> Array:
@@ -103,8 +103,8 @@ def aligned(**arrays: Array) -> list[Array]:
     return [with_rank(x, len(shape)) for x in arrays.values()]
 
 
-def as_floats(**given: ArrayLike) -> list[Array]:
+def as_floats(**values: ArrayLike) -> list[Array]:
     """`aligned` floating-point arrays. Python numbers with no array to follow take JAX's dtype."""
-    arrays = aligned(**{name: as_float(name, x) for name, x in given.items()})
+    arrays = aligned(**{name: as_float(name, x) for name, x in values.items()})
     is_weak = all(jax.typeof(x).weak_type for x in arrays)
     return [x.astype(x.dtype) for x in arrays] if is_weak else arrays

@@ -4,19 +4,23 @@ from typing import TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from policysample._core.arrays import broadcast_like
+from policysample._core.arithmetic import HALF_LOG_TWO_PI, negative_abs
+from policysample._core.arrays import broadcast_like, half_step, promote_and_broadcast, upcast
 from policysample._core.checks import check
 from policysample._core.errors import names_errors, public, value_error
 from policysample._core.types import Array, ArrayLike, Shape
-from policysample.distrax_compat._bijector import Bijector
-from policysample.distrax_compat._bijectors import Block, Chain, ScalarAffine, Tanh
+from policysample._kernels.special.normal_tail import log_tail
+from policysample._kernels.special.tanh import tanh_saturation
+from policysample._kernels.xla.elementwise import elementwise, where_rare
+from policysample._kernels.xla.exp import short_log1p
+from policysample.distrax_compat._bijectors import Bijector, Block, Chain, ScalarAffine, Tanh
+from policysample.distrax_compat._continuous import Normal
 from policysample.distrax_compat._distribution import Distribution, as_value
 from policysample.distrax_compat._independent import Independent
 from policysample.distrax_compat._multivariate import MultivariateNormalDiag
 from policysample.distrax_compat._node import Node, aligned, check_kind, joint_shape, with_rank
-from policysample.distrax_compat._normal import Normal
-from policysample.distrax_compat._squashed import squashed_log_prob
 from policysample.random import Key
 
 _Distribution = TypeVar("_Distribution", bound=Distribution)
@@ -57,15 +61,15 @@ class Transformed(Distribution):
                 f"{bijector.name} takes events of {bijector.event_ndims_in} axes, but "
                 f"{distribution.name} has the event shape {event}; Block and Independent add axes"
             )
-        shapes = [x.shape for x in bijector._parameters_in() if not isinstance(x, Node)]
+        shapes = [x.shape for x in bijector._parameters() if not isinstance(x, Node)]
         shape = joint_shape(distribution=batch + event, bijector=jnp.broadcast_shapes(*shapes))
         if (wider := shape[: len(shape) - len(event)]) != batch:
             # Each distribution in the bijector's batch must get noise of its own.
-            distribution = distribution._with_parameters(
+            distribution = distribution._map_parameters(
                 lambda x: jnp.broadcast_to(x, wider + x.shape[len(batch) :])
             )
         self._distribution = distribution
-        self._bijector = bijector._with_parameters(lambda x: with_rank(x, len(shape)))
+        self._bijector = bijector._map_parameters(lambda x: with_rank(x, len(shape)))
 
     @property
     def distribution(self) -> Distribution:
@@ -91,16 +95,20 @@ class Transformed(Distribution):
         if jax.typeof(y).weak_type:  # A Python number follows the distribution's parameters.
             y = y.astype(jnp.result_type(jnp.float32, *jax.tree.leaves(self)))
         base, steps = _unwrapped(self._distribution, self._bijector)
-        curved = [i for i, step in enumerate(steps) if not _inverts_as(step, ScalarAffine)]
-        if _scores_as(base, Normal) and len(curved) == 1 and _inverts_as(steps[curved[0]], Tanh):
-            logs = squashed_log_prob(base, steps[curved[0] + 1 :], steps[: curved[0]], y)
+        nonlinear = [i for i, step in enumerate(steps) if not _inverts_as(step, ScalarAffine)]
+        if (
+            _scores_as(base, Normal)
+            and len(nonlinear) == 1
+            and _inverts_as(steps[nonlinear[0]], Tanh)
+        ):
+            logs = _squashed_log_prob(base, steps[nonlinear[0] + 1 :], steps[: nonlinear[0]], y)
             return logs.sum(tuple(range(-self._bijector.event_ndims_out, 0)))
         x, log_det = self._bijector.inverse_and_log_det(y)
         return _add(self._distribution.log_prob(x), log_det)
 
     def entropy(self) -> Array:
         self._require(self._bijector.is_constant_log_det, "entropy")
-        log_det = self._bijector.forward_log_det_jacobian(self._any_input())
+        log_det = self._bijector.forward_log_det_jacobian(self._placeholder_input())
         return _add(self._distribution.entropy(), log_det)
 
     def mean(self) -> Array:
@@ -115,12 +123,12 @@ class Transformed(Distribution):
         if not is_affine:
             raise self._lacks(f"{what}, because its bijector {self._bijector.name} is not affine")
 
-    def _any_input(self) -> Array:
+    def _placeholder_input(self) -> Array:
         base = self._distribution
         return jnp.zeros(base.batch_shape + base.event_shape, jnp.float32)
 
     def _shapes(self) -> tuple[Shape, Shape]:
-        shape = jax.eval_shape(lambda: self._bijector.forward(self._any_input())).shape
+        shape = jax.eval_shape(lambda: self._bijector.forward(self._placeholder_input())).shape
         ndim = len(shape) - self._bijector.event_ndims_out
         return shape[:ndim], shape[ndim:]
 
@@ -135,13 +143,13 @@ class Transformed(Distribution):
         return jax.vmap(transform)(*self._distribution._sample_n_and_log_prob(key, n))
 
     def _kl_to(self, other: Distribution) -> Array:
-        q = self._of_family(other, Transformed)
+        q = self._require_family(other, Transformed)
         (ours, kind), (theirs, other_kind) = map(jax.tree.flatten, (self._bijector, q._bijector))
         if kind != other_kind:  # type: ignore[operator]
             raise self._lacks("kl_divergence to a distribution with another kind of bijector")
         kl = self._distribution.kl_divergence(q._distribution)
         # The parameters of a user's bijector may have any axes, so they count for every row.
-        is_known = not any(isinstance(x, Node) for x in self._bijector._parameters_in())
+        is_known = not any(isinstance(x, Node) for x in self._bijector._parameters())
         event_axes = tuple(range(-self._bijector.event_ndims_in, 0)) if is_known else None
         differs = jnp.zeros_like(kl, bool)
         for x, y in zip(ours, theirs, strict=True):
@@ -180,3 +188,47 @@ def _inverts_as(x: Bijector, kind: type[_Bijector]) -> TypeGuard[_Bijector]:
 
 def _add(x: Array, log_det: Array) -> Array:
     return jnp.add(*aligned(distribution=x, bijector=log_det))
+
+
+def _squashed_log_prob(
+    gaussian: Normal, before: list[Bijector], after: list[Bijector], y: Array
+) -> Array:
+    """The log-density of each entry of `y`, with affine maps `before` and `after` the `Tanh`."""
+    loc, scale = gaussian._loc, gaussian._scale
+    if before:
+        loc, log_factor = Chain(before).forward_and_log_det(loc)
+        scale = jnp.multiply(*aligned(scale=upcast(scale), bijector=jnp.exp(log_factor)))
+    dtype = max(jnp.result_type(loc, gaussian._scale), y.dtype, key=lambda x: jnp.finfo(x).eps)
+    saturated, rest = tanh_saturation(dtype)
+    rest = max(rest, float(jnp.finfo(dtype).eps) / 4)
+    rescale = Chain(after or [ScalarAffine(0.0)])
+    unit, log_det = rescale.inverse_and_log_det(y) if after else (upcast(y), jnp.float32(0))
+
+    def saturation(sign: float) -> tuple[Array, Array]:
+        """Whether `y` has reached this end, and the gap in which the draws that do so lie."""
+        end, log_factor = lax.stop_gradient(
+            rescale.forward_and_log_det(jnp.asarray(sign * saturated, dtype))
+        )
+        other = lax.stop_gradient(rescale.forward(jnp.asarray(-sign, dtype)))
+        end, inward = upcast(end.astype(y.dtype)), jnp.sign(upcast(other) - upcast(end))
+        gap = jnp.maximum(half_step(end, inward, dtype) * jnp.exp(-log_factor), rest)
+        value, end, gap = promote_and_broadcast(y, end, gap)
+        return (value == end) | ((saturated <= sign * unit) & (sign * unit <= 1)), gap
+
+    (on_low, low_gap), (on_high, high_gap) = saturation(-1.0), saturation(1.0)
+    gap = jnp.where(on_low, -low_gap, jnp.where(on_high, high_gap, 0))
+    arrays = aligned(loc=loc, scale=scale, value=unit, gap=gap)
+    logs = elementwise(_squashed_log_density, *arrays, pad=False)
+    return logs + with_rank(log_det, logs.ndim)
+
+
+def _squashed_log_density(loc: Array, scale: Array, unit: Array, gap: Array) -> Array:
+    """The density at `unit`, or on a bound its mean over the `gap` there: negative at -1."""
+    on_bound, is_high = gap != 0, jnp.where(gap == 0, unit, gap) > 0
+    size = jnp.where(on_bound, 1 - jnp.abs(gap), -negative_abs(unit))
+    rest = jnp.where(on_bound, jnp.abs(gap), 1 - size)
+    farther, nearer = short_log1p(size), jnp.log(rest)
+    nearer = jnp.where(size < 0.5, short_log1p(-jnp.minimum(size, 0.75)), nearer)
+    outward = (0.5 * (farther - nearer) - jnp.where(is_high, loc, -loc)) / scale
+    inside = -0.5 * outward * outward - (jnp.log(scale) + HALF_LOG_TWO_PI) - farther
+    return where_rare(on_bound, log_tail, (outward,), inside) - nearer

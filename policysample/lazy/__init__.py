@@ -5,9 +5,8 @@ to each row. No data is read until `materialize` is called.
 """
 
 from policysample.lazy._functions import concatenate, equal, map, of, repeat
-from policysample.lazy._materialize import materialize
+from policysample.lazy._materialize import materialize, prefetch
 from policysample.lazy._minibatches import Minibatches, minibatches
-from policysample.lazy._prefetch import prefetch
 from policysample.lazy._tensor import Tensor
 
 __all__ = [

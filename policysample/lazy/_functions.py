@@ -123,16 +123,9 @@ def map(t: Tensor, fn: Callable[..., Any], *args: Any) -> Tensor:
 
 @names_errors
 def concatenate(ts: Iterable[Tensor]) -> Tensor:
-    """Join lazy tensors along their first axis.
+    """Return a `Tensor` with the rows of each of `ts` in turn.
 
-    Args:
-        ts: one or more tensors with the same source and the same plan.
-
-    Returns:
-        A `Tensor` with the rows of each in turn.
-
-    Raises:
-        ValueError: if the sources or the plans differ.
+    The tensors must have the same source and the same plan, or `ValueError` is raised.
 
     Examples:
         >>> t = ps.lazy.of(jnp.arange(10))
@@ -144,7 +137,7 @@ def concatenate(ts: Iterable[Tensor]) -> Tensor:
     if not tensors:
         raise value_error("ts must hold at least one tensor")
     require_tensor(tensors[0])
-    parts = [tensors[0]._adopt(t) for t in tensors]
+    parts = [tensors[0]._compatible_ids(t) for t in tensors]
     parts = [part if part.ndim else part[None] for part in parts]
     if len({part.shape[1:] for part in parts}) > 1:
         shapes = ", ".join(str(part.shape) for part in parts)
@@ -154,14 +147,7 @@ def concatenate(ts: Iterable[Tensor]) -> Tensor:
 
 @names_errors
 def repeat(t: Tensor, n: int) -> Tensor:
-    """Repeat each row of a lazy tensor, as `np.repeat` does on the first axis.
-
-    Args:
-        t: a lazy tensor.
-        n: the number of copies of each row; a static integer.
-
-    Returns:
-        A `Tensor` of `n * len(t)` rows.
+    """Return a `Tensor` with `n` copies of each row of `t`, as `np.repeat`. `n` is static.
 
     Examples:
         >>> print(ps.lazy.materialize(ps.lazy.repeat(ps.lazy.of(jnp.array([7, 8])), 2)))
@@ -174,16 +160,10 @@ def repeat(t: Tensor, n: int) -> Tensor:
 
 @names_errors
 def equal(a: Tensor, b: Tensor) -> Any:
-    """Test, at each position, whether two tensors hold the same row of the same source and plan.
+    """Return whether `a` and `b` hold the same row of the same source and plan, at each position.
 
-    Different rows are unequal even if they hold the same numbers.
-
-    Args:
-        a: a lazy tensor.
-        b: a lazy tensor whose ids have the same shape. Either tensor may also be a single row.
-
-    Returns:
-        A boolean array in the shape of the ids.
+    Different rows are unequal even if they hold the same numbers. The tensors' ids have one shape,
+    which is the result's, or one of them is a single row.
 
     Examples:
         >>> t = ps.lazy.of(jnp.zeros(3))

@@ -13,6 +13,7 @@ import numpy as np
 from policysample._core.errors import user_code, value_error
 from policysample._core.sharding import partitioned_by_xla, spec_of
 from policysample._core.types import Array, PyTree, Shape
+from policysample._kernels.xla.backend import materialize
 from policysample.lazy import _ids
 from policysample.lazy._host import HostRows
 
@@ -41,11 +42,11 @@ class Recipe:
         return cls(source, batch_shape, functions, arguments, origins)
 
     def identities(self) -> Any:
-        """`origins`, or what it would be."""
+        """The identity of each array, as it was before any transformation."""
         return _identities((self.source, self.arguments)) if self.origins is None else self.origins
 
     def then(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> "Recipe":
-        """With one more transform."""
+        """This recipe, with one more function in its plan."""
         origins = None if self.origins is None else self.origins + _identities(arguments)
         plan = (*self.functions, function), (*self.arguments, arguments)
         return Recipe(self.source, self.batch_shape, *plan, origins)
@@ -71,11 +72,11 @@ class Recipe:
     def row_type(self) -> PyTree:
         """Something with the shapes and dtypes of a finished row."""
 
-        def of_array(x: Any) -> jax.ShapeDtypeStruct:
+        def array_row_type(x: Any) -> jax.ShapeDtypeStruct:
             dtype = jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
             return jax.ShapeDtypeStruct(x.shape[len(self.batch_shape) :], dtype)
 
-        row = self.over_source(HostRows.example, of_array)
+        row = self.over_source(HostRows.example, array_row_type)
         if not self.functions:
             return row
         return jax.eval_shape(self.transform, row) if is_numeric(row) else self.transform(row)
@@ -94,7 +95,7 @@ def _identities(tree: PyTree) -> tuple[np.uint32, ...]:
 
 
 def to_device(rows: Any) -> Array:
-    """`jnp.asarray`, but for 64-bit numbers that it would wrap or make infinite."""
+    """`jnp.asarray`, refusing 64-bit numbers that it would wrap or make infinite."""
     if rows.dtype == np.float64 and not jax.config.jax_enable_x64:
         try:
             with np.errstate(over="raise"):
@@ -135,7 +136,9 @@ def _take_rows(batch_axes: int, x: Array, ids: Array) -> Array:
     if not x.size:
         return jnp.zeros(ids.shape + row_shape, x.dtype)
     rows = x.reshape(-1, math.prod(row_shape))  # One long inner loop copies fastest.
-    return rows.at[ids].get(mode="clip", wrap_negative_indices=False).reshape(ids.shape + row_shape)
+    # Stored, or a CPU works out a row's id again for each number in it.
+    rows = rows.at[materialize(ids)].get(mode="clip", wrap_negative_indices=False)
+    return rows.reshape(ids.shape + row_shape)
 
 
 def difference(ours: Recipe, theirs: Recipe) -> str | None:

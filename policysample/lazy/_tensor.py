@@ -51,7 +51,7 @@ class Tensor:
     _recipe: Recipe
     # True if no id can be invalid. It is dropped at a JAX transformation, so that it never
     # changes the structure of a scan's carry.
-    _sound: bool = False
+    _all_valid: bool = False
 
     def tree_flatten(self) -> tuple[Any, None]:
         return (_HostIds(self._ids) if self._recipe.hosts else self._ids, self._recipe), None
@@ -98,7 +98,7 @@ class Tensor:
         if isinstance(index, slice) and _ids.shape_of(self._ids):
             return dataclasses.replace(self, _ids=self._ids[index])
         where = self._positions(index)
-        all_valid = self._sound and not _ids.is_traced(where)
+        all_valid = self._all_valid and not _ids.is_traced(where)
         return Tensor(_ids.take(self._ids, where), self._recipe, all_valid)
 
     @names_errors
@@ -129,7 +129,7 @@ class Tensor:
             refuse_tracing()
         return _ids.positions(index, len(self), from_end=True)
 
-    def _adopt(self, other: "Tensor") -> Any:
+    def _compatible_ids(self, other: "Tensor") -> Any:
         """The ids of `other`, for use with this tensor's source and plan."""
         require_tensor(other)
         cause = _recipe.difference(self._recipe, other._recipe)
@@ -164,7 +164,7 @@ class _At:
     def set(self, other: Tensor) -> Tensor:
         tensor = self.tensor
         with named("lazy.Tensor.at[].set"):
-            where, new = tensor._positions(self.index), tensor._adopt(other)
+            where, new = tensor._positions(self.index), tensor._compatible_ids(other)
             wanted = where.shape + tensor.ids.shape[1:]
             if new.shape not in (wanted, (), (1,) * len(wanted)):
                 raise value_error(

@@ -18,14 +18,14 @@ from policysample._kernels.random.elements import (
     words_in,
 )
 from policysample._kernels.random.noise import (
-    gumbel32,
     normal32_in_order,
     normal64,
     to_float32,
     to_float64,
+    to_gumbel,
+    words_in_order,
 )
-from policysample.random._keys import Key, as_stream
-from policysample.random._stream import Stream
+from policysample.random._keys import Key, Stream, as_stream
 
 _Convert = Callable[[Elements, np.dtype], Array]
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -34,63 +34,38 @@ _INTEGERS = tuple(f"{kind}{width}" for kind in ("uint", "int") for width in (8, 
 
 @public
 def bits(key: Key, shape: ShapeLike = (), dtype: DTypeLike = jnp.uint32) -> Array:
-    """Draw integers uniformly from the whole range of `dtype`.
+    """Return uniform integers over all of `dtype`: signed or unsigned, of 8, 16, 32 or 64 bits.
 
     Element `i` is 32-bit word `i` of the stream, or that word's low bits. A 64-bit element is made
     of words `2i` (low) and `2i + 1` (high).
-
-    Args:
-        key: a JAX key or a `Stream`.
-        shape: the static shape of the result.
-        dtype: a signed or unsigned integer dtype of 8, 16, 32 or 64 bits.
-
-    Returns:
-        An array of that shape and dtype.
-
-    Raises:
-        TypeError: if `dtype` is 64-bit and `jax_enable_x64` is off.
     """
     return _draw(_bits, key, shape, dtype, _INTEGERS)
 
 
 def _bits(elements: Elements, dtype: np.dtype) -> Array:
     if dtype.itemsize < 8:
-        return word_at(elements).astype(dtype)
-    low, high = word_pair_at(elements)
-    return (high.astype(jnp.uint64) << 32 | low.astype(jnp.uint64)).astype(dtype)
+        return elements.to(lambda x: word_at(x).astype(dtype))
+
+    def joined(elements: Elements) -> Array:
+        low, high = word_pair_at(elements)
+        return (high.astype(jnp.uint64) << 32 | low.astype(jnp.uint64)).astype(dtype)
+
+    return elements.to(joined)
 
 
 @public
 def jax_key(key: Key) -> Array:
-    """Make a JAX key from the stream's first two words, for code that does not take a `Stream`.
-
-    Args:
-        key: a JAX key or a `Stream`.
-
-    Returns:
-        A typed threefry key, of shape `()`.
-    """
+    """Return a threefry key of the stream's first two words, for code that takes no `Stream`."""
     words = _draw(_bits, key, 2, jnp.uint32, _INTEGERS)
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
 @public
 def uniform(key: Key, shape: ShapeLike = (), dtype: DTypeLike = jnp.float32) -> Array:
-    """Draw uniform numbers in [0, 1).
+    """Return uniform numbers in [0, 1). Rounding to 16 bits never makes one of them 1.
 
     Element `i` comes from the low 23 bits of word `i` of the stream, or in float64 from 52 bits of
-    words `2i` and `2i + 1`. 16-bit draws are the float32 ones, rounded and kept below 1.
-
-    Args:
-        key: a JAX key or a `Stream`.
-        shape: the static shape of the result.
-        dtype: float16, bfloat16, float32 or float64.
-
-    Returns:
-        An array of that shape and dtype.
-
-    Raises:
-        TypeError: if `dtype` is 64-bit and `jax_enable_x64` is off.
+    words `2i` and `2i + 1`.
 
     Examples:
         >>> [f"{u:.3f}" for u in ps.random.uniform(ps.random.stream(0), 2)]
@@ -101,28 +76,17 @@ def uniform(key: Key, shape: ShapeLike = (), dtype: DTypeLike = jnp.float32) -> 
 
 def _uniform(elements: Elements, dtype: np.dtype) -> Array:
     if dtype == jnp.float64:
-        return to_float64(*word_pair_at(elements))
+        return elements.to(lambda x: to_float64(*word_pair_at(x)))
     below_one = 1 - float(jnp.finfo(dtype).epsneg)
-    return jnp.minimum(to_float32(word_at(elements)), below_one).astype(dtype)
+    return jnp.minimum(words_in_order(to_float32, elements), below_one).astype(dtype)
 
 
 @public
 def normal(key: Key, shape: ShapeLike = (), dtype: DTypeLike = jnp.float32) -> Array:
-    """Draw standard normal numbers, by the Box-Muller transform.
+    """Return standard normal numbers, by the Box-Muller transform.
 
     Elements `2j` and `2j + 1` come from the same two elements of `uniform`. No float32 or float64
-    draw exceeds 5.6777 in magnitude. 16-bit draws are the float32 ones, rounded.
-
-    Args:
-        key: a JAX key or a `Stream`.
-        shape: the static shape of the result.
-        dtype: float16, bfloat16, float32 or float64.
-
-    Returns:
-        An array of that shape and dtype.
-
-    Raises:
-        TypeError: if `dtype` is 64-bit and `jax_enable_x64` is off.
+    draw exceeds 5.6777 in magnitude.
     """
     return _draw(_normal, key, shape, dtype, _FLOATS)
 
@@ -135,37 +99,21 @@ def _normal(elements: Elements, dtype: np.dtype) -> Array:
 
 @public
 def gumbel(key: Key, shape: ShapeLike = (), dtype: DTypeLike = jnp.float32) -> Array:
-    """Draw standard Gumbel numbers, which are always finite.
+    """Return standard Gumbel numbers, which are always finite.
 
     Element `i` is `-log(-log(u))`, where `u` is element `i` of `uniform` plus half its resolution.
-    16-bit draws are the float32 ones, rounded.
-
-    Args:
-        key: a JAX key or a `Stream`.
-        shape: the static shape of the result.
-        dtype: float16, bfloat16, float32 or float64.
-
-    Returns:
-        An array of that shape and dtype.
-
-    Raises:
-        TypeError: if `dtype` is 64-bit and `jax_enable_x64` is off.
     """
     return _draw(_gumbel, key, shape, dtype, _FLOATS)
 
 
 def _gumbel(elements: Elements, dtype: np.dtype) -> Array:
     if dtype == jnp.float64:
-        return -jnp.log(-jnp.log(_uniform(elements, dtype) + 2.0**-53))
-    return gumbel32(elements).astype(dtype)
+        return elements.to(lambda x: -jnp.log(-jnp.log(to_float64(*word_pair_at(x)) + 2.0**-53)))
+    return words_in_order(to_gumbel, elements).astype(dtype)
 
 
 def _draw(
-    convert: _Convert,
-    key: Key,
-    shape: ShapeLike,
-    dtype: DTypeLike,
-    allowed: tuple[str, ...],
+    convert: _Convert, key: Key, shape: ShapeLike, dtype: DTypeLike, allowed: tuple[str, ...]
 ) -> Array:
     stream, shape = as_stream(key), as_shape("shape", shape)
     dtype = as_dtype(dtype, allowed)
@@ -178,7 +126,4 @@ def _draw(
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _fill(stream: Stream, convert: _Convert, shape: Shape, dtype: np.dtype) -> Array:
-    elements = elements_in_order(stream.key, stream.counter, shape, words_in(dtype))
-    if convert is _normal:  # It stores its numbers itself, since a CPU makes them in pairs.
-        return convert(elements, dtype)
-    return elements.to(lambda elements: convert(elements, dtype))
+    return convert(elements_in_order(stream.key, stream.counter, shape, words_in(dtype)), dtype)

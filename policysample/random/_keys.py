@@ -1,10 +1,12 @@
-"""Making streams from seeds, JAX keys and other streams.
+"""Streams, and making them from seeds, JAX keys and other streams.
 
 Every constant and word order here determines users' draws, and is frozen by golden tests.
 """
 
+import dataclasses
 import functools
-from typing import TypeAlias, TypeVar, cast
+from collections.abc import Iterator
+from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +15,47 @@ from jax import lax
 
 from policysample._core.arguments import as_count, as_words
 from policysample._core.errors import public, type_error, value_error
-from policysample._core.types import Array
+from policysample._core.types import Array, Shape
 from policysample._kernels.random.philox import Words, add_words, philox, stacked_philox
-from policysample.random._stream import Stream
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stream:
+    """A position in a Philox sequence, which every sampler accepts in place of a JAX key.
+
+    The sequence consists of blocks of four 32-bit words: word `i` of the stream is word `i % 4` of
+    block `counter + i // 4`. A batch of streams, as `split` returns, can be indexed and unpacked
+    like a batch of JAX keys.
+
+    Attributes:
+        key: the Philox key, uint32 `[..., 2]`.
+        counter: the 128-bit block index, uint32 `[..., 4]`, least significant word first.
+    """
+
+    key: Array
+    counter: Array
+
+    @property
+    def shape(self) -> Shape:
+        """The batch shape; `()` for one stream."""
+        return self.key.shape[:-1]
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("one Stream has no length; use ps.random.split to make several")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator["Stream"]:
+        return map(Stream, self.key, self.counter) if len(self) else iter(())
+
+    def __getitem__(self, index: Any) -> "Stream":
+        batch_index = index if isinstance(index, tuple) else (index,)
+        return Stream(self.key[*batch_index, :], self.counter[*batch_index, :])
+
 
 Key: TypeAlias = Array | np.ndarray | Stream
 _AnyKey = TypeVar("_AnyKey", bound=Key)
@@ -51,27 +91,17 @@ def stream(seed: int | Array, subsequence: int | Array = 0) -> Stream:
 
 @public
 def as_stream(key: Key) -> Stream:
-    """The stream that every sampler reads when it is given this key.
+    """Return the `Stream` that every sampler reads for this key. A `Stream` is its own.
 
     A JAX key's first two 32-bit words become the Philox key. Its next two, or zeros, are XORed with
     a fixed tag to give the counter's upper half. Only the words matter, so typed and raw keys
-    agree.
-
-    Args:
-        key: one JAX key, typed or raw, or one `Stream`.
-
-    Returns:
-        One `Stream`. A `Stream` comes back with the same key and counter.
-
-    Raises:
-        TypeError: if `key` is not a key, such as an integer seed.
-        ValueError: if `key` is a batch of keys. Use `jax.vmap` for those.
+    agree. An integer seed raises `TypeError`, and a batch of keys `ValueError`.
     """
-    return _stream_of(_one_key(key))
+    return _to_stream(_one_key(key))
 
 
 def _one_key(key: Key) -> Array | Stream:
-    """`key`, given that it is one key. Nothing is computed, so an eager caller compiles once."""
+    """Check that `key` is one key. Nothing is computed, so an eager caller compiles once."""
     if isinstance(key, Stream):
         return Stream(
             _raw_words("a Stream's key", key.key, (2,)),
@@ -84,7 +114,7 @@ def _one_key(key: Key) -> Array | Stream:
     return cast(Array, key)
 
 
-def _stream_of(key: Array | Stream) -> Stream:
+def _to_stream(key: Array | Stream) -> Stream:
     return key if isinstance(key, Stream) else _from_jax_key(key)
 
 
@@ -121,15 +151,10 @@ def _from_jax_key(key: Array) -> Stream:
 
 @public
 def skip(stream: Key, blocks: int | Array) -> Stream:
-    """Advance a stream by whole blocks of four 32-bit words, modulo `2**128` blocks.
+    """Return `stream`, a `Stream` or a JAX key, advanced by `blocks` of four 32-bit words.
 
-    Args:
-        stream: one `Stream` or JAX key.
-        blocks: how many blocks to advance by; an integer, which may be traced. A negative one goes
-            back.
-
-    Returns:
-        The advanced `Stream`.
+    `blocks` is an integer, which may be traced. A negative one goes back. The counter wraps at
+    `2**128` blocks.
 
     Examples:
         >>> stream = ps.random.stream(0)
@@ -141,23 +166,17 @@ def skip(stream: Key, blocks: int | Array) -> Stream:
 
 @jax.jit
 def _skip(key: Array | Stream, distance: Array) -> Stream:
-    start = _stream_of(key)
+    start = _to_stream(key)
     return Stream(start.key, jnp.stack(add_words(list(start.counter), list(distance))))
 
 
 @public
 def split(key: _AnyKey, n: int = 2) -> _AnyKey:
-    """Split a key into `n` independent keys.
+    """Return `n` independent keys of the same kind as `key`, on a new leading axis.
 
-    Child `i` does not depend on `n`. The children are made with Philox for every kind of key, so
-    they differ from those of `jax.random.split`, and no JAX setting changes them.
-
-    Args:
-        key: one JAX key, typed or raw, or one `Stream`.
-        n: how many keys to make; a static integer of at most `2**32`.
-
-    Returns:
-        Keys of the same kind as `key`, on a new leading axis of length `n`.
+    `n` is a static integer of at most `2**32`, and child `i` does not depend on it. The children
+    are made with Philox for every kind of key, so they differ from those of `jax.random.split`, and
+    no JAX setting changes them.
     """
     parent = _one_key(key)
     n = as_count("n", n)
@@ -173,14 +192,9 @@ def _split(parent: Array | Stream, n: int) -> Array | Stream:
 
 @public
 def fold_in(key: _AnyKey, i: int | Array) -> _AnyKey:
-    """Derive a new key from a key and an integer. It is independent of the children of `split`.
+    """Return a new key of the same kind, from `key` and `i`, a 64-bit integer that may be traced.
 
-    Args:
-        key: one JAX key, typed or raw, or one `Stream`.
-        i: any 64-bit integer, which may be traced.
-
-    Returns:
-        One key of the same kind as `key`.
+    It is independent of the children of `split`.
     """
     return cast(_AnyKey, _fold_in(_one_key(key), as_words("i", i, 2)))
 
@@ -191,13 +205,13 @@ def _fold_in(parent: Array | Stream, index: Array) -> Array | Stream:
 
 
 def _children(key: Array | Stream, tag: np.ndarray, index: Words) -> Array | Stream:
-    parent = _stream_of(key)
+    parent = _to_stream(key)
     # Hashing the parent first keeps the children of skipped streams from overlapping.
     digest = list(stacked_philox(list(parent.counter), list(parent.key ^ tag)))
-    return _like(key, stacked_philox([*index, *digest[2:]], digest[:2]))
+    return _keys_like(key, stacked_philox([*index, *digest[2:]], digest[:2]))
 
 
-def _like(key: Array | Stream, words: Array) -> Array | Stream:
+def _keys_like(key: Array | Stream, words: Array) -> Array | Stream:
     """Make keys of the same kind as `key`, each from four new words."""
     if isinstance(key, Stream):
         return Stream(

@@ -25,6 +25,7 @@ from policysample._core.sharding import partitioned_by_xla, spec_of
 from policysample._core.types import Array, ArrayLike, PyTree
 from policysample._kernels.replay import priority_tree
 from policysample._kernels.replay.rings import wrap
+from policysample._kernels.xla.backend import materialize
 
 CONTINUES, TERMINATED, TRUNCATED = range(3)
 # A truncation's final observation takes a row of its own. This many steps share one spare row.
@@ -39,6 +40,19 @@ class _Steps(NamedTuple):
     reward: Array
     ending: Array
     spares: Array
+
+
+class _Step(NamedTuple):
+    """The arguments of `add`, in the stored dtypes."""
+
+    obs: PyTree
+    action: PyTree
+    reward: Array
+    terminated: Array
+    truncated: Array
+    final_obs: PyTree
+    extras: PyTree
+    final_extras: PyTree
 
 
 class Buffer(NamedTuple):
@@ -163,7 +177,6 @@ def add(
     get the largest priority so far, which starts at 1.
 
     Args:
-        buffer: the buffer to add to.
         obs: the observations at which the actions were taken, a pytree of `[num_envs, ...]`. Unless
             an episode ended, they are the previous call's `final_obs`; if not, `interrupt` first.
         action: the actions, a pytree of `[num_envs, ...]`.
@@ -199,8 +212,7 @@ def add(
             "if you never read next_extras, pass the same arrays as both"
         )
     flags = buffer.steps.ending
-    return _add(
-        buffer,
+    step = _Step(
         _as_row("obs", obs, buffer.obs),
         _as_row("action", action, buffer.steps.action),
         _as_row("reward", reward, buffer.steps.reward),
@@ -210,6 +222,7 @@ def add(
         _as_row("extras", extras, buffer.extras),
         _as_row("final_extras", final_extras, buffer.extras),
     )
+    return _add(buffer, step)
 
 
 def _as_row(name: str, row: PyTree, stored: PyTree) -> PyTree:
@@ -292,8 +305,7 @@ def interrupt(buffer: Buffer, where: ArrayLike = True) -> Buffer:
     to was never stored. So its episode is truncated a step earlier, and that step takes its place.
 
     Args:
-        buffer: the replay buffer.
-        where: whether they were, a boolean scalar.
+        where: whether they were restarted, a boolean scalar.
 
     Returns:
         The `Buffer`, to which the next step of each environment starts an episode.
@@ -322,24 +334,25 @@ def _rewrite(buffer: Buffer, where: Array) -> Buffer:
     """Write the last two steps again, with an open last one replaced by the one before it."""
     (length, envs), first = buffer.steps.reward.shape, jnp.maximum(buffer.added - 2, 0)
 
-    def stored(number: Array) -> tuple[PyTree, Array]:
+    def stored(number: Array) -> tuple[_Step, Array]:
         action, reward, ending, spares = jax.tree.map(lambda x: x[number % length], buffer.steps)
         row, rings = row_of(buffer, number, spares), (buffer.obs, buffer.extras)
         (obs, extras), (final_obs, final_extras) = (
             jax.tree.map(lambda x, row=row: x[row, jnp.arange(envs)], rings)
             for row in (row, wrap(row, 1, count_rows(buffer)))
         )
-        flags = ((ending == kind).astype(ending.dtype) for kind in (TERMINATED, TRUNCATED))
-        return [obs, action, reward, *flags, final_obs, extras, final_extras], spares
+        ended, cut = ((ending == kind).astype(ending.dtype) for kind in (TERMINATED, TRUNCATED))
+        return _Step(obs, action, reward, ended, cut, final_obs, extras, final_extras), spares
 
     def if_open(x: Array, otherwise: Array) -> Array:
         return jnp.where(jnp.expand_dims(is_open, range(1, x.ndim)), x, otherwise)
 
-    (before, spares), (last, _) = stored(first), stored(first + 1)
-    is_open = where & (buffer.added > 1) & (last[3] + last[4] == 0)
-    before[4] = if_open(jnp.ones_like(before[4]), before[4])  # A termination overrides this.
+    # Finish reading before the writes, or XLA copies the whole buffer for them.
+    (before, spares), (last, _) = materialize((stored(first), stored(first + 1)))
+    is_open = where & (buffer.added > 1) & (last.terminated + last.truncated == 0)
+    before = before._replace(truncated=if_open(jnp.ones_like(last.truncated), before.truncated))
     rewound = buffer._replace(added=first, spares=spares, priorities=None)
-    after = _write(_write(rewound, *before), *jax.tree.map(if_open, before, last))
+    after = _write(_write(rewound, before), jax.tree.map(if_open, before, last))
     # A lone step has none before it.
     empties = where & (buffer.added == 1)
     return after._replace(
@@ -350,19 +363,17 @@ def _rewrite(buffer: Buffer, where: Array) -> Buffer:
 
 
 @jax.jit
-def _add(buffer: Buffer, *step: Any) -> Buffer:
-    return partitioned_by_xla(_write, buffer, *step, out_specs=jax.tree.map(spec_of, buffer))
+def _add(buffer: Buffer, step: _Step) -> Buffer:
+    return partitioned_by_xla(_write, buffer, step, out_specs=jax.tree.map(spec_of, buffer))
 
 
-def _write(buffer: Buffer, *step: Any) -> Buffer:
+def _write(buffer: Buffer, step: _Step) -> Buffer:
     obs, action, reward, terminated, truncated, final_obs, extras, final_extras = step
     (length, envs), rows = buffer.steps.reward.shape, count_rows(buffer)
     ending = jnp.where(terminated > 0, TERMINATED, truncated * TRUNCATED)
     is_truncation = ending == TRUNCATED
-    slot, row = (
-        lax.rem(buffer.added, jnp.int32(length)),
-        row_of(buffer, buffer.added, buffer.spares),
-    )
+    slot = lax.rem(buffer.added, jnp.int32(length))
+    row = row_of(buffer, buffer.added, buffer.spares)
     spare_row = jnp.where(is_truncation, jnp.where(row + 1 < rows, row + 1, 0), rows)
 
     def store(ring: Array, x: Array, final: Array) -> Array:

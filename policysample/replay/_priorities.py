@@ -23,7 +23,7 @@ from policysample.replay._buffer import Buffer, period
 from policysample.replay._windows import Batch
 
 # A full buffer of these still has a sum that float32 holds.
-_MOST_PRIORITY = 1e29
+_MAX_PRIORITY = 1e29
 
 
 @public
@@ -42,23 +42,17 @@ def sample_prioritized(
     The choice is among the transitions that `size` counts with the same options. One of priority 0
     is never drawn.
 
+    Each row reads a random word for each level of a tree: the capacity's logarithm to base 16,
+    rounded up, and at least 2.
+
     Args:
-        key: a JAX key or a `Stream`. Each row reads a random word for each level of a tree: the
-            capacity's logarithm to base 16, rounded up, and at least 2.
-        buffer: a replay buffer made with `prioritized=True`.
-        batch_size: the number of transitions, `B`; a static integer.
-        gamma: the discount, a scalar.
+        buffer: a buffer made with `prioritized=True`.
         beta: the exponent of the importance weights, a scalar. At 1 they undo the priorities' bias.
-        n_step: the number of rewards to sum before bootstrapping; a static integer.
-        frames: the number of consecutive observations to stack, or None for no stacking.
 
     Returns:
         `(batch, index, weight)`: a `Batch`, the int32 indices `[B]` for `set_priorities`, and
         `(P / P_least) ** -beta`, `[B]`. `P` is the transition's probability, and `P_least` is the
         least of any that can be drawn. While none can, the floats are NaN and `index` is -1.
-
-    Raises:
-        ValueError: if the buffer keeps no priorities, or is too short for `n_step + frames`.
 
     Examples:
         >>> obs, no = jnp.zeros((2, 3)), jnp.zeros(2, bool)
@@ -75,8 +69,8 @@ def sample_prioritized(
     _require_priorities(buffer)
     gamma, beta = _windows.as_scalar("gamma", gamma), _windows.as_scalar("beta", beta)
     shape = as_count("batch_size", batch_size), priority_tree.count_levels(buffer.steps.reward.size)
-    shares = random.uniform(key, shape, dtype=jnp.float32) + 2**-24
-    return _sample(shares, buffer, gamma, beta, *_windows.as_window(buffer, n_step, frames))
+    uniforms = random.uniform(key, shape, dtype=jnp.float32) + 2**-24
+    return _sample(uniforms, buffer, gamma, beta, *_windows.as_window(buffer, n_step, frames))
 
 
 @public
@@ -94,9 +88,6 @@ def set_priorities(buffer: Buffer, index: ArrayLike, priorities: ArrayLike) -> B
 
     Returns:
         The `Buffer` with the new priorities.
-
-    Raises:
-        ValueError: if the buffer keeps no priorities, or the shapes differ.
 
     Examples:
         >>> obs, no = jnp.zeros((8, 3)), jnp.zeros(8, bool)
@@ -119,21 +110,21 @@ def _require_priorities(buffer: Buffer) -> None:
 
 @jax.jit(static_argnums=(4, 5))
 def _sample(
-    shares: Array, buffer: Buffer, gamma: Array, beta: Array, n_step: int, frames: int | None
+    uniforms: Array, buffer: Buffer, gamma: Array, beta: Array, n_step: int, frames: int | None
 ) -> tuple[Batch, Array, Array]:
     length, envs = buffer.steps.reward.shape
     first, count = _windows.starts(buffer, n_step, frames)
     _windows.check_not_empty(count)
     low, high = (step % length * envs for step in (first, first + count))
     draw = functools.partial(priority_tree.draw_places, size=length * envs)
-    arguments = buffer.priorities, low, high, shares
+    arguments = buffer.priorities, low, high, uniforms
     place, priority, least = partitioned_by_xla(draw, *arguments, out_specs=(jax.P(),) * 3)
     has_steps = least < jnp.inf
     check("every step that can be sampled has priority 0", lambda: ~has_steps)
     start, env = first + (place // envs - first) % length, place % envs
     log_ratio = jnp.log(least) - jnp.log(priority)
     weight = jnp.where(has_steps, jnp.exp(upcast(beta).astype(jnp.float32) * log_ratio), jnp.nan)
-    # As the index waits for the weight, XLA need not copy the tree for `set_priorities`.
+    # Make the index depend on the weight, or XLA copies the tree before `set_priorities` writes it.
     index = jnp.where(jnp.isnan(weight), -1, start % period(buffer) * envs + env)
     return _windows.transitions(buffer, start, env, has_steps, gamma, n_step, frames), index, weight
 
@@ -143,16 +134,16 @@ def _set(buffer: Buffer, index: Array, priorities: Array) -> Buffer:
     length, envs = buffer.steps.reward.shape
     priorities = upcast(lax.stop_gradient(priorities))
     is_index = (index >= 0) & (index < period(buffer) * envs)
-    is_priority = (priorities >= 0) & (priorities <= _MOST_PRIORITY)
+    is_priority = (priorities >= 0) & (priorities <= _MAX_PRIORITY)
     check("index {} is not one that sample_prioritized gives", lambda: ~is_index, lambda: index)
     check("a priority is NaN", lambda: jnp.isnan(priorities))
     check("a priority is negative", lambda: priorities < 0)
-    check(f"a priority is above {_MOST_PRIORITY:g}", lambda: priorities > _MOST_PRIORITY)
+    check(f"a priority is above {_MAX_PRIORITY:g}", lambda: priorities > _MAX_PRIORITY)
 
     age = (buffer.added - 1 - index // envs) % period(buffer)
-    counts = is_index & is_priority & (age < jnp.minimum(buffer.added, length))
-    places = jnp.where(counts, index % (length * envs), -1)
-    arguments = buffer.priorities, places, jnp.where(counts, priorities, 0).astype(jnp.float32)
+    is_written = is_index & is_priority & (age < jnp.minimum(buffer.added, length))
+    places = jnp.where(is_written, index % (length * envs), -1)
+    arguments = buffer.priorities, places, jnp.where(is_written, priorities, 0).astype(jnp.float32)
     write = functools.partial(priority_tree.set_weights, size=length * envs)
     specs = jax.tree.map(spec_of, buffer.priorities)
     return buffer._replace(priorities=partitioned_by_xla(write, *arguments, out_specs=specs))

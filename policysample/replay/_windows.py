@@ -21,7 +21,7 @@ from policysample.replay._buffer import (
     row_of,
 )
 
-_MOST_PRODUCTS = 64
+_MAX_PRODUCTS = 64
 
 
 class Batch(NamedTuple):
@@ -82,18 +82,10 @@ _Sampled = TypeVar("_Sampled", Batch, Sequences)
 
 @public
 def size(buffer: Buffer, *, n_step: int = 1, frames: int | None = None) -> Array:
-    """Count the transitions that `sample` can choose among, with the same options.
+    """Return how many transitions `sample` can choose among with these options, as an int32.
 
     A step counts once `n_step` later steps have been added, and for as long as all its frames are
-    still in the buffer.
-
-    Args:
-        buffer: the replay buffer.
-        n_step: the number of rewards in a transition, or the `length` of a sequence.
-        frames: the number of observations in a frame stack, or None for no stacking.
-
-    Returns:
-        An int32 scalar. Wait until it is above 0 before you call `sample`.
+    still in the buffer. Wait until the count is above 0 before you sample.
 
     Examples:
         >>> buffer = ps.replay.init(obs=jnp.zeros((8, 3)), action=jnp.zeros(8), capacity=800)
@@ -114,21 +106,10 @@ def sample(
     n_step: int = 1,
     frames: int | None = None,
 ) -> Batch:
-    """Sample transitions uniformly, with replacement.
+    """Return a `Batch` of transitions, drawn uniformly and with replacement.
 
-    Args:
-        key: a JAX key or a `Stream`. Row `i` reads its random words `2i` and `2i + 1`.
-        buffer: the replay buffer.
-        batch_size: the number of transitions, `B`; a static integer.
-        gamma: the discount, a scalar.
-        n_step: the number of rewards to sum before bootstrapping; a static integer.
-        frames: the number of consecutive observations to stack, or None for no stacking.
-
-    Returns:
-        A `Batch` of arrays `[B, ...]`. While `size` is 0, all its floating-point arrays hold NaN.
-
-    Raises:
-        ValueError: if `n_step + frames` is more steps than the buffer holds of each environment.
+    Row `i` reads the key's random words `2i` and `2i + 1`. While `size` is 0, all the
+    floating-point arrays hold NaN.
 
     Examples:
         >>> obs, no = jnp.zeros((8, 3)), jnp.zeros(8, bool)
@@ -147,22 +128,11 @@ def sample(
 
 @public
 def sample_sequences(key: random.Key, buffer: Buffer, batch_size: int, length: int) -> Sequences:
-    """Sample runs of consecutive steps uniformly, with replacement.
+    """Return `Sequences` of `length` consecutive steps, drawn as `sample` draws transitions.
 
     A sequence may cross the end of an episode, which `terminated` or `truncated` marks. It never
-    joins the newest steps to the oldest. `size(buffer, n_step=length)` counts the choices.
-
-    Args:
-        key: a JAX key or a `Stream`. Sequence `i` reads its random words `2i` and `2i + 1`.
-        buffer: the replay buffer.
-        batch_size: the number of sequences, `B`; a static integer.
-        length: the number of steps in each; a static integer.
-
-    Returns:
-        `Sequences`, with time first. While there is none, its floating-point arrays hold NaN.
-
-    Raises:
-        ValueError: unless the buffer holds more than `length` steps of each environment.
+    joins the newest steps to the oldest. `size(buffer, n_step=length)` counts the choices. `length`
+    is static, and must be below the number of steps that the buffer holds of each environment.
 
     Examples:
         >>> obs, no = jnp.zeros((8, 3)), jnp.zeros(8, bool)
@@ -191,7 +161,7 @@ def as_scalar(name: str, value: ArrayLike) -> Array:
 
 
 def as_window(buffer: Buffer, n_step: int, frames: int | None) -> tuple[int, int | None]:
-    """`n_step` and `frames`, given that the buffer has room for them."""
+    """Check `n_step` and `frames`, and that the buffer has room for them."""
     n_step = as_count("n_step", n_step, least=1)
     frames = None if frames is None else as_count("frames", frames, least=1)
     if n_step + (frames or 1) > (length := len(buffer.steps.reward)):
@@ -211,7 +181,7 @@ def starts(buffer: Buffer, n_step: int, frames: int | None) -> tuple[Array, Arra
         oldest_row, buffer.added - oldest, rows
     )
     spares = (ahead % rows).max()
-    # A step holds one row or two. Either bound leaves none that was overwritten.
+    # Leave out steps whose observations were overwritten. A step takes at most two rows.
     oldest = jnp.maximum(oldest, buffer.added - jnp.maximum(rows - spares, rows // 2))
     first = jnp.where(oldest > 0, oldest + (frames or 1) - 1, 0)
     return first, jnp.maximum(buffer.added - n_step - first, 0)
@@ -325,11 +295,11 @@ def _with_keys(sampled: _Sampled, buffer: Buffer) -> _Sampled:
     return sampled._replace(**fields)
 
 
-def _powers(gamma: Array, most: int) -> Array:
-    """`gamma**k` from 0 to `most`. Products fuse and fold, but each takes time to trace."""
-    if most <= _MOST_PRODUCTS:
-        return jnp.stack([gamma**k for k in range(most + 1)])
-    return gamma ** jnp.arange(most + 1, dtype=gamma.dtype)
+def _powers(gamma: Array, n_step: int) -> Array:
+    """`gamma**k` from 0 to `n_step`. Products fuse and fold, but each takes time to trace."""
+    if n_step <= _MAX_PRODUCTS:
+        return jnp.stack([gamma**k for k in range(n_step + 1)])
+    return gamma ** jnp.arange(n_step + 1, dtype=gamma.dtype)
 
 
 def _count_leading_true(flags: Array) -> Array:

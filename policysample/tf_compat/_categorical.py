@@ -19,7 +19,7 @@ from policysample._core.errors import public, value_error
 from policysample._core.sharding import with_whole_rows
 from policysample._core.types import Array, ArrayLike, DTypeLike
 from policysample.random import Key, Stream, as_stream, skip, uniform
-from policysample.tf_compat._seeds import stateless_stream
+from policysample.tf_compat._draws import stateless_stream
 
 # The stateful op advances by this many blocks for every four samples of each row.
 _MULTINOMIAL_BLOCKS = 2048
@@ -29,19 +29,10 @@ _MULTINOMIAL_BLOCKS = 2048
 def stateless_categorical(
     logits: ArrayLike, num_samples: int, seed: ArrayLike, dtype: DTypeLike = jnp.int32
 ) -> Array:
-    """Draw the classes that `tf.random.stateless_categorical` draws.
+    """Return the classes that `tf.random.stateless_categorical` draws, `[B, num_samples]`.
 
-    As in TensorFlow, a class whose logit is `-inf`, `+inf` or NaN is never drawn.
-
-    Args:
-        logits: unnormalized log-probabilities, `[B, K]`. Python floats are read as float32.
-        num_samples: how many classes to draw for each row; a static integer.
-        seed: a pair of 32- or 64-bit integers, of shape `[2]`.
-        dtype: int32 or int64.
-
-    Returns:
-        The classes, `[B, num_samples]`, in `dtype`. A row with no finite logit gives `K`, which is
-        out of range.
+    As in TensorFlow, a class whose logit is `-inf`, `+inf` or NaN is never drawn. A row with no
+    finite logit gives `K`, which is out of range.
 
     Examples:
         >>> print(ps.tf_compat.stateless_categorical([[0, 1, 2], [2, 1, 0]], 4, [1, 2]))
@@ -55,19 +46,11 @@ def stateless_categorical(
 def multinomial(
     stream: Key, logits: ArrayLike, num_samples: int, dtype: DTypeLike = jnp.int32
 ) -> tuple[Array, Stream]:
-    """Draw the classes that one call of the stateful `tf.raw_ops.Multinomial` draws.
+    """Return the classes of one call of `tf.raw_ops.Multinomial`, and the next call's `Stream`.
 
-    Logits are treated as in `stateless_categorical`. When both seeds are 0, TensorFlow seeds itself
-    at random, so its draws cannot be reproduced.
-
-    Args:
-        stream: the op's state. For its first call, that is `ps.random.stream(seed, seed2)`.
-        logits: unnormalized log-probabilities, `[B, K]`. Python floats are read as float32.
-        num_samples: how many classes to draw for each row; a static integer.
-        dtype: int32 or int64.
-
-    Returns:
-        The classes, `[B, num_samples]`, in `dtype`, and the `Stream` for the next call.
+    The first call's is `ps.random.stream(seed, seed2)`. When both seeds are 0, TensorFlow seeds
+    itself at random, so its draws cannot be reproduced. Logits are treated as in
+    `stateless_categorical`.
     """
     samples = _categorical(as_stream(stream), logits, num_samples, dtype)
     rows, count = samples.shape

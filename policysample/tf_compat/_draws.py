@@ -1,7 +1,8 @@
-"""Uniform and normal draws."""
+"""Uniform and normal draws, and the stream of a stateless op's seed."""
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,19 +12,27 @@ from policysample._core.arguments import (
     as_dtype,
     as_real,
     as_shape,
+    as_words,
     broadcast_to,
     check_draw_size,
     check_own_noise,
 )
 from policysample._core.errors import public, value_error
 from policysample._core.types import Array, ArrayLike, DTypeLike, Shape, ShapeLike
-from policysample._kernels.random.elements import elements_in_order, word_pair_at, words_in
+from policysample._kernels.random.elements import (
+    Elements,
+    elements_in_order,
+    word_pair_at,
+    words_in,
+)
 from policysample._kernels.random.noise import box_muller_radius, normal64, to_float32
+from policysample._kernels.random.pairs import in_pairs
+from policysample._kernels.random.philox import stacked_philox
 from policysample.random import Key, Stream, as_stream, bits, skip, uniform
-from policysample.tf_compat._seeds import stateless_stream
 
 _UNIFORM_DTYPES = ("float32", "float64", "int32", "uint32", "int64", "uint64")
 _NORMAL_DTYPES = ("float16", "float32", "float64")
+_SCRAMBLING_KEY = np.array([0x3EC8F720, 0x02461E29], np.uint32)
 # A generator advances by this many blocks for each element, far more than it reads.
 _GENERATOR_BLOCKS = 256
 
@@ -37,23 +46,11 @@ def stateless_uniform(
     minval: ArrayLike | None = None,
     maxval: ArrayLike | None = None,
 ) -> Array:
-    """Draw the numbers that `tf.random.stateless_uniform` draws, bit for bit.
+    """Return the numbers that `tf.random.stateless_uniform` draws, bit for bit.
 
-    Floats lie in [0, 1) by default. Integers cover their dtype's whole range, as with TensorFlow's
-    `minval=None`.
-
-    Args:
-        shape: the static shape of the result.
-        seed: a pair of 32- or 64-bit integers, of shape `[2]`.
-        dtype: float32, float64, int32, uint32, int64 or uint64.
-        minval: the lower bound of floats, which broadcasts to `shape`. None means 0.
-        maxval: the upper bound of floats, which broadcasts to `shape`. None means 1.
-
-    Returns:
-        An array of that shape and dtype.
-
-    Raises:
-        ValueError: if a bound is given with an integer dtype.
+    Floats lie between `minval` and `maxval`, which broadcast to `shape` and default to 0 and 1.
+    Integers cover their dtype's whole range, as with TensorFlow's `minval=None`, and a bound for
+    them raises `ValueError`.
 
     Examples:
         >>> print(ps.tf_compat.stateless_uniform([2], [1, 2]))
@@ -80,46 +77,25 @@ def stateless_normal(
     mean: ArrayLike = 0.0,
     stddev: ArrayLike = 1.0,
 ) -> Array:
-    """Draw the numbers that `tf.random.stateless_normal` draws.
+    """Return the numbers that `tf.random.stateless_normal` draws.
 
-    Before `mean` and `stddev` are applied, they are within 4 ulp of TensorFlow's.
-
-    Args:
-        shape: the static shape of the result.
-        seed: a pair of 32- or 64-bit integers, of shape `[2]`.
-        dtype: float16, float32 or float64.
-        mean: the mean, which broadcasts to `shape`.
-        stddev: the standard deviation, which broadcasts to `shape`.
-
-    Returns:
-        An array of that shape and dtype.
+    They are within 4 ulp of TensorFlow's before `mean` and `stddev`, which broadcast to `shape`,
+    are applied.
     """
     check_own_noise((mean, stddev), seed)
     draws = _normal(stateless_stream(seed), shape, dtype)
     with jax.enable_x64(True):
-        scale, shift = (
-            _like("stddev", stddev, draws),
-            _like("mean", mean, draws),
-        )
-        return _scale_and_shift(draws, scale, shift)
+        return _scale_and_shift(draws, _like("stddev", stddev, draws), _like("mean", mean, draws))
 
 
 @public
 def generator_uniform(
     stream: Key, shape: ShapeLike, dtype: DTypeLike = jnp.float32
 ) -> tuple[Array, Stream]:
-    """Draw the numbers of a `tf.random.Generator`'s `uniform`, or for integers `uniform_full_int`.
+    """Return a `tf.random.Generator`'s `uniform` or `uniform_full_int`, and its next `Stream`.
 
     The state of `Generator.from_key_counter(key, [low, high], "philox")` is
     `ps.random.skip(ps.random.stream(key, high), low)`.
-
-    Args:
-        stream: the generator's state.
-        shape: the static shape of the result.
-        dtype: float32, float64, int32, uint32, int64 or uint64.
-
-    Returns:
-        An array of that shape and dtype, and the generator's next state, a `Stream`.
     """
     draws = _uniform(as_stream(stream), shape, dtype)
     return draws, skip(stream, _GENERATOR_BLOCKS * draws.size)
@@ -129,16 +105,7 @@ def generator_uniform(
 def generator_normal(
     stream: Key, shape: ShapeLike, dtype: DTypeLike = jnp.float32
 ) -> tuple[Array, Stream]:
-    """Draw the standard normal numbers of a `tf.random.Generator`'s `normal`.
-
-    Args:
-        stream: the generator's state, as in `generator_uniform`.
-        shape: the static shape of the result.
-        dtype: float16, float32 or float64.
-
-    Returns:
-        An array of that shape and dtype, and the generator's next state, a `Stream`.
-    """
+    """Return a `tf.random.Generator`'s standard `normal` numbers, and its next `Stream`."""
     draws = _normal(as_stream(stream), shape, dtype)
     return draws, skip(stream, _GENERATOR_BLOCKS * draws.size)
 
@@ -168,11 +135,19 @@ def _box_muller(stream: Stream, shape: Shape, dtype: np.dtype) -> Array:
     elements = elements_in_order(stream.key, stream.counter, shape, words_in(dtype))
     if dtype == jnp.float64:
         return normal64(elements)
-    first, second = map(to_float32, word_pair_at(elements))
-    # Round the angle as TensorFlow does, or results near a zero of the sine would differ.
-    angle = (math.tau * second.astype(jnp.float64)).astype(jnp.float32)
-    wave = jnp.where(elements.position & 1 == 0, jnp.sin(angle), jnp.cos(angle))
-    return (wave * box_muller_radius(first)).astype(dtype)
+
+    def one(elements: Elements) -> Array:
+        return jnp.where(elements.position & 1 == 0, *_normal_pair(*word_pair_at(elements)))
+
+    return in_pairs(one, _normal_pair, elements).astype(dtype)
+
+
+def _normal_pair(first: Array, second: Array) -> list[Array]:
+    with jax.enable_x64(True):  # A rule for `vmap` may trace this later.
+        # Round the angle as TensorFlow does, or results near a zero of the sine would differ.
+        angle = (math.tau * to_float32(second).astype(jnp.float64)).astype(jnp.float32)
+    radius = box_muller_radius(to_float32(first))
+    return [jnp.sin(angle) * radius, jnp.cos(angle) * radius]
 
 
 def _like(name: str, value: ArrayLike, draws: Array) -> Array:
@@ -185,3 +160,21 @@ def _scale_and_shift(draws: Array, scale: Array, shift: Array) -> Array:
     # TensorFlow rounds after each step. A fused multiply-add is harmless on this exact product.
     scaled = draws * scale
     return jnp.sign(scaled) * jnp.abs(scaled) + shift
+
+
+@public
+def stateless_stream(seed: ArrayLike) -> Stream:
+    """Return the `Stream` that every stateless TensorFlow op reads for `seed`."""
+    pair: Any = seed
+    shape = (len(pair),) if isinstance(pair, list | tuple) else getattr(pair, "shape", ())
+    if shape != (2,):
+        raise value_error(f"seed must be two integers, of shape (2,), got shape {shape}")
+    with jax.enable_x64(True):
+        halves = [as_words("each entry of seed", pair[i], 2) for i in (0, 1)]
+    return _scramble(*halves)
+
+
+@jax.jit
+def _scramble(first: Array, second: Array) -> Stream:
+    words = stacked_philox([*first, *second], list(jnp.asarray(_SCRAMBLING_KEY)))
+    return Stream(words[:2], jnp.pad(words[2:], (2, 0)))

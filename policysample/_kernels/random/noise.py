@@ -1,6 +1,7 @@
 """Uniform, Gumbel and normal numbers from the words of a stream."""
 
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import lax
@@ -26,14 +27,23 @@ def to_float64(high: Array, low: Array) -> Array:
     return (high & 0xFFFFF).astype(jnp.float64) * 2.0**-20 + low.astype(jnp.float64) * 2.0**-52
 
 
+def _to_open_uniform(word: Array) -> Array:
+    return to_float32(word) + 2.0**-24
+
+
+def to_gumbel(word: Array) -> Array:
+    """The Gumbel quantile at the word's open uniform."""
+    return -jnp.log(-jnp.log(_to_open_uniform(word)))
+
+
 def open_uniform32(elements: Elements) -> Array:
     """The middle of each float32 uniform's cell, which is never 0 or 1."""
-    return to_float32(word_at(elements)) + 2.0**-24
+    return _to_open_uniform(word_at(elements))
 
 
 def gumbel32(elements: Elements) -> Array:
-    """The Gumbel quantile at each open uniform."""
-    return -jnp.log(-jnp.log(open_uniform32(elements)))
+    """`to_gumbel` of each element's word."""
+    return to_gumbel(word_at(elements))
 
 
 def normal32_reference(elements: Elements) -> Array:
@@ -59,18 +69,19 @@ def normal32_in_order(elements: Elements) -> Array:
     return in_pairs(normal32, _both_normals, elements)
 
 
+def words_in_order(to_float: Callable[[Array], Array], elements: Elements) -> Array:
+    """The stored float32 that `to_float` makes of each word, for such elements."""
+    return in_pairs(lambda x: to_float(word_at(x)), lambda *x: [*map(to_float, x)], elements)
+
+
 def open_uniform32_in_order(elements: Elements) -> Array:
     """Stored `open_uniform32`, for such elements."""
-    return in_pairs(open_uniform32, _both_uniforms, elements)
+    return words_in_order(_to_open_uniform, elements)
 
 
 def _both_normals(first: Array, second: Array) -> list[Array]:
     radius, turns = box_muller_radius(to_float32(first)), to_float32(second)
     return [radius * _sin_of_turns(x) for x in (turns, turns + 0.25)]
-
-
-def _both_uniforms(*words: Array) -> list[Array]:
-    return [to_float32(word) + 2.0**-24 for word in words]
 
 
 def normal64(elements: Elements) -> Array:
