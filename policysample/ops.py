@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._core.arguments import as_float, as_index, as_real, class_axis
-from policysample._core.arithmetic import at_least
 from policysample._core.arrays import broadcast_like, indices_along, upcast
 from policysample._core.autodiff import in_either_mode, is_used, nan_if_used
 from policysample._core.checks import check, check_logits
@@ -19,7 +18,7 @@ from policysample._kernels.xla.casts import downcast
 from policysample._kernels.xla.exp import exp_non_positive
 from policysample._kernels.xla.indexing import take_classes
 from policysample._kernels.xla.row_sums import sum_pair
-from policysample._kernels.xla.rows import as_columns
+from policysample._kernels.xla.rows import as_columns, is_foldable, row_argmax, row_nanmax
 
 __all__ = ["argmax", "gather", "log_softmax", "max"]
 
@@ -166,9 +165,8 @@ def argmax(x: ArrayLike, *, axis: int = -1) -> Array:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _argmax(x: Array, axis: int) -> Array:
-    if jnp.issubdtype(x.dtype, jnp.floating):
-        x = at_least(upcast(x), -jnp.inf)
-    return lax.argmax(x, axis, jnp.int32)
+    is_float = jnp.issubdtype(x.dtype, jnp.floating)
+    return row_argmax(x, axis) if is_float else lax.argmax(x, axis, jnp.int32)
 
 
 @public
@@ -190,5 +188,31 @@ def max(x: ArrayLike, *, axis: int = -1) -> Array:
         [1. 0. 0.]
     """
     x = as_float("x", x)
-    axis = class_axis("x", x, axis)
-    return _checked_gather(x, _argmax(x, axis), axis)
+    return _max_along(x, class_axis("x", x, axis))
+
+
+@in_either_mode
+@jax.jit(static_argnums=1)
+def _max_along(x: Array, axis: int) -> Array:
+    return _max(axis, x)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _max(axis: int, x: Array) -> Array:
+    """Only the gradient needs the index."""
+    if not is_foldable(x, axis):
+        return _checked_gather(x, _argmax(x, axis), axis)
+    largest = row_nanmax(x)
+    return jnp.where(largest > -jnp.inf, largest.astype(x.dtype), x[..., 0])
+
+
+def _max_forward(axis: int, x: Array) -> tuple[Array, tuple[Array, Array]]:
+    largest, saved = _gather_forward(axis, x, jnp.expand_dims(_argmax(x, axis), axis))
+    return largest.squeeze(axis), saved
+
+
+def _max_backward(axis: int, saved: tuple[Array, Array], cotangent: Array) -> tuple[Array]:
+    return _gather_backward(axis, saved, jnp.expand_dims(cotangent, axis))[:1]
+
+
+_max.defvjp(_max_forward, _max_backward)

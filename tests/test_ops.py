@@ -71,7 +71,7 @@ def test_log_softmax_drops_the_cotangent_of_masked_entries(classes):
 
 
 @pytest.mark.parametrize("junk", [nan, inf])
-def test_a_bad_row_spoils_the_gradient_only_if_the_loss_uses_it(junk):
+def test_a_bad_row_makes_the_gradient_nan_only_if_the_loss_uses_it(junk):
     x = np.array([[0, 0], [junk, 0]], np.float32)
     left_out = gradient(lambda x: jnp.exp(ps.log_softmax(x))[0, 0], x)
     assert_close(left_out, [[0.25, -0.25], [0, 0]])
@@ -121,11 +121,15 @@ def test_gather_holds_no_one_hot_array():
     assert program.compile().memory_analysis().temp_size_in_bytes < x.size / 10
 
 
-def test_argmax_and_max_with_ties_and_nan():
-    x = [[1, nan, 3], [2, 2, 1], [nan, nan, nan], [-inf, -inf, -inf], [nan, inf, inf]]
-    assert_equal(ps.argmax(x), [2, 0, 0, 0, 1])
-    assert_equal(ps.max(x), [3, 2, nan, -inf, inf])
-    assert_equal(gradient(ps.max, [2.0, 2.0, 1.0]), [1, 0, 0])
+@pytest.mark.parametrize(("gap", "dtype"), [(1, "float32"), (14, "bfloat16"), (150, "float32")])
+def test_argmax_and_max_with_ties_and_nan(gap, dtype):
+    x = np.full((6, 2 * gap + 1), -inf, jnp.dtype(dtype))
+    x[:5, ::gap] = [[1, nan, 3], [1, 2, 2], [nan, nan, nan], [-inf, nan, -inf], [nan, inf, inf]]
+    first = gap * np.array([2, 1, 0, 0, 1, 0])
+    assert_equal(ps.argmax(x), first)
+    assert_equal(ps.argmax(x.T, axis=0), first)
+    assert_equal(ps.max(x).astype("float32"), [3, 2, nan, -inf, inf, -inf])
+    assert_equal(gradient(ps.max, x).astype("float32"), np.eye(x.shape[1])[first])
 
 
 def test_argmax_keeps_large_integers_apart():

@@ -9,15 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._core.arithmetic import at_least
-from policysample._core.arrays import upcast
+from policysample._core.arrays import indices_along, upcast
 from policysample._core.types import Array, PyTree
 from policysample._kernels.dispatch import barrier, by_backend
-from policysample._kernels.xla.backend import (
-    CPU_MAXIMUM_SEES_NAN,
-    LANES,
-    materialize,
-    rows_may_be_split,
-)
+from policysample._kernels.xla.backend import LANES, materialize, rows_may_be_split
 from policysample._kernels.xla.unrolling import across_columns
 
 # Slices of a long row that a CPU compares elementwise before it reduces them to their maximum.
@@ -26,6 +21,8 @@ _FOLDS = 16
 # At 80, XLA no longer makes one vector loop of a tree over them.
 MOST_COLUMNS = 64
 _FEW_COLUMNS, _SMALL_BATCH = 8, 2**18
+# From this many classes a CPU's own argmax is scalar code. float32 holds an index up to the second.
+_SCALAR_ARGMAX, _EXACT_INDEX = 24, 2**24
 
 
 def finished_with(rows: Array, results: PyTree) -> PyTree:
@@ -45,16 +42,6 @@ def as_columns_reference(*per_row: Array) -> list[Array]:
 def as_columns(*per_row: Array) -> list[Array]:
     """Numbers `[...]`, one for each row, as `[..., 1]` to broadcast along it."""
     return materialize(as_columns_reference(*per_row))
-
-
-def with_row_sum_reference(x: Array) -> tuple[Array, Array]:
-    return x, x.sum(-1, keepdims=True)
-
-
-def with_row_sum(x: Array) -> tuple[Array, Array]:
-    """`x`, for a loop that reads it again, and the sum of each row as `[..., 1]`."""
-    x = materialize(x)
-    return x, as_columns(x.sum(-1))[0]
 
 
 def event_sum_reference(x: Array, ndim: int) -> Array:
@@ -113,14 +100,34 @@ def row_max(x: Array) -> Array:
         return row_max_reference(x)
     if x.shape[-1] <= _FOLDS:
         return upcast(across_columns(jnp.maximum, x))
-    on_cpu = (
-        _plain_max if CPU_MAXIMUM_SEES_NAN else functools.partial(_folded_nanmax, of=nan_as_inf)
-    )
-    return by_backend(x, cpu=on_cpu, gpu=_plain_max)
+    folded = functools.partial(_folded_nanmax, of=nan_as_inf)
+    return by_backend(x, cpu=folded, gpu=lambda x: upcast(x.max(-1)))
 
 
-def _plain_max(x: Array) -> Array:
-    return upcast(x.max(-1))
+def row_argmax_reference(x: Array, axis: int = -1) -> Array:
+    return lax.argmax(at_least(upcast(x), -jnp.inf), axis % x.ndim, jnp.int32)
+
+
+def row_argmax(x: Array, axis: int = -1) -> Array:
+    """The first largest entry's index, with NaN counted as `-inf`."""
+    if not is_foldable(x, axis) or not _SCALAR_ARGMAX <= x.shape[-1] <= _EXACT_INDEX:
+        return row_argmax_reference(x, axis)
+    return by_backend(x, cpu=_argmax_by_two_maxima, gpu=row_argmax_reference)
+
+
+def is_foldable(x: Array, axis: int) -> bool:
+    """Whether `axis` is a last axis that can be cut into slices."""
+    is_last = axis % x.ndim == x.ndim - 1
+    return is_last and not jax.export.is_symbolic_dim(x.shape[-1]) and not rows_may_be_split(x)
+
+
+def _argmax_by_two_maxima(x: Array) -> Array:
+    def negated_index(x: Array, index: Array) -> Array:
+        return jnp.where(upcast(x) == largest, -index, -jnp.inf)
+
+    (largest,) = as_columns(row_nanmax(x))
+    first = -row_nanmax(x, indices_along(x, -1).astype(jnp.float32), of=negated_index)
+    return jnp.where(largest[..., 0] > -jnp.inf, first, 0).astype(jnp.int32)
 
 
 def nan_as_inf(x: Array) -> Array:

@@ -7,20 +7,29 @@ never drawn, and `+inf` logits share all the probability. Both make the row's lo
 entropy NaN, so that you notice a network that has diverged.
 """
 
-from policysample._core.arguments import (
-    as_index,
-    as_logits,
-    check_ends_with,
-    common_shape,
-)
+import math
+
+import jax
+import jax.numpy as jnp
+
+from policysample._core.arguments import as_index, as_logits, check_ends_with, common_shape
+from policysample._core.arrays import broadcast_like, upcast
+from policysample._core.autodiff import in_either_mode
+from policysample._core.checks import check, check_logits
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike
 from policysample._divergence import divergence
 from policysample.heads._kit import DrawRequest, LogitsKit
 from policysample.heads._traits import Traits
-from policysample.heads.categorical import _distribution
-from policysample.heads.categorical._one_hots import relaxed, straight_through
-from policysample.heads.categorical._subsets import sample_without_replacement
+from policysample.heads.categorical import _rules
+from policysample.heads.categorical._draws import (
+    draw,
+    greedy,
+    relaxed,
+    sample_without_replacement,
+    samples_first,
+    straight_through,
+)
 from policysample.logits import mask
 
 __all__ = [
@@ -66,13 +75,13 @@ def sample(request: DrawRequest, logits: Array) -> Array:
         >>> print(ps.categorical.sample(ps.random.stream(0), [0.0, -jnp.inf, 0.0], shape=4))
         [0 2 2 0]
     """
-    return _distribution.sample(request, logits)
+    return draw(request, logits)
 
 
 @_kit.sample_and_log_prob
 def sample_and_log_prob(request: DrawRequest, logits: Array) -> tuple[Array, Array]:
-    action = _distribution.sample(request, logits)
-    return action, _distribution.log_prob_and_entropy(logits, action, False)[0]
+    action = draw(request, logits)
+    return action, _scores(logits, action, False)[0]
 
 
 @_kit.log_prob
@@ -85,12 +94,12 @@ def log_prob(logits: Array, action: Array) -> Array:
         >>> print(ps.categorical.log_prob([0.0, -jnp.inf], [0, 1, 2]))
         [  0. -inf  nan]
     """
-    return _distribution.log_prob_and_entropy(logits, action, False)[0]
+    return _scores(logits, action, False)[0]
 
 
 @_kit.entropy
 def entropy(logits: Array) -> Array:
-    return _distribution.entropy(logits)
+    return _entropy(logits)
 
 
 @public
@@ -106,7 +115,7 @@ def log_prob_and_entropy(logits: ArrayLike, action: ArrayLike) -> tuple[Array, A
     """
     logits, action = as_logits("logits", logits), as_index("action", action)
     check_ends_with("action", action, logits.shape[:-1])
-    return _distribution.log_prob_and_entropy(logits, action, True)
+    return _scores(logits, action, True)
 
 
 @public
@@ -127,7 +136,7 @@ def probs(logits: ArrayLike) -> Array:
         [[0.5 0.  0.5]
          [0.  0.  0. ]]
     """
-    return _distribution.probs(as_logits("logits", logits))
+    return _probs(as_logits("logits", logits))
 
 
 @_kit.kl
@@ -158,7 +167,7 @@ def cross_entropy(p: ArrayLike, q: ArrayLike) -> Array:
 @_kit.mode
 def mode(logits: Array) -> Array:
     """The greedy action: the most likely class, or the first of several that tie."""
-    return _distribution.mode(logits)
+    return greedy(logits)
 
 
 @_kit.output_size
@@ -171,3 +180,39 @@ def output_size(size: int) -> int:
 def from_output(flat: Array, size: int) -> Array:
     """Check the width of a network's output, which serves as the logits unchanged."""
     return flat
+
+
+@in_either_mode
+@jax.jit(static_argnums=2)
+def _scores(logits: Array, action: Array, with_entropy: bool) -> tuple[Array, Array | None]:
+    """The log-probabilities of actions `samples + batch`, and the entropy if asked."""
+    *batch, classes = logits.shape
+    check_logits(logits)
+    check(
+        f"action {{}} is out of range for {classes} classes (indices are 0-based)",
+        lambda: (
+            ((action < 0) | (action >= classes))
+            & jnp.broadcast_to((upcast(logits) > -jnp.inf).any(-1), action.shape)
+        ),
+        lambda: action,
+    )
+    samples = action.shape[: action.ndim - len(batch)]
+    actions = jnp.moveaxis(action.reshape(math.prod(samples), *batch), 0, -1)
+    logits = broadcast_like(logits, actions.sum(-1, keepdims=True))
+    log_probs, entropy = _rules.log_prob_and_entropy(with_entropy, logits, actions)
+    return samples_first(log_probs, samples), entropy
+
+
+@in_either_mode
+@jax.jit
+def _entropy(logits: Array) -> Array | None:
+    check_logits(logits)
+    first_class = jnp.zeros_like(logits.sum(-1, keepdims=True), jnp.int32)
+    return _rules.log_prob_and_entropy(True, logits, first_class)[1]
+
+
+@in_either_mode
+@jax.jit
+def _probs(logits: Array) -> Array:
+    check_logits(logits)
+    return _rules.probs(logits)

@@ -15,7 +15,8 @@ from policysample._core.types import Array
 from policysample._kernels.score import SoftmaxStats, logits_gradient, softmax, softmax_stats
 from policysample._kernels.xla.casts import downcast
 from policysample._kernels.xla.indexing import take_actions
-from policysample._kernels.xla.rows import with_row_sum
+from policysample._kernels.xla.row_sums import sum_pair
+from policysample._kernels.xla.rows import as_columns
 
 _LogProbSaved = tuple[Array, Array, Array, SoftmaxStats]
 
@@ -80,10 +81,17 @@ def _probs_forward(logits: Array) -> tuple[Array, tuple[Array, Array]]:
 def _probs_backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array]:
     """`p * (cotangent - sum(p * cotangent))`, over the classes that are not masked."""
     logits, probs = saved
-    valid = ~jnp.isnan(probs)
-    counts = (upcast(logits) != -jnp.inf) & (valid | is_used(cotangent))
-    weighted, mean = with_row_sum(jnp.where(counts, probs, 0) * jnp.where(counts, cotangent, 0))
-    return (downcast(weighted - jnp.where(valid, probs, 0) * mean, logits.dtype),)
+    (mean,) = as_columns(sum_pair(_weighted, [logits, probs, cotangent])[0])
+    weighted, probs = _weighted(logits, probs, cotangent)
+    return (downcast(weighted - probs * mean, logits.dtype),)
+
+
+@jax.jit
+def _weighted(logits: Array, probs: Array, cotangent: Array) -> tuple[Array, Array]:
+    """`probs * cotangent`, which is NaN only where the loss uses it, and `probs` with 0 for NaN."""
+    counts = (upcast(logits) != -jnp.inf) & (~jnp.isnan(probs) | is_used(cotangent))
+    weighted = jnp.where(counts, probs, 0) * jnp.where(counts, cotangent, 0)
+    return weighted, jnp.where(jnp.isnan(probs), 0, probs)
 
 
 probs.defvjp(_probs_forward, _probs_backward)
