@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 import policysample as ps
-from benchmarks.case import Case, Contender, Race
+from benchmarks.case import Case, Contender, Race, named_sizes
 from benchmarks.products import Passes, floor
 from policysample.agents import networks, ppo, sac
 
@@ -28,7 +28,13 @@ def training(agent: str, env: str, num_envs: int, steps: int, *, must: float) ->
         race = races[agent](env, num_envs, steps)
         return dataclasses.replace(race, amount=(steps / 1e6, "M steps"))
 
-    return Case(agent, f"{num_envs} x {env}, {steps} steps", build, must, maps=False)
+    return Case(
+        agent,
+        f"{env}, {named_sizes(environments=num_envs)}, {steps} steps",
+        build,
+        must,
+        maps=False,
+    )
 
 
 def _alone(name: str, env: str, num_envs: int, steps: int) -> Race:

@@ -96,9 +96,9 @@ def checked_rows(x: Any) -> np.ndarray:
     return np.asarray(x[rows]).astype(np.float64)
 
 
-def relative_error(found: Sequence[Any], expected: Sequence[np.ndarray]) -> float:
+def relative_error(results: Sequence[Any], expected: Sequence[np.ndarray]) -> float:
     """The largest error in any result, relative to that result's largest entry."""
-    pairs = zip(map(checked_rows, found), expected, strict=True)
+    pairs = zip(map(checked_rows, results), expected, strict=True)
     return float(np.max([np.abs(x - y).max() / np.abs(y).max() for x, y in pairs]))
 
 
@@ -121,11 +121,6 @@ def read_floor(x: jax.Array) -> Contender:
 def copy_floor(x: jax.Array) -> Contender:
     """One read and one write of `x`, flat: a CPU does not vectorise over a short last axis."""
     return Contender(jnp.negative, [x.ravel()])
-
-
-def describe(shape: tuple[int, ...], dtype: str = "float32") -> str:
-    """A shape as it stands in the table."""
-    return " x ".join(map(str, shape)) + ("" if dtype == "float32" else f" {dtype}")
 
 
 def named_sizes(dtype: str = "float32", **sizes: int) -> str:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 import policysample as ps
 from benchmarks import agents, data, filtering, h100, language_models, matrices, scoring
-from benchmarks.case import describe, over_rows
+from benchmarks.case import named_sizes, over_rows
 from policysample.agents import dqn, ppo, sac
 
 _Function = Callable[..., Any]
@@ -39,49 +39,53 @@ def _by_release(newest: float, on_0_11: float) -> Any:
     return on_0_11 if jax.__version_info__ < (0, 12) else newest
 
 
+def _logits(shape: tuple[int, int], dtype: str = "float32") -> str:
+    return named_sizes(dtype, rows=shape[0], classes=shape[1])
+
+
 def _sample(shape: tuple[int, int], dtype: str, *budget: Any) -> Row:
     def plain(key: jax.Array, logits: jax.Array) -> jax.Array:
         return jax.random.categorical(key, logits.astype(jnp.float32))
 
-    name = f"categorical sample, {describe(shape, dtype)}"
+    name = f"categorical sample, {_logits(shape, dtype)}"
     return Row(name, ps.categorical.sample, plain, [_KEY, _Type(shape, dtype)], *budget)
 
 
 def _with_gradient(f: _Function) -> _Function:
     def both(x: Any, *others: Any) -> Any:
         *arguments, cotangent = others
-        values, pull_back = jax.vjp(lambda x: f(x, *arguments), x)
-        return values, pull_back(jax.tree.map(lambda _: cotangent, values))
+        values, vjp = jax.vjp(lambda x: f(x, *arguments), x)
+        return values, vjp(jax.tree.map(lambda _: cotangent, values))
 
     return both
 
 
 def _log_prob_and_entropy(rows: int, classes: int, dtype: str, *budget: Any) -> Row:
-    name = f"log-probability, entropy and gradient, {describe((rows, classes), dtype)}"
+    name = f"log-probability, entropy and gradient, {_logits((rows, classes), dtype)}"
     ours, plain = map(_with_gradient, (ps.categorical.log_prob_and_entropy, scoring.by_log_softmax))
     types = [_Type((rows, classes), dtype), _Type((rows,), "int32"), _Type((rows,), "float32")]
     return Row(name, ours, plain, types, *budget)
 
 
 def _log_softmax(shape: tuple[int, int], *budget: Any) -> Row:
-    name = f"log_softmax, {describe(shape)}"
+    name = f"log_softmax, {_logits(shape)}"
     return Row(name, ps.log_softmax, jax.nn.log_softmax, [_Type(shape, "f4")], *budget)
 
 
 def _cholesky(n: int, *budget: Any) -> Row:
     types = [_Type((65536, n, n), "f4")]
-    name = f"cholesky, {describe(types[0].shape)}"
+    name = f"cholesky, {named_sizes(matrices=65536, dimensions=n)}"
     return Row(name, ps.linalg.cholesky, jnp.linalg.cholesky, types, *budget)
 
 
 def _top_p(shape: tuple[int, int], *budget: Any) -> Row:
-    name, ours = f"top_p, {describe(shape)}", functools.partial(ps.logits.top_p, p=filtering.P)
+    name, ours = f"top_p, {_logits(shape)}", functools.partial(ps.logits.top_p, p=filtering.P)
     return Row(name, ours, filtering.by_sorting, [_Type(shape, "f4")], *budget)
 
 
 def _decoding(rows: int, classes: int, *budget: Any) -> Row:
     name, types = (
-        f"decoding, top_k, {describe((rows, classes))}",
+        f"decoding, top_k, {_logits((rows, classes))}",
         [_KEY, _Type((rows, classes), "f4")],
     )
     return Row(name, language_models.decode, language_models.decode_by_top_k, types, *budget)
@@ -97,10 +101,10 @@ def _decoding_whole_rows(
     name = {"top_k": "any top_k for each row"}.get(setting, f"{setting} alone")
     plain = language_models.decode_by_sorting if setting == "top_p" else None
     types = [_KEY, _Type((rows, classes), dtype)]
-    return Row(f"decoding, {name}, {describe((rows, classes), dtype)}", ours, plain, types, *budget)
+    return Row(f"decoding, {name}, {_logits((rows, classes), dtype)}", ours, plain, types, *budget)
 
 
-def _of_a_model(tokens: int, width: int, classes: int, budgets: dict[str, Any]) -> list[Row]:
+def _model_rows(tokens: int, width: int, classes: int, budgets: dict[str, Any]) -> list[Row]:
     hidden, weights = _Type((tokens, width), "bfloat16"), _Type((classes, width), "bfloat16")
     ids, floats, words = (
         _Type((tokens,), "i4"),
@@ -128,17 +132,17 @@ def _of_a_model(tokens: int, width: int, classes: int, budgets: dict[str, Any]) 
         "jsd and gradients": (both(jsd), None, [hidden, weights] * 2),
         "top_log_probs": (functools.partial(ps.lm.top_log_probs, n=16), None, [hidden, weights]),
     }
-    shape = describe((tokens, width, classes), "bfloat16")
+    shape = named_sizes("bfloat16", tokens=tokens, width=width, classes=classes)
     return [Row(f"{name}, {shape}", *calls[name], *budget) for name, budget in budgets.items()]
 
 
 def _fused_loss(tokens: int, width: int, classes: int, **budget: Any) -> Row:
-    (row,) = _of_a_model(tokens, width, classes, {"fused_loss": (0, 0)})
+    (row,) = _model_rows(tokens, width, classes, {"fused_loss": (0, 0)})
     return row._replace(**budget)
 
 
 def _from_hidden_states(tokens: int, width: int, classes: int, *budget: Any) -> Row:
-    shape = describe((tokens, width, classes), "bfloat16")
+    shape = named_sizes("bfloat16", tokens=tokens, width=width, classes=classes)
     ways: tuple[_Function, ...] = ps.lm.log_prob_and_entropy, language_models.by_whole_logits
     ours, plain = map(language_models.with_both_gradients, ways)
     types = [_Type((tokens, width), "bfloat16"), _Type((classes, width), "bfloat16")]
@@ -174,7 +178,8 @@ def small_matrices(batch: int, n: int, mapped: bool) -> list[Row]:
     logdet, params = matrices.WORKS["logdet and gradient"], normal.Params._make([b, a])
     log_prob, plain_log_prob = map(_with_gradient, (normal.log_prob, _normal_log_prob))
     # No call may hold more than two copies of the matrices.
-    shape, megabytes = describe(a.shape) + ", vmap" * mapped, 2 * 4 * a.size / 1e6
+    shape = named_sizes(matrices=batch, dimensions=n) + ", vmap" * mapped
+    megabytes = 2 * 4 * a.size / 1e6
 
     def row(name: str, ours: _Function, plain: _Function, types: list[Any], launches: int) -> Row:
         ours, plain = over_rows(ours, mapped), over_rows(plain, mapped)
@@ -196,7 +201,7 @@ def small_matrices(batch: int, n: int, mapped: bool) -> list[Row]:
 def _update(agent: Any, name: str, config: Any, *budget: Any) -> Row:
     task = {"env": ps.envs.make(name), "config": config}
     state = jax.eval_shape(functools.partial(agent.init, **task), _KEY)
-    title = f"one {agent.__name__[-3:].upper()} update, {config.num_envs} x {name}"
+    title = f"one {agent.__name__[-3:].upper()} update, {name}, {named_sizes(environments=config.num_envs)}"
     return Row(title, functools.partial(agent.step, **task), None, [_KEY, state], *budget)
 
 
@@ -209,7 +214,7 @@ def _replay(capacity: int, *budget: Any) -> Row:
     step = jax.eval_shape(lambda: data.one_step((17,), "float32"))
     init = functools.partial(ps.replay.init, capacity=capacity, prioritized=True)
     buffer = jax.eval_shape(init, obs=step["obs"], action=step["action"])
-    name = f"replay: add, draw 256 by priority and set them, {describe((capacity, 17))}"
+    name = f"replay: add, draw 256 by priority and set them, {capacity} steps x 17 features"
     return Row(name, call, None, [_KEY, buffer, step], *budget)
 
 
@@ -232,7 +237,7 @@ ROWS = [
     _fused_loss(4096, 896, 131072, launches=60, megabytes=1400, moved_gigabytes=16.8),
     _fused_loss(4096, 4096, 131072, launches=60, megabytes=3100, moved_gigabytes=42),
     _from_hidden_states(16384, 896, 151936, 800, 600),
-    *_of_a_model(
+    *_model_rows(
         16384,
         896,
         151936,

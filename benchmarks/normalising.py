@@ -15,14 +15,14 @@ from benchmarks.case import (
     Race,
     checked_rows,
     copy_floor,
-    describe,
+    named_sizes,
     over_rows,
     relative_error,
     standard_normal,
 )
 
 
-def _kl(p: jax.Array, q: jax.Array) -> jax.Array:
+def kl(p: jax.Array, q: jax.Array) -> jax.Array:
     logs = jax.nn.log_softmax(p)
     return (jnp.exp(logs) * (logs - jax.nn.log_softmax(q))).sum(-1)
 
@@ -40,14 +40,14 @@ WORKS: dict[str, Any] = {
         lambda x: special.softmax(x, -1),
         1,
     ),
-    "kl": (ps.categorical.kl, _kl, _reference_kl, 2),
+    "kl": (ps.categorical.kl, kl, _reference_kl, 2),
 }
 
 
 def case(name: str, rows: int, classes: int, *, gradient: bool) -> Case:
     """One of `WORKS`. The error is the value's, and relative."""
     build = functools.partial(_race, name, rows, classes, gradient)
-    return Case(name + " and gradient" * gradient, describe((rows, classes)), build)
+    return Case(name + " and gradient" * gradient, named_sizes(rows=rows, classes=classes), build)
 
 
 def _race(name: str, rows: int, classes: int, gradient: bool, mapped: bool) -> Race:
@@ -62,8 +62,8 @@ def _race(name: str, rows: int, classes: int, gradient: bool, mapped: bool) -> R
         def run(cotangent: jax.Array, *logits: jax.Array) -> tuple[jax.Array, ...]:
             if not gradient:
                 return (over_rows(function, mapped)(*logits),)
-            value, pull_back = jax.vjp(over_rows(function, mapped), *logits)
-            return value, *pull_back(cotangent)
+            value, vjp = jax.vjp(over_rows(function, mapped), *logits)
+            return value, *vjp(cotangent)
 
         return Contender(run, [cotangent, *logits], error)
 

@@ -16,8 +16,8 @@ from benchmarks.case import (
     Race,
     checked_rows,
     copy_floor,
-    describe,
     keys,
+    named_sizes,
     over_rows,
     read_floor,
     standard_normal,
@@ -28,14 +28,16 @@ _NORMALS_A_ROW = 256
 
 def categorical(rows: int, classes: int, dtype: str = "float32", *, draws: int = 1) -> Case:
     """The error is the uniform's largest distance from its class's interval of the CDF."""
-    shape = describe((rows, classes), dtype) + (f", {draws} draws" if draws > 1 else "")
+    shape = named_sizes(dtype, rows=rows, classes=classes) + (
+        f", {draws} draws" if draws > 1 else ""
+    )
     build = functools.partial(_categorical_race, rows, classes, dtype, draws)
     return Case("categorical sample", shape, build)
 
 
 def normal(count: int) -> Case:
     """The error is the largest distance from Box-Muller in float64."""
-    return Case("normal draws", str(count), functools.partial(_normal_race, count))
+    return Case("normal draws", named_sizes(numbers=count), functools.partial(_normal_race, count))
 
 
 def _categorical_race(rows: int, classes: int, dtype: str, draws: int, mapped: bool) -> Race:

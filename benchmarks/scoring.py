@@ -16,7 +16,7 @@ from benchmarks.case import (
     Race,
     checked_rows,
     copy_floor,
-    describe,
+    named_sizes,
     over_rows,
     relative_error,
     standard_normal,
@@ -29,7 +29,7 @@ _ENTROPY_WEIGHT = 0.01
 def score(rows: int, classes: int, dtype: str = "float32") -> Case:
     """The error is relative, and the largest of the three results'."""
     build = functools.partial(_race, rows, classes, dtype)
-    return Case("score and gradient", describe((rows, classes), dtype), build)
+    return Case("score and gradient", named_sizes(dtype, rows=rows, classes=classes), build)
 
 
 def _take(x: jax.Array, action: jax.Array) -> jax.Array:
@@ -68,8 +68,8 @@ def _race(rows: int, classes: int, dtype: str, mapped: bool) -> Race:
 
     def contender(scores: Callable[[jax.Array, jax.Array], _Scores]) -> Contender:
         def with_gradient(x: jax.Array, action: jax.Array, advantage: jax.Array) -> Any:
-            values, pull_back = jax.vjp(lambda x: over_rows(scores, mapped)(x, action), x)
-            return *values, *pull_back((advantage, jnp.full_like(advantage, _ENTROPY_WEIGHT)))
+            values, vjp = jax.vjp(lambda x: over_rows(scores, mapped)(x, action), x)
+            return *values, *vjp((advantage, jnp.full_like(advantage, _ENTROPY_WEIGHT)))
 
         return Contender(with_gradient, arguments, error)
 
@@ -91,8 +91,8 @@ def reference(x: np.ndarray, actions: np.ndarray, advantages: np.ndarray) -> lis
     logs = special.log_softmax(x, -1)
     probs, chosen = np.exp(logs), np.arange(x.shape[-1]) == actions[:, None]
     entropy = -(probs * logs).sum(-1)
-    of_entropy = -probs * (logs + entropy[:, None])
-    gradient = advantages[:, None] * (chosen - probs) + _ENTROPY_WEIGHT * of_entropy
+    entropy_gradient = -probs * (logs + entropy[:, None])
+    gradient = advantages[:, None] * (chosen - probs) + _ENTROPY_WEIGHT * entropy_gradient
     return [logs[chosen], entropy, gradient]
 
 

@@ -94,7 +94,6 @@ def _sampling() -> list["Case"]:
 
 
 def _scores() -> list["Case"]:
-    from benchmarks import normalising
     from benchmarks.scoring import score
 
     return [
@@ -102,14 +101,6 @@ def _scores() -> list["Case"]:
         *_batched(*(score(*x) for x in [(4096, 33), (256, 60), (256, 600), (256, 6000)])),
         *(score(1, classes) for classes in (6, 362, 50257)),
         score(32, 131072, "bfloat16"),
-        *(
-            dataclasses.replace(
-                normalising.case(name, *shape, gradient=gradient), maps=shape[1] < 9
-            )
-            for name in normalising.WORKS
-            for gradient in (False, True)
-            for shape in [(4096, 6), (4096, 18), (4096, 33), (32, 50257)]
-        ),
     ]
 
 
@@ -146,7 +137,7 @@ def _matrices() -> list["Case"]:
 def _chains() -> list["Case"]:
     from benchmarks.matrices import CHAINS, case
 
-    return _batched(*(case(work, 1024, n) for work in CHAINS for n in (4, 11, 19, 28)))
+    return _batched(*(case(work, 1024, n) for work in CHAINS for n in (4, 11, 28)))
 
 
 def _data() -> list["Case"]:
@@ -299,11 +290,10 @@ def _agents_for_a_gpu(
     return [*runs(" alone"), *runs(""), conv]
 
 
-_ON_A_CPU = (_start, _agents, _lm, _sampling, _scores, _heads, _compat, _matrices, _data)
-PUBLISHED = [suite.__name__[1:] for suite in _ON_A_CPU]
-SUITES: dict[str, Callable[[], list["Case"]]] = dict(zip(PUBLISHED, _ON_A_CPU, strict=True))
-# The modules of `benchmarks.functions`.
-FUNCTIONS = sorted(x.stem for x in Path(__file__).with_name("functions").glob("[!_]*.py"))
-SUITES |= {f"functions.{name}": functools.partial(_functions, name) for name in FUNCTIONS}
-SUITES |= {"chains": _chains, "gpu": _for_a_gpu, "gpu-agents": _agents_for_a_gpu}
+_SWEEPS = (_start, _agents, _lm, _sampling, _scores, _heads, _compat, _matrices, _chains, _data)
+_FUNCTIONS = sorted(x.stem for x in Path(__file__).with_name("functions").glob("[!_]*.py"))
+SUITES: dict[str, Callable[[], list["Case"]]] = {suite.__name__[1:]: suite for suite in _SWEEPS}
+SUITES |= {f"functions.{name}": functools.partial(_functions, name) for name in _FUNCTIONS}
+PUBLISHED = list(SUITES)
+SUITES |= {"gpu": _for_a_gpu, "gpu-agents": _agents_for_a_gpu}
 SUITES |= {"small": _small, "small-agents": lambda: _agents_for_a_gpu([4], envs=2, updates=1)}

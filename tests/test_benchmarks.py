@@ -1,6 +1,8 @@
 """The benchmark runs, and its contenders do the same work. No test asserts a time."""
 
+import inspect
 import json
+import re
 import shutil
 
 import jax
@@ -8,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import policysample as ps
 from benchmarks import __main__ as command
 from benchmarks import (
     commits,
@@ -27,8 +30,9 @@ from benchmarks import (
     worker,
     wrong_answers,
 )
-from benchmarks.case import KEY_IMPLS
+from benchmarks.case import KEY_IMPLS, distance
 from tests.support import assert_close, quick_jit
+from tests.test_package import public_objects
 
 SMALL = [
     sampling.categorical(4, 5, draws=3),
@@ -97,8 +101,8 @@ def test_a_ratio_is_against_the_fastest_peer_and_ignores_a_drift():
     times = {"ours": 2, "slow": 7, "fast": 3, "floor": 1}
     seconds = {name: [x * y for y in drift] for name, x in times.items()}
     seconds["ours"][0] = 99
-    found = race.summary(seconds, {name: {} for name in seconds})
-    assert (found["peer"], found["ratio"], found["spread"]) == ("fast", 1.5, 0)
+    summary = race.summary(seconds, {name: {} for name in seconds})
+    assert (summary["peer"], summary["ratio"], summary["spread"]) == ("fast", 1.5, 0)
 
 
 @pytest.mark.parametrize(
@@ -126,6 +130,51 @@ def test_the_saved_run_has_every_row():
     saved = json.loads(page.RESULTS.read_text())["rows"]
     rows = [row for suite in suites.PUBLISHED for row in worker.rows(suite)]
     assert [{name: row[name] for name in rows[0]} for row in saved] == rows
+
+
+def test_the_saved_runs_contenders_computed_the_same():
+    saved = json.loads(page.RESULTS.read_text())["rows"]
+    errors = {report.name(x): report.error(x) for x in saved if x["suite"].startswith("functions")}
+    assert sum(error is not None for error in errors.values()) > len(errors) / 2
+    assert not {name: x for name, x in errors.items() if x is not None and not x < 2e-3}
+
+
+def test_the_distance_between_contenders_sees_any_difference():
+    ours = [np.array([-np.inf, 2.0]), np.array([3, 4])]
+    assert distance(ours, ours) == 0
+    assert distance([ours[0], np.array([3, 5])], ours) == 0.25
+    assert distance([np.array([0.0, 2.0]), ours[1]], ours) == np.inf
+    assert np.isnan(distance([np.array([-np.inf, np.nan]), ours[1]], ours))
+
+
+# Public names that compute nothing on a program's arrays, or are not called inside one.
+UNTIMED = {
+    *("checked", "forward_mode", "implementation", "mappable", "heads.define", "heads.traits_of"),
+    *("distrax_compat.Bijector", "distrax_compat.Distribution", "linalg.eye"),
+}
+UNTIMED_MODULES = ("envs.", "tape.", "testing.")
+
+
+def array_functions():
+    """Each name as users spell it, and each method of the two heads that are classes."""
+    for path, member in public_objects(ps):
+        name = re.sub(r"^policysample\.(heads\.(?=\w+\.))?", "", path)
+        if member in (ps.Composite, ps.Mixture):
+            yield from (f"{member.__name__}.{x}" for x in ps.bernoulli.__all__)
+        elif inspect.isroutine(member) or name.startswith("distrax_compat."):
+            yield name
+
+
+def test_every_public_function_of_arrays_has_rows():
+    cases = [case for suite in suites.PUBLISHED for case in suites.SUITES[suite]()]
+    names = {x for x in array_functions() if not x.startswith(UNTIMED_MODULES)}
+    assert names > UNTIMED
+    missing = []
+    for name in sorted(x for x in names - UNTIMED if not x.endswith(".output_size")):
+        own = [case for case in cases if name in case.function.split()]
+        if len({case.shape for case in own}) < 2 or not any(case.maps for case in own):
+            missing.append(name)
+    assert not missing, "give these a small and a large input in benchmarks/functions/"
 
 
 def test_lazy_and_hand_indexing_do_the_same_work():

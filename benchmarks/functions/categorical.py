@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from benchmarks import scoring
+from benchmarks import normalising, scoring
 from benchmarks.functions import Function
 from benchmarks.functions.ops import CLASSES, logits, logits_and_actions, take
 
@@ -25,11 +25,6 @@ def _entropy(x: jax.Array) -> jax.Array:
 
 def _cross_entropy(p: jax.Array, q: jax.Array) -> jax.Array:
     return -(jax.nn.softmax(p) * jax.nn.log_softmax(q)).sum(-1)
-
-
-def _kl(p: jax.Array, q: jax.Array) -> jax.Array:
-    logs = jax.nn.log_softmax(p)
-    return (jnp.exp(logs) * (logs - jax.nn.log_softmax(q))).sum(-1)
 
 
 def _sample_and_log_prob(key: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -78,7 +73,7 @@ FUNCTIONS = [
     _entry("log_prob_and_entropy", _SCORES, logits_and_actions, sizes=_ENDS),
     _entry("entropy", {"softmax": lambda x: _cross_entropy(x, x), "logsumexp": _entropy}),
     _entry("probs", jax.nn.softmax),
-    _entry("kl", _kl, _two_logits, differentiated=(0, 1)),
+    _entry("kl", normalising.kl, _two_logits, differentiated=(0, 1)),
     _entry("cross_entropy", _cross_entropy, _two_logits, differentiated=(0, 1)),
     _entry("mode", lambda x: jnp.argmax(x, -1), differentiated=()),
     _entry("from_output", lambda x: x, call=lambda f, x: f(x, x.shape[-1]), sizes=_ENDS),
