@@ -28,13 +28,8 @@ def training(agent: str, env: str, num_envs: int, steps: int, *, must: float) ->
         race = races[agent](env, num_envs, steps)
         return dataclasses.replace(race, amount=(steps / 1e6, "M steps"))
 
-    return Case(
-        agent,
-        f"{env}, {named_sizes(environments=num_envs)}, {steps} steps",
-        build,
-        must,
-        maps=False,
-    )
+    shape = f"{env}, {named_sizes(environments=num_envs)}, {steps} steps"
+    return Case(agent, shape, build, must, maps=False)
 
 
 def _alone(name: str, env: str, num_envs: int, steps: int) -> Race:

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.race import NEVER_SLOWER
+
 KEY_IMPLS = ("threefry2x32", "philox4x32")
 _CHECKED_ROWS = 64
-NEVER_SLOWER = 0.95
 
 
 @dataclasses.dataclass(frozen=True)

@@ -201,7 +201,8 @@ def small_matrices(batch: int, n: int, mapped: bool) -> list[Row]:
 def _update(agent: Any, name: str, config: Any, *budget: Any) -> Row:
     task = {"env": ps.envs.make(name), "config": config}
     state = jax.eval_shape(functools.partial(agent.init, **task), _KEY)
-    title = f"one {agent.__name__[-3:].upper()} update, {name}, {named_sizes(environments=config.num_envs)}"
+    size = named_sizes(environments=config.num_envs)
+    title = f"one {agent.__name__[-3:].upper()} update, {name}, {size}"
     return Row(title, functools.partial(agent.step, **task), None, [_KEY, state], *budget)
 
 

@@ -15,6 +15,7 @@ Row = dict[str, Any]
 _Facts = dict[str, dict[str, float]]
 # These are timed beside the peers, but the ratio is never taken against them.
 BYSTANDERS = ("floor", "torch", "distrax")
+NEVER_SLOWER = 0.95
 _LEAST_ROUNDS, _SECONDS_FOR_A_ROW = 5, 0.3
 
 
@@ -61,7 +62,7 @@ def against_commit(row: Row, process: Process, rounds: int, other: Process, name
     if process.call(worker.is_short):
         in_both(worker.use_loops)
     timers = {key: functools.partial(x.call, worker.seconds, "ours") for key, x in both.items()}
-    return row | {"must": 0.95} | summary(take_turns(timers, rounds, facts), facts)
+    return row | {"must": NEVER_SLOWER} | summary(take_turns(timers, rounds, facts), facts)
 
 
 def take_turns(timers: dict[str, Any], rounds: int, facts: _Facts) -> dict[str, list[float]]:

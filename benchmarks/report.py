@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.race import BYSTANDERS, Row
+from benchmarks.race import BYSTANDERS, NEVER_SLOWER, Row
 
 # On calls this short, a ratio says more about the launch than about the work.
-_SLACK_MICROSECONDS = 3
+SLACK_MICROSECONDS = 3
 _COLUMNS = {
-    "work": 30,
-    "shape": 22,
+    "work": 40,
+    "shape": 32,
     "call": 7,
     "ours, us": 8,
     "fastest peer, us": 22,
@@ -33,8 +33,13 @@ def name(row: Row) -> str:
 
 def meets_its_must(row: Row) -> bool:
     """A must of "never slower" also allows a few microseconds."""
+    return row["ratio"] >= row["must"] or (row["must"] <= 1 and not is_behind(row))
+
+
+def is_behind(row: Row) -> bool:
+    """Whether we are slower by more than a run's noise, and by more than a launch."""
     ours, peer = pair(row, "microseconds")
-    return row["ratio"] >= row["must"] or (row["must"] <= 1 and ours - peer <= _SLACK_MICROSECONDS)
+    return row["ratio"] < NEVER_SLOWER and ours - peer > SLACK_MICROSECONDS
 
 
 def compiles_in_time(row: Row) -> bool:

@@ -28,9 +28,7 @@ _NORMALS_A_ROW = 256
 
 def categorical(rows: int, classes: int, dtype: str = "float32", *, draws: int = 1) -> Case:
     """The error is the uniform's largest distance from its class's interval of the CDF."""
-    shape = named_sizes(dtype, rows=rows, classes=classes) + (
-        f", {draws} draws" if draws > 1 else ""
-    )
+    shape = named_sizes(dtype, rows=rows, classes=classes) + f", {draws} draws" * (draws > 1)
     build = functools.partial(_categorical_race, rows, classes, dtype, draws)
     return Case("categorical sample", shape, build)
 

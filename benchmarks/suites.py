@@ -170,7 +170,7 @@ def _functions(module: str) -> list["Case"]:
 
 def _sweep(size: str, *cases: "Case", **settings: Any) -> list["Case"]:
     """Rows that differ in this size. Only those with a must of their own also run under `vmap`."""
-    from benchmarks.case import NEVER_SLOWER
+    from benchmarks.race import NEVER_SLOWER
 
     return [
         dataclasses.replace(x, sweep=size, maps=x.maps and x.must != NEVER_SLOWER, **settings)

@@ -70,13 +70,14 @@ def test_the_command_times_another_commits_library(monkeypatch, tmp_path, capsys
     with (tmp_path / "policysample" / "__init__.py").open("a") as file:
         file.write("import jax\nlinalg.cholesky = jax.numpy.linalg.cholesky\ndel logits.top_p\n")
     monkeypatch.setattr(commits, "library_at", {"old": tmp_path}.get)
-    saved, only = tmp_path / "rows.json", ["--only", "cholesky, 4 x 4", "normal", "top_p, 4 x 9"]
+    saved = tmp_path / "rows.json"
+    only = ["--only", "cholesky, 4 matrices x 4 ", "normal", "top_p, 4 rows x 9"]
     command.main(["--suite", "small", "--against", "old", "--json", str(saved), *only])
     rows = json.loads(saved.read_text())["rows"]
     assert [(x["work"], x["peer"]) for x in rows] == [("cholesky", "old")]
     printed = capsys.readouterr().out
     assert "same: normal draws" in printed
-    assert "top_p, 4 x 96, batched is left out" in printed
+    assert "top_p, 4 rows x 96 classes, batched is left out" in printed
     assert "1 of 2 rows have the program of old" in printed
 
 
@@ -126,6 +127,11 @@ def test_the_tables_are_those_of_the_saved_run(path):
     assert path.read_text() == page.filled(path), "run python -m benchmarks.page"
 
 
+def test_the_manual_shows_every_suite_of_functions():
+    text = "".join(path.read_text() for path in page.PAGES)
+    assert all(f"<!-- table: {x} -->" in text for x in suites.PUBLISHED if "functions" in x)
+
+
 def test_the_saved_run_has_every_row():
     saved = json.loads(page.RESULTS.read_text())["rows"]
     rows = [row for suite in suites.PUBLISHED for row in worker.rows(suite)]
@@ -147,10 +153,14 @@ def test_the_distance_between_contenders_sees_any_difference():
     assert np.isnan(distance([np.array([-np.inf, np.nan]), ours[1]], ours))
 
 
-# Public names that compute nothing on a program's arrays, or are not called inside one.
 UNTIMED = {
+    # These wrap or describe other code.
     *("checked", "forward_mode", "implementation", "mappable", "heads.define", "heads.traits_of"),
-    *("distrax_compat.Bijector", "distrax_compat.Distribution", "linalg.eye"),
+    *("distrax_compat.Bijector", "distrax_compat.Distribution", "lazy.prefetch"),
+    # These make arrays from sizes alone.
+    *("linalg.eye", "replay.init", "two_hot.symlog_bins"),
+    # These have no closed form, and raise.
+    *("Mixture.entropy", "Mixture.kl"),
 }
 UNTIMED_MODULES = ("envs.", "tape.", "testing.")
 

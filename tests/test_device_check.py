@@ -174,7 +174,7 @@ def test_a_run_finds_a_new_operation_and_continues(tmp_path):
             "--small",
             "--processes=2",
         ]
-        flags = ["--operations", "planted", "--only", "cholesky, 4 x 4", *flags]
+        flags = ["--operations", "planted", "--only", "cholesky, 4 matrices x 4 ", *flags]
         return subprocess.run(command + flags, cwd=tmp_path, capture_output=True, text=True)
 
     run = check()
