@@ -50,5 +50,6 @@ nav:
       - determinism.md
       - porting.md
       - performance.md
+      - benchmarks.md
       - api.md
       - development.md
