@@ -42,9 +42,10 @@ def _divergence(relative: bool, floor: float, p: Array, q: Array) -> Array:
     return _divergence_forward(relative, floor, p, q)[0]
 
 
-def _normalizers(of_p: SoftmaxStats, of_q: SoftmaxStats) -> tuple[Array, ...]:
+def _normalizers(p_stats: SoftmaxStats, q_stats: SoftmaxStats) -> tuple[Array, ...]:
     # An empty or invalid `q` makes the KL infinite or NaN, and needs only to keep the terms finite.
-    return of_p.max, of_p.log_sum, jnp.where(jnp.isfinite(of_q.max), of_q.max, 0), of_q.log_sum
+    q_max = jnp.where(jnp.isfinite(q_stats.max), q_stats.max, 0)
+    return p_stats.max, p_stats.log_sum, q_max, q_stats.log_sum
 
 
 def _log_ratio(relative: bool, p: Array, q: Array, *normalizers: Array) -> tuple[Array, Array]:
@@ -70,27 +71,27 @@ def _term_and_unsupported(
 def _divergence_forward(
     relative: bool, floor: float, p: Array, q: Array
 ) -> tuple[Array, _DivergenceSaved]:
-    of_p, of_q = softmax_stats(p, False), softmax_stats(q, False)
+    p_stats, q_stats = softmax_stats(p, False), softmax_stats(q, False)
     terms = functools.partial(_term_and_unsupported, relative, floor)
-    total, unsupported = sum_pair(terms, [p, q], *_normalizers(of_p, of_q))
+    total, unsupported = sum_pair(terms, [p, q], *_normalizers(p_stats, q_stats))
     total = jnp.where(unsupported > 0, jnp.inf, non_negative(total))
-    total = jnp.where(of_p.invalid | of_q.invalid, jnp.nan, total)
-    return total, (p, q, of_p, of_q, total)
+    total = jnp.where(p_stats.invalid | q_stats.invalid, jnp.nan, total)
+    return total, (p, q, p_stats, q_stats, total)
 
 
 def _divergence_backward(
     relative: bool, _: float, saved: _DivergenceSaved, cotangent: Array
 ) -> tuple[Array, Array]:
     """d/dp = p (log_ratio - total), and d/dq = q - p."""
-    p, q, of_p, of_q, total = saved
-    finite = jnp.isfinite(total) & ~of_p.empty
+    p, q, p_stats, q_stats, total = saved
+    finite = jnp.isfinite(total) & ~p_stats.empty
     weight = nan_if_used(jnp.where(finite, cotangent, 0), jnp.isnan(total), is_used(cotangent))
     total = jnp.where(finite, total, 0)
-    weight, total, *normalizers = as_columns(weight, total, *_normalizers(of_p, of_q))
+    weight, total, *normalizers = as_columns(weight, total, *_normalizers(p_stats, q_stats))
     probs, log_ratio = _log_ratio(relative, p, q, *normalizers)
-    to_p = probs * (log_ratio - total)
-    to_q = of_q.probs_and_logs(q)[0] - probs
-    return downcast(weight * to_p, p.dtype), downcast(weight * to_q, q.dtype)
+    p_gradient = probs * (log_ratio - total)
+    q_gradient = q_stats.probs_and_logs(q)[0] - probs
+    return downcast(weight * p_gradient, p.dtype), downcast(weight * q_gradient, q.dtype)
 
 
 _divergence.defvjp(_divergence_forward, _divergence_backward)

@@ -40,15 +40,15 @@ def mean_grad(
     if not per_row:
         return jax.grad(loss, has_aux=has_aux)
 
-    def of_row(params: PyTree, row: PyTree) -> Any:
+    def row_loss(params: PyTree, row: PyTree) -> Any:
         with user_code():
-            found = loss(params, row)
-        if shape := np.shape(found[0] if has_aux else found):
+            result = loss(params, row)
+        if shape := np.shape(result[0] if has_aux else result):
             raise value_error(f"loss must return a scalar for one row, got shape {shape}")
-        return found
+        return result
 
     def mean_loss(params: PyTree, rows: PyTree) -> Any:
-        return jax.tree.map(_mean_of_rows, jax.vmap(mappable(of_row), (None, 0))(params, rows))
+        return jax.tree.map(_row_mean, jax.vmap(mappable(row_loss), (None, 0))(params, rows))
 
     def gradient(params: PyTree, batch: PyTree) -> Any:
         with named("mean_grad"):
@@ -62,5 +62,5 @@ def mean_grad(
     return gradient
 
 
-def _mean_of_rows(x: Array) -> Array:
+def _row_mean(x: Array) -> Array:
     return jnp.mean(upcast(x), axis=0)

@@ -16,7 +16,7 @@ from policysample._kernels import score
 from policysample._kernels.score import SoftmaxStats, softmax_stats
 from policysample._kernels.xla.casts import downcast
 from policysample._kernels.xla.exp import exp_non_positive
-from policysample._kernels.xla.indexing import take_classes
+from policysample._kernels.xla.indexing import add_to_classes, take_classes
 from policysample._kernels.xla.row_sums import sum_pair
 from policysample._kernels.xla.rows import as_columns, is_foldable, row_argmax, row_nanmax
 
@@ -142,7 +142,11 @@ def _gather_forward(axis: int, x: Array, index: Array) -> tuple[Array, tuple[Arr
 
 def _gather_backward(axis: int, saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, None]:
     positions, index = saved
-    return jnp.where(positions == index, cotangent, 0), None
+    if not is_foldable(positions, axis):
+        return jnp.where(positions == index, cotangent, 0), None
+    amount = jnp.where((index >= 0) & (index < positions.shape[-1]), cotangent, 0)
+    rows = broadcast_like(amount, positions)
+    return add_to_classes(amount, index, rows, will_fuse=False), None
 
 
 _gather.defvjp(_gather_forward, _gather_backward)

@@ -66,7 +66,7 @@ def nan_safe(f: Callable[..., _Result], *arguments: PyTree, axes: int = 0) -> _R
     """
     leaves, structure = jax.tree.flatten(arguments)
     leaves, own = leaves if axes else promote_and_broadcast(*leaves), tuple(range(-axes, 0))
-    # Under `vmap`, this gives each mapped row its own copy of an argument that they share.
+    # Make each argument depend on all, or `vmap` sums a shared one's cotangents before the gate.
     rows = functools.reduce(jnp.add, (lax.stop_gradient(x).sum(own, keepdims=True) for x in leaves))
     leaves = [x + jnp.where(False, rows, 0) for x in leaves]
     if axes:

@@ -11,7 +11,7 @@ from policysample._core.arrays import broadcast_like, indices_along
 from policysample._core.sharding import partitioned_by_xla, spec_of
 from policysample._core.types import Array
 from policysample._kernels.dispatch import by_backend
-from policysample._kernels.xla.backend import materialize, rows_may_be_split
+from policysample._kernels.xla.backend import LANES, materialize, rows_may_be_split
 from policysample._kernels.xla.rows import MOST_COLUMNS, finished_with
 from policysample._kernels.xla.unrolling import pairwise
 
@@ -55,12 +55,13 @@ def add_to_classes_reference(amounts: Array, classes: Array, like: Array) -> Arr
     return (jax.nn.one_hot(classes, like.shape[-1], dtype=like.dtype) * amounts[..., None]).sum(-2)
 
 
-def add_to_classes(amounts: Array, classes: Array, like: Array) -> Array:
+def add_to_classes(amounts: Array, classes: Array, like: Array, will_fuse: bool = True) -> Array:
     """Rows shaped as `like`, in which each class holds the sum of the `amounts` that name it.
 
     `amounts` and `classes` are `[..., S]`. The amount of a class out of range must be zero.
+    `will_fuse` says that a loop over the classes reads the result, so that it need not be stored.
     """
-    if classes.shape[-1] == 1:
+    if classes.shape[-1] == 1 and (will_fuse or like.shape[-1] <= LANES):
         return _by_selects(materialize(amounts), classes, like)
     on_gpu = _by_selects if 0 < classes.shape[-1] <= _FEW_AMOUNTS else _without_collisions
     add = functools.partial(by_backend, cpu=_by_a_scatter, gpu=on_gpu)
