@@ -12,7 +12,12 @@ from policysample._core.arithmetic import at_least
 from policysample._core.arrays import indices_along, upcast
 from policysample._core.types import Array, PyTree
 from policysample._kernels.dispatch import barrier, by_backend
-from policysample._kernels.xla.backend import LANES, materialize, rows_may_be_split
+from policysample._kernels.xla.backend import (
+    CPU_MAXIMUM_SEES_NAN,
+    LANES,
+    materialize,
+    rows_may_be_split,
+)
 from policysample._kernels.xla.unrolling import across_columns
 
 # Slices of a long row that a CPU compares elementwise before it reduces them to their maximum.
@@ -100,8 +105,13 @@ def row_max(x: Array) -> Array:
         return row_max_reference(x)
     if x.shape[-1] <= _FOLDS:
         return upcast(across_columns(jnp.maximum, x))
-    folded = functools.partial(_folded_nanmax, of=nan_as_inf)
-    return by_backend(x, cpu=folded, gpu=lambda x: upcast(x.max(-1)))
+    folds = x.shape[-1] > MOST_COLUMNS or not CPU_MAXIMUM_SEES_NAN
+    on_cpu = functools.partial(_folded_nanmax, of=nan_as_inf) if folds else _plain_max
+    return by_backend(x, cpu=on_cpu, gpu=_plain_max)
+
+
+def _plain_max(x: Array) -> Array:
+    return upcast(x.max(-1))
 
 
 def row_argmax_reference(x: Array, axis: int = -1) -> Array:
