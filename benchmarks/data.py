@@ -104,6 +104,11 @@ def _their_add(theirs: Any, buffer: Any, step: Any) -> Any:
     return theirs.add(buffer, jax.tree.map(lambda x: x[:, None], step))
 
 
+def _as_transitions(window: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    step = jax.tree.map(lambda x: x[:, -2], window)
+    return step | {"obs": window["obs"][:, :-1], "next_obs": window["obs"][:, 1:]}
+
+
 def _full(theirs: Any, step: Any, capacity: int, **options: Any) -> tuple[Any, Any]:
     """Our buffer and flashbax's, each filled with copies of `step`."""
 
@@ -135,9 +140,7 @@ def _replay(
         return ps.replay.sample(key, buffer, _BATCH, gamma=0.99, frames=frames)
 
     def their_sample(key: jax.Array, buffer: Any) -> Any:
-        window = theirs.sample(buffer, key).experience
-        seen = window.pop("obs")
-        return seen[:, :-1], seen[:, 1:], jax.tree.map(lambda x: x[:, -2], window)
+        return _as_transitions(theirs.sample(buffer, key).experience)
 
     def their_interrupt(buffer: Any) -> Any:
         """It flags the last step, whose final observation is then another episode's."""
@@ -195,32 +198,33 @@ def _prioritized(width: int, capacity: int, mapped: bool) -> Race:
     options = {"priority_exponent": 1, "device": jax.default_backend()}
     theirs = _flashbax("make_prioritised_trajectory_buffer", capacity, 2, **options)
 
-    def priorities(weight: jax.Array, *arrays: jax.Array) -> jax.Array:
-        """They differ from call to call, and depend on all that a learner would read."""
-        read = sum(x.reshape(_BATCH, -1).sum(1) for x in arrays)
-        return 1 + jnp.sin(read * weight + jnp.arange(_BATCH)) ** 2
+    def priorities(weight: jax.Array, reward: jax.Array) -> jax.Array:
+        """They differ from call to call, and depend on the draw."""
+        return 1 + jnp.sin((1 + reward) * weight + jnp.arange(_BATCH)) ** 2
 
-    def our_update(state: Any) -> Any:
-        buffer, count = state
-        key = jax.random.key(count)
+    def our_update(key: jax.Array, buffer: Any) -> Any:
         batch, index, weight = ps.replay.sample_prioritized(
             key, buffer, _BATCH, gamma=0.99, beta=0.4
         )
-        new = priorities(weight, *jax.tree.leaves(batch))
-        return ps.replay.set_priorities(buffer, index, new), count + 1
+        return ps.replay.set_priorities(buffer, index, priorities(weight, batch.reward)), batch
 
-    def their_update(state: Any) -> Any:
-        buffer, count = state
-        key = jax.random.key(count)
+    def their_update(key: jax.Array, buffer: Any) -> Any:
         drawn = theirs.sample(buffer, key)
+        batch = _as_transitions(drawn.experience)
         # It keeps no least priority, so its users divide by the batch's largest weight.
         weight = (drawn.probabilities / drawn.probabilities.min()) ** -0.4
-        new = priorities(weight, *jax.tree.leaves(drawn.experience))
-        return theirs.set_priorities(buffer, drawn.indices, new), count + 1
+        new = priorities(weight, batch["reward"])
+        return theirs.set_priorities(buffer, drawn.indices, new), batch
 
-    ours, peer = _full(theirs, one_step((width,), "float32"), capacity, prioritized=True)
-    return _against_flashbax(
-        Contender(our_update, [(ours, jnp.int32(0))], updates=True),
-        Contender(their_update, [(peer, jnp.int32(0))], updates=True),
-        mapped,
-    )
+    def contender(update: Any, buffer: Any) -> Contender:
+        def call(state: Any) -> Any:
+            count, (buffer, _) = state
+            return count + 1, update(jax.random.key(count), buffer)
+
+        _, batch = jax.eval_shape(update, _KEY(), buffer)
+        state = jnp.int32(0), (buffer, jax.tree.map(jnp.zeros_like, batch))
+        return Contender(call, [state], updates=True)
+
+    buffers = _full(theirs, one_step((width,), "float32"), capacity, prioritized=True)
+    ours, peer = map(contender, (our_update, their_update), buffers)
+    return _against_flashbax(ours, peer, mapped)

@@ -149,6 +149,13 @@ def test_frames_are_stored_once_and_added_in_place():
     assert compiled.memory_analysis().temp_size_in_bytes < stored / 100
 
 
+def test_an_interruption_copies_no_ring():
+    x = np.zeros(8, np.float32)
+    buffer = jax.eval_shape(lambda: replay.init(obs=x, action=x, capacity=80_000))
+    compiled = jax.jit(replay.interrupt, donate_argnums=0).lower(buffer).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 80_000
+
+
 def test_sampling_too_early_is_named_under_checked():
     with raises(ps.CheckError, "replay.sample", "no whole window yet"):
         ps.checked(replay.sample)(KEY, empty(), 4, gamma=GAMMA)

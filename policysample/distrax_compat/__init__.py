@@ -24,8 +24,11 @@ from policysample.distrax_compat._discrete import (
     Softmax,
 )
 from policysample.distrax_compat._distribution import Distribution
-from policysample.distrax_compat._independent import Independent
-from policysample.distrax_compat._multivariate import MultivariateNormalDiag, MultivariateNormalTri
+from policysample.distrax_compat._multivariate import (
+    Independent,
+    MultivariateNormalDiag,
+    MultivariateNormalTri,
+)
 from policysample.distrax_compat._transformed import Transformed
 
 __all__ = [

@@ -12,6 +12,7 @@ from jax import lax
 from policysample._core.arguments import as_count, as_float
 from policysample._core.arithmetic import tanh
 from policysample._core.arrays import broadcast_like, promote, round_to, upcast, upcast_half
+from policysample._core.autodiff import nan_safe
 from policysample._core.errors import names_errors, public, value_error
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.special.tanh import log_tanh_slope
@@ -123,10 +124,7 @@ class Tanh(Bijector):
 class ScalarAffine(Bijector):
     """The elementwise `scale * x + shift`. The parameters broadcast with each other and with `x`.
 
-    Args:
-        shift: what is added.
-        scale: the factor, which may be negative but not 0. None means 1.
-        log_scale: the log of a positive factor, in place of `scale`.
+    Give `scale`, which may be negative but not 0, or `log_scale`. With neither, the scale is 1.
     """
 
     _batched = ("shift", "scale", "log_scale")
@@ -153,7 +151,7 @@ class ScalarAffine(Bijector):
         x = as_float("x", x)
         dtype = jnp.result_type(x, self.shift, self.scale)
         x, shift, scale, log_scale = self._with_input("x", x)
-        y = scale * x + shift
+        y = nan_safe(jnp.multiply, scale, x) + shift
         return y.astype(dtype), broadcast_like(log_scale, y)
 
     @public
@@ -161,7 +159,7 @@ class ScalarAffine(Bijector):
         y = as_float("y", y)
         dtype = jnp.result_type(y, self.shift, self.scale)
         y, shift, scale, log_scale = self._with_input("y", y)
-        x = (y - shift) / scale
+        x = nan_safe(jnp.divide, y - shift, scale)
         # Rounding must not take the image of [-1, 1] back outside it, where `Tanh` has no inverse.
         low, high = (round_to(shift + sign * jnp.abs(scale), dtype) for sign in (-1, 1))
         excess = jnp.where((low <= y) & (y <= high), x - jnp.clip(x, -1, 1), 0)
@@ -173,12 +171,7 @@ class ScalarAffine(Bijector):
 
 
 class Block(Bijector):
-    """A bijector that takes `ndims` more axes as one event, and sums its log-determinant over them.
-
-    Args:
-        bijector: the bijector to apply.
-        ndims: how many axes join its event.
-    """
+    """`bijector`, with `ndims` more axes in each event, over which its log-determinants add."""
 
     _batched = ("bijector",)
 
@@ -214,10 +207,7 @@ class Block(Bijector):
 
 
 class Chain(Bijector):
-    """A composition of bijectors. As in mathematics, the last is applied first.
-
-    Args:
-        bijectors: one or more bijectors, each of which takes the events that the next one gives.
+    """A composition of one or more `bijectors`. As in mathematics, the last is applied first.
 
     Examples:
         >>> print(Chain([ScalarAffine(shift=3.0, scale=2.0), Tanh()]).forward(0.0))

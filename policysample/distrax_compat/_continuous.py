@@ -1,5 +1,7 @@
 """The continuous distributions over scalars."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -24,11 +26,7 @@ from policysample.random import Key
 
 
 class Normal(Elementwise):
-    """A Gaussian for each entry of the parameters.
-
-    Args:
-        loc: the means.
-        scale: the standard deviations, which broadcast with `loc`.
+    """A Gaussian with mean `loc` and standard deviation `scale`, for each of their entries.
 
     Examples:
         >>> Normal(jnp.zeros((4, 2)), 1.0).log_prob(0.0).shape
@@ -55,7 +53,8 @@ class Normal(Elementwise):
 
     @public
     def log_prob(self, value: ArrayLike) -> Array:
-        return self._log_density(self._squared_noise(value))
+        x, loc, scale = promote(as_value(value, self.batch_shape), self._loc, self._scale)
+        return nan_safe(_normal_log_density, x - with_rank(loc, x.ndim), scale)
 
     @public
     def cdf(self, value: ArrayLike) -> Array:
@@ -93,15 +92,6 @@ class Normal(Elementwise):
         x, loc, scale = promote(as_value(value, self.batch_shape), self._loc, self._scale)
         return (x - with_rank(loc, x.ndim)) * with_rank(1 / scale, x.ndim)
 
-    def _squared_noise(self, value: ArrayLike) -> Array:
-        x, loc, scale = promote(as_value(value, self.batch_shape), self._loc, self._scale)
-        inverse = nan_safe(jnp.reciprocal, scale)
-        return nan_safe(lambda x, y: (x * y) ** 2, x - with_rank(loc, x.ndim), inverse)
-
-    def _log_density(self, squares: Array) -> Array:
-        log_scale = nan_safe(jnp.log, upcast(self._scale).astype(squares.dtype))
-        return -0.5 * squares - with_rank(log_scale + HALF_LOG_TWO_PI, squares.ndim)
-
     def _samples_and_noise(self, key: Key, n: int) -> tuple[Array, Array]:
         loc, scale = promote(self._loc, self._scale)
         standard = normal.Params(jnp.zeros(self.batch_shape or 1, loc.dtype), 0.0)
@@ -118,7 +108,8 @@ class Normal(Elementwise):
         if is_half(samples.dtype):
             # Use the rounded sample that the caller gets, or PPO's first ratio would not be 1.
             noise = lax.stop_gradient(self._standardize(samples))
-        return samples, self._log_density(noise * noise)
+        log_scale = nan_safe(jnp.log, upcast(self._scale).astype(noise.dtype))
+        return samples, -0.5 * noise * noise - with_rank(log_scale + HALF_LOG_TWO_PI, noise.ndim)
 
     def _kl_to(self, other: Distribution) -> Array:
         q = self._require_family(other, Normal)
@@ -130,14 +121,25 @@ class Normal(Elementwise):
         return 0.5 * (non_negative(jnp.expm1(log_ratio) - log_ratio) + distance * distance)
 
 
+@jax.custom_jvp
+def _normal_log_density(deviation: Array, scale: Array) -> Array:
+    return -0.5 * (deviation * (1 / scale)) ** 2 - (jnp.log(scale) + HALF_LOG_TWO_PI)
+
+
+@_normal_log_density.defjvp
+def _normal_log_density_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> Any:
+    """With no division but `1 / scale`, which XLA takes once for a scale that the batch shares."""
+    (deviation, scale), (d_deviation, d_scale) = primals, tangents
+    inverse = 1 / scale
+    noise = deviation * inverse
+    tangent = (noise * noise - 1) * inverse * d_scale - noise * inverse * d_deviation
+    return _normal_log_density(deviation, scale), tangent
+
+
 class Beta(Elementwise):
-    """A beta distribution on [0, 1] for each entry of the parameters.
+    """A beta distribution on [0, 1], with mean `alpha / (alpha + beta)`, for each of their entries.
 
     A value of exactly 0 or 1 gets the mean density of the draws that round to it.
-
-    Args:
-        alpha: the concentrations that pull toward 1.
-        beta: the concentrations that pull toward 0, which broadcast with `alpha`.
     """
 
     _batched = ("_alpha", "_beta")
@@ -200,12 +202,7 @@ class Beta(Elementwise):
 
 
 class Uniform(Elementwise):
-    """A uniform distribution from `low` to `high` for each entry of the parameters.
-
-    Args:
-        low: the lower bounds.
-        high: the upper bounds, which broadcast with `low`.
-    """
+    """A uniform distribution from `low` to `high`, for each of their entries."""
 
     _batched = ("_low", "_high")
 

@@ -34,14 +34,10 @@ from policysample.random import Key
 
 
 class Categorical(Distribution):
-    """A distribution over the classes `0` to `K - 1`.
+    """A distribution over `K` classes, from unnormalized `logits` or `probs`, `[..., K]`.
 
     To mask a class, give it a probability of 0, or a logit of `-inf` or a huge negative number.
-
-    Args:
-        logits: unnormalized log-probabilities, `[..., K]`.
-        probs: unnormalized probabilities, `[..., K]`, in place of `logits`.
-        dtype: the dtype of samples; integer or floating-point.
+    Samples have `dtype`, which is integer or floating-point.
 
     Examples:
         >>> print(Categorical(probs=[1.0, 0.0, 3.0]).probs)
@@ -249,14 +245,10 @@ def _with_row_parameter(name: str, values: ArrayLike, **rate: Array) -> list[Arr
 
 
 class Bernoulli(Elementwise):
-    """A distribution over 0 and 1 for each entry of the parameters.
+    """A distribution over 0 and 1, for each entry of the `logits` or `probs` of a 1.
 
     `log_prob` also takes a soft target between 0 and 1, and is then minus the cross-entropy.
-
-    Args:
-        logits: the log-odds of a 1.
-        probs: the probabilities of a 1, in place of `logits`.
-        dtype: the dtype of samples; boolean, integer or floating-point.
+    Samples have `dtype`, which may also be boolean.
     """
 
     _batched = ("_logits", "_probs")

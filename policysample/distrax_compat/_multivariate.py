@@ -1,10 +1,10 @@
-"""Gaussians over vectors."""
+"""Distributions over arrays: products of independent ones, and Gaussians over vectors."""
 
 import math
 
 import jax.numpy as jnp
 
-from policysample._core.arguments import as_float, as_square, broadcast_shape
+from policysample._core.arguments import as_count, as_float, as_square, broadcast_shape
 from policysample._core.arithmetic import HALF_LOG_TWO_PI
 from policysample._core.arrays import broadcast_like, identity_like, promote, upcast
 from policysample._core.autodiff import nan_safe
@@ -12,10 +12,10 @@ from policysample._core.errors import names_errors, public, value_error
 from policysample._core.types import Array, ArrayLike, Shape
 from policysample._kernels.linalg.triangles import diagonal
 from policysample._kernels.solve.xla import by_the_library
+from policysample._kernels.xla.rows import event_sum
 from policysample.distrax_compat._continuous import Normal
 from policysample.distrax_compat._distribution import Distribution, as_value
-from policysample.distrax_compat._independent import Product
-from policysample.distrax_compat._node import with_rank
+from policysample.distrax_compat._node import check_kind, with_rank
 from policysample.heads import multivariate_normal
 from policysample.linalg import cholesky
 from policysample.random import Key
@@ -24,12 +24,112 @@ from policysample.random import Key
 _CHEAP_TO_INVERT = 32 * 32
 
 
-class MultivariateNormalDiag(Product):
-    """A Gaussian over `D` numbers, with a diagonal covariance.
+class Product(Distribution):
+    """The joint distribution of `_factors()` along their last `_ndims` batch axes."""
 
-    Args:
-        loc: the mean, `[..., D]`. None means zeros.
-        scale_diag: the standard deviations, `[..., D]` or shared `[D]`. None means ones.
+    _ndims: int
+
+    def _factors(self) -> Distribution:
+        raise NotImplementedError
+
+    @property
+    def event_shape(self) -> Shape:
+        factors = self._factors()
+        return factors.batch_shape[len(self.batch_shape) :] + factors.event_shape
+
+    @property
+    def batch_shape(self) -> Shape:
+        shape = self._factors().batch_shape
+        return shape[: len(shape) - self._ndims]
+
+    @names_errors
+    def log_prob(self, value: ArrayLike) -> Array:
+        return self._total(self._factors().log_prob(value))
+
+    @names_errors
+    def log_cdf(self, value: ArrayLike) -> Array:
+        return self._total(self._factors().log_cdf(value))
+
+    def entropy(self) -> Array:
+        return self._total(self._factors().entropy())
+
+    def mean(self) -> Array:
+        return self._factors().mean()
+
+    def median(self) -> Array:
+        return self._factors().median()
+
+    def mode(self) -> Array:
+        return self._factors().mode()
+
+    def variance(self) -> Array:
+        return self._factors().variance()
+
+    def stddev(self) -> Array:
+        return self._factors().stddev()
+
+    def _total(self, x: Array) -> Array:
+        return event_sum(x, self._ndims)
+
+    def _sample_n(self, key: Key, n: int) -> Array:
+        return self._factors()._sample_n(key, n)
+
+    def _sample_n_and_log_prob(self, key: Key, n: int) -> tuple[Array, Array]:
+        samples, log_prob = self._factors()._sample_n_and_log_prob(key, n)
+        return samples, self._total(log_prob)
+
+    def _kl_to(self, other: Distribution) -> Array:
+        q = self._require_family(other, Product)
+        return self._total(self._factors().kl_divergence(q._factors()))
+
+
+class Independent(Product):
+    """A distribution whose last batch axes become event axes, over which log-probabilities add.
+
+    `reinterpreted_batch_ndims` counts those axes. None means all but the first.
+
+    Examples:
+        >>> policy = Independent(ps.distrax_compat.Bernoulli(jnp.zeros((4, 3))), 1)
+        >>> policy.batch_shape, policy.event_shape
+        ((4,), (3,))
+    """
+
+    _batched = ("_distribution",)
+
+    @names_errors
+    def __init__(
+        self, distribution: Distribution, reinterpreted_batch_ndims: int | None = None
+    ) -> None:
+        check_kind("distribution", distribution, Distribution)
+        batch, ndims = distribution.batch_shape, reinterpreted_batch_ndims
+        self._distribution = distribution
+        self._ndims = as_count(
+            "reinterpreted_batch_ndims", len(batch[1:]) if ndims is None else ndims
+        )
+        if self._ndims > len(batch):
+            raise value_error(
+                f"reinterpreted_batch_ndims must be at most {len(batch)} for the batch shape "
+                f"{batch}, got {ndims}"
+            )
+
+    @property
+    def distribution(self) -> Distribution:
+        """The distribution before its axes joined the event."""
+        return self._distribution
+
+    @property
+    def reinterpreted_batch_ndims(self) -> int:
+        """How many axes joined the event."""
+        return self._ndims
+
+    def _factors(self) -> Distribution:
+        return self._distribution
+
+
+class MultivariateNormalDiag(Product):
+    """A Gaussian with mean `loc` and standard deviations `scale_diag`, each `[..., D]` or `[D]`.
+
+    One of them may be None, for zeros or for ones.
     """
 
     _batched = ("_loc", "_scale_diag")
@@ -58,10 +158,6 @@ class MultivariateNormalDiag(Product):
         """The standard deviations, `batch_shape + (D,)`."""
         return broadcast_like(self._scale_diag, self._loc)
 
-    @public
-    def log_prob(self, value: ArrayLike) -> Array:
-        return _log_density(self._total(self._factors()._squared_noise(value)), self._scale_diag)
-
     def entropy(self) -> Array:
         loc, scale = promote(self._loc, self._scale_diag)
         return broadcast_like(_log_normalizer(scale) + 0.5 * scale.shape[-1], loc[..., 0])
@@ -85,12 +181,10 @@ class MultivariateNormalDiag(Product):
 
 
 class MultivariateNormalTri(Distribution):
-    """A Gaussian over `D` numbers, with the covariance `scale_tri @ scale_tri.mT`.
+    """A Gaussian with mean `loc`, `[..., D]`, and covariance `scale_tri @ scale_tri.mT`.
 
-    Args:
-        loc: the mean, `[..., D]`. None means zeros.
-        scale_tri: a triangular factor, `[..., D, D]` or shared `[D, D]`. None means the identity.
-        is_lower: whether the lower triangle is read, or the upper.
+    `scale_tri` is `[..., D, D]` or a shared `[D, D]`, and `is_lower` says which of its triangles is
+    read. One of the two parameters may be None, for zeros or for the identity.
     """
 
     _batched = ("_loc", "_scale_tri")
@@ -146,7 +240,7 @@ class MultivariateNormalTri(Distribution):
         if math.prod(lower.shape[:-2]) == 1 and lower.size <= max(x.size, _CHEAP_TO_INVERT):
             x, mean, lower = promote(x, mean, lower.reshape(lower.shape[-2:]))
             squared_distance = _squared_distance(x - with_rank(mean, x.ndim), lower)
-            return _log_density(squared_distance, diagonal(lower))
+            return -0.5 * squared_distance - _log_normalizer(diagonal(lower))
         mean = jnp.broadcast_to(upcast(mean), x.shape[x.ndim - self._loc.ndim :])
         return multivariate_normal.log_prob(multivariate_normal.Params(mean, lower), x)
 
@@ -211,11 +305,6 @@ def _squared_distance(x: Array, lower: Array) -> Array:
     inverse = by_the_library(lower, identity_like(lower), transposes=(False,), marked=False)
     noise = jnp.tensordot(inverse, x, (1, -1), precision="highest")
     return (noise * noise).sum(0)
-
-
-def _log_density(squared_distance: Array, scales: Array) -> Array:
-    normalizer = _log_normalizer(upcast(scales).astype(squared_distance.dtype))
-    return -0.5 * squared_distance - with_rank(normalizer, squared_distance.ndim)
 
 
 def _log_normalizer(scales: Array) -> Array:

@@ -1,13 +1,19 @@
 """A distribution whose samples pass through a bijector."""
 
-from typing import TypeGuard, TypeVar
+from typing import TypeGuard, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from policysample._core.arithmetic import HALF_LOG_TWO_PI, negative_abs
-from policysample._core.arrays import broadcast_like, half_step, promote_and_broadcast, upcast
+from policysample._core.arrays import (
+    broadcast_like,
+    half_step,
+    promote_and_broadcast,
+    upcast,
+    upcast_half,
+)
 from policysample._core.checks import check
 from policysample._core.errors import names_errors, public, value_error
 from policysample._core.types import Array, ArrayLike, Shape
@@ -18,8 +24,7 @@ from policysample._kernels.xla.exp import short_log1p
 from policysample.distrax_compat._bijectors import Bijector, Block, Chain, ScalarAffine, Tanh
 from policysample.distrax_compat._continuous import Normal
 from policysample.distrax_compat._distribution import Distribution, as_value
-from policysample.distrax_compat._independent import Independent
-from policysample.distrax_compat._multivariate import MultivariateNormalDiag
+from policysample.distrax_compat._multivariate import Independent, MultivariateNormalDiag
 from policysample.distrax_compat._node import Node, aligned, check_kind, joint_shape, with_rank
 from policysample.random import Key
 
@@ -36,10 +41,6 @@ class Transformed(Distribution):
 
     As in distrax, `mean`, `mode` and `entropy` need an affine bijector. `kl_divergence` needs the
     same bijector on both sides, and is NaN if their parameters differ.
-
-    Args:
-        distribution: the distribution before the map.
-        bijector: the map, whose events have as many axes as those of `distribution`.
 
     Examples:
         >>> from policysample import distrax_compat as distrax
@@ -96,13 +97,14 @@ class Transformed(Distribution):
             y = y.astype(jnp.result_type(jnp.float32, *jax.tree.leaves(self)))
         base, steps = _unwrapped(self._distribution, self._bijector)
         nonlinear = [i for i, step in enumerate(steps) if not _inverts_as(step, ScalarAffine)]
-        if (
-            _scores_as(base, Normal)
-            and len(nonlinear) == 1
-            and _inverts_as(steps[nonlinear[0]], Tanh)
-        ):
-            logs = _squashed_log_prob(base, steps[nonlinear[0] + 1 :], steps[: nonlinear[0]], y)
-            return logs.sum(tuple(range(-self._bijector.event_ndims_out, 0)))
+        event_axes = tuple(range(-self._bijector.event_ndims_out, 0))
+        if _scores_as(base, Normal) and not nonlinear:
+            gaussian = Normal(*_after_affine(upcast_half(base._loc), base._scale, steps))
+            return gaussian.log_prob(y).sum(event_axes)
+        is_squashed = len(nonlinear) == 1 and _inverts_as(steps[nonlinear[0]], Tanh)
+        if _scores_as(base, Normal) and is_squashed:
+            before, after = steps[nonlinear[0] + 1 :], steps[: nonlinear[0]]
+            return _squashed_log_prob(base, before, after, y).sum(event_axes)
         x, log_det = self._bijector.inverse_and_log_det(y)
         return _add(self._distribution.log_prob(x), log_det)
 
@@ -190,14 +192,21 @@ def _add(x: Array, log_det: Array) -> Array:
     return jnp.add(*aligned(distribution=x, bijector=log_det))
 
 
+def _after_affine(loc: Array, scale: Array, steps: list[Bijector]) -> tuple[Array, Array]:
+    """A Gaussian's parameters after these affine maps."""
+    loc, scale = Chain(steps).forward(loc), upcast_half(scale)
+    for step in cast(list[ScalarAffine], steps):
+        scale = jnp.multiply(*aligned(scale=scale, bijector=jnp.abs(upcast_half(step.scale))))
+    return loc, scale
+
+
 def _squashed_log_prob(
     gaussian: Normal, before: list[Bijector], after: list[Bijector], y: Array
 ) -> Array:
     """The log-density of each entry of `y`, with affine maps `before` and `after` the `Tanh`."""
     loc, scale = gaussian._loc, gaussian._scale
     if before:
-        loc, log_factor = Chain(before).forward_and_log_det(loc)
-        scale = jnp.multiply(*aligned(scale=upcast(scale), bijector=jnp.exp(log_factor)))
+        loc, scale = _after_affine(loc, scale, before)
     dtype = max(jnp.result_type(loc, gaussian._scale), y.dtype, key=lambda x: jnp.finfo(x).eps)
     saturated, rest = tanh_saturation(dtype)
     rest = max(rest, float(jnp.finfo(dtype).eps) / 4)

@@ -98,17 +98,11 @@ def _batch_shape(parts: dict[str, Any], batch_axes: int) -> Shape:
 
 @names_errors
 def map(t: Tensor, fn: Callable[..., Any], *args: Any) -> Tensor:
-    """Add a function to a tensor's plan, so that its rows become `fn(row, *args)`.
+    """Return a `Tensor` with the ids of `t`, whose rows become `fn(row, *args)`.
 
-    Args:
-        t: a lazy tensor.
-        fn: a JAX function of one row. It runs under `vmap` when the rows are materialized. Host
-            rows of differing shapes are passed to it one at a time.
-        *args: further arguments of `fn`, the same for every row. They may be traced and
-            differentiated.
-
-    Returns:
-        A `Tensor` with the same ids, whose rows have the shape of `fn`'s result.
+    `fn` is a JAX function of one row, which runs under `vmap` when the rows are materialized. Host
+    rows of differing shapes are passed to it one at a time. `args` are the same for every row, and
+    may be traced and differentiated.
 
     Examples:
         >>> t = ps.lazy.map(ps.lazy.of(jnp.arange(5)), jnp.multiply, 10)

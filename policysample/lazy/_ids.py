@@ -12,6 +12,7 @@ from policysample._core.checks import check
 from policysample._core.errors import type_error, with_caller
 from policysample._core.sharding import partitioned_by_xla, spec_of
 from policysample._core.types import Array, Shape
+from policysample._kernels.gather import wrap_ids
 
 # A range lets a host source of any length cost no memory.
 Ids: TypeAlias = range | np.ndarray | Array
@@ -46,7 +47,7 @@ def positions(index: Any, length: int, *, from_end: bool) -> Any:
         outside = (index < lowest) | (index >= length)
         problem = f"id {{}} is out of range for {length} rows (ids are 0-based)"
         check(problem, lambda: outside, lambda: index, place="at position")
-        return jnp.where(outside, INVALID, jnp.where(index < 0, index + length, index))
+        return wrap_ids(index, length, outside, INVALID)
     index = np.asarray(index)
     if index.dtype == np.bool_:
         if index.shape != (length,):

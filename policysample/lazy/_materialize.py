@@ -121,18 +121,12 @@ def _unflatten_batch(shape: Shape, rows: Any) -> Any:
 
 @names_errors
 def prefetch(batches: Iterable[PyTree], depth: int = 2) -> Generator[PyTree, None, None]:
-    """Materialize batches one by one, while later ones are read in the background.
+    """Return a generator of `materialize(batch)` for each of `batches`, reading `depth` ahead.
 
-    Reads happen in order, and never two at once. An error from a read is raised where its batch
-    would have come. Plans run in the caller's thread. Each background thread ends after one read,
-    so an abandoned loop leaves none waiting.
-
-    Args:
-        batches: an iterable of lazy tensors or of pytrees of them, such as `minibatches` returns.
-        depth: how many batches to read ahead.
-
-    Returns:
-        A generator that yields `materialize(batch)` for each batch, in order.
+    `batches` is an iterable of lazy tensors or of pytrees of them, such as `minibatches` returns.
+    They are read in the background, in order, and never two at once. An error from a read is raised
+    where its batch would have come. Plans run in the caller's thread. Each background thread ends
+    after one read, so an abandoned loop leaves none waiting.
 
     Examples:
         >>> batches = ps.lazy.minibatches(jax.random.key(0), ps.lazy.of(range(100)), 25)

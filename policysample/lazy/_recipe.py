@@ -1,8 +1,6 @@
 """How a row is made from its id: a source, and a plan of transforms."""
 
 import dataclasses
-import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from policysample._core.errors import user_code, value_error
-from policysample._core.sharding import partitioned_by_xla, spec_of
 from policysample._core.types import Array, PyTree, Shape
-from policysample._kernels.xla.backend import materialize
+from policysample._kernels.gather import take_rows
 from policysample.lazy import _ids
 from policysample.lazy._host import HostRows
 
@@ -85,7 +82,7 @@ class Recipe:
         """The rows of one array of the source. An invalid id gives an arbitrary row."""
         if isinstance(x, np.ndarray) and not _ids.is_traced(ids):  # Send only these rows.
             return to_device(x[np.unravel_index(np.maximum(ids, 0), self.batch_shape)])
-        return _gather(x, ids, len(self.batch_shape))
+        return take_rows(x, ids, len(self.batch_shape))
 
 
 def _identities(tree: PyTree) -> tuple[np.uint32, ...]:
@@ -123,22 +120,6 @@ def is_numeric(tree: PyTree) -> bool:
     """Whether JAX can trace all of it."""
     leaves = jax.tree.leaves(tree)
     return all(hasattr(x, "dtype") and getattr(x.dtype, "kind", "") not in [*"OSU"] for x in leaves)
-
-
-@jax.jit(static_argnums=2)
-def _gather(x: Array, ids: Array, batch_axes: int) -> Array:
-    take = functools.partial(_take_rows, batch_axes)
-    return partitioned_by_xla(take, x, ids, out_specs=spec_of(ids))
-
-
-def _take_rows(batch_axes: int, x: Array, ids: Array) -> Array:
-    row_shape = x.shape[batch_axes:]
-    if not x.size:
-        return jnp.zeros(ids.shape + row_shape, x.dtype)
-    rows = x.reshape(-1, math.prod(row_shape))  # One long inner loop copies fastest.
-    # Stored, or a CPU works out a row's id again for each number in it.
-    rows = rows.at[materialize(ids)].get(mode="clip", wrap_negative_indices=False)
-    return rows.reshape(ids.shape + row_shape)
 
 
 def difference(ours: Recipe, theirs: Recipe) -> str | None:

@@ -18,11 +18,11 @@ from policysample._kernels.random.elements import (
     words_in,
 )
 from policysample._kernels.random.noise import (
+    gumbel32_in_order,
     normal32_in_order,
     normal64,
     to_float32,
     to_float64,
-    to_gumbel,
     words_in_order,
 )
 from policysample.random._keys import Key, Stream, as_stream
@@ -109,7 +109,7 @@ def gumbel(key: Key, shape: ShapeLike = (), dtype: DTypeLike = jnp.float32) -> A
 def _gumbel(elements: Elements, dtype: np.dtype) -> Array:
     if dtype == jnp.float64:
         return elements.to(lambda x: -jnp.log(-jnp.log(to_float64(*word_pair_at(x)) + 2.0**-53)))
-    return words_in_order(to_gumbel, elements).astype(dtype)
+    return gumbel32_in_order(elements).astype(dtype)
 
 
 def _draw(

@@ -24,8 +24,7 @@ from policysample._core.errors import public, type_error, value_error
 from policysample._core.sharding import partitioned_by_xla, spec_of
 from policysample._core.types import Array, ArrayLike, PyTree
 from policysample._kernels.replay import priority_tree
-from policysample._kernels.replay.rings import wrap
-from policysample._kernels.xla.backend import materialize
+from policysample._kernels.replay.rings import read_step, wrap
 
 CONTINUES, TERMINATED, TRUNCATED = range(3)
 # A truncation's final observation takes a row of its own. This many steps share one spare row.
@@ -332,23 +331,20 @@ def _interrupt(buffer: Buffer, where: Array) -> Buffer:
 
 def _rewrite(buffer: Buffer, where: Array) -> Buffer:
     """Write the last two steps again, with an open last one replaced by the one before it."""
-    (length, envs), first = buffer.steps.reward.shape, jnp.maximum(buffer.added - 2, 0)
+    length, first = len(buffer.steps.reward), jnp.maximum(buffer.added - 2, 0)
 
     def stored(number: Array) -> tuple[_Step, Array]:
-        action, reward, ending, spares = jax.tree.map(lambda x: x[number % length], buffer.steps)
+        action, reward, ending, spares = read_step(buffer.steps, number % length)
         row, rings = row_of(buffer, number, spares), (buffer.obs, buffer.extras)
-        (obs, extras), (final_obs, final_extras) = (
-            jax.tree.map(lambda x, row=row: x[row, jnp.arange(envs)], rings)
-            for row in (row, wrap(row, 1, count_rows(buffer)))
-        )
+        obs, extras = read_step(rings, row)
+        final_obs, final_extras = read_step(rings, wrap(row, 1, count_rows(buffer)))
         ended, cut = ((ending == kind).astype(ending.dtype) for kind in (TERMINATED, TRUNCATED))
         return _Step(obs, action, reward, ended, cut, final_obs, extras, final_extras), spares
 
     def if_open(x: Array, otherwise: Array) -> Array:
         return jnp.where(jnp.expand_dims(is_open, range(1, x.ndim)), x, otherwise)
 
-    # Finish reading before the writes, or XLA copies the whole buffer for them.
-    (before, spares), (last, _) = materialize((stored(first), stored(first + 1)))
+    (before, spares), (last, _) = stored(first), stored(first + 1)
     is_open = where & (buffer.added > 1) & (last.terminated + last.truncated == 0)
     before = before._replace(truncated=if_open(jnp.ones_like(last.truncated), before.truncated))
     rewound = buffer._replace(added=first, spares=spares, priorities=None)

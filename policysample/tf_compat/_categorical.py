@@ -76,26 +76,26 @@ def _draw(stream: Stream, logits: Array, count: int, dtype: np.dtype) -> Array:
     finite = jnp.isfinite(logits)
     largest = jnp.where(finite, logits, -jnp.inf).max(-1, keepdims=True)
     totals = _running_sum(jnp.where(finite, jnp.exp(logits - largest), 0))
-    targets = uniform(stream, (len(logits), count), jnp.float64) * totals[:, -1:]
+    targets = uniform(stream, (len(logits), count), jnp.float64) * totals[-1][:, None]
     return _count_at_most(totals, targets).astype(dtype)
 
 
 def _running_sum(weights: Array) -> Array:
-    """A cumulative sum from left to right. `jnp.cumsum` may reorder, and round differently."""
+    """Cumulative sums `[K, B]`, added in order. `jnp.cumsum` may reorder, and round differently."""
 
     def add(total: Array, weight: Array) -> tuple[Array, Array]:
         return total + weight, total + weight
 
-    return lax.scan(add, jnp.zeros_like(weights[:, 0]), weights.T)[1].T
+    return lax.scan(add, jnp.zeros_like(weights[:, 0]), weights.T)[1]
 
 
 def _count_at_most(totals: Array, targets: Array) -> Array:
-    """How many of each row's ascending totals are at most each target, by bisection."""
-    classes = totals.shape[-1]
+    """How many of the ascending totals `[K, B]` are at most each target `[B, N]`, by bisection."""
+    classes = len(totals)
 
     def try_step(count: Array, step: Array) -> tuple[Array, None]:
         larger = count + step
-        total = jnp.take_along_axis(totals, larger - 1, -1, mode="clip")
+        total = jnp.take_along_axis(totals, larger.T - 1, 0, mode="clip").T
         return jnp.where((larger <= classes) & (total <= targets), larger, count), None
 
     steps = jnp.asarray(2 ** np.arange(classes.bit_length(), dtype=np.int32))

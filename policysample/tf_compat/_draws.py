@@ -22,11 +22,11 @@ from policysample._core.types import Array, ArrayLike, DTypeLike, Shape, ShapeLi
 from policysample._kernels.random.elements import (
     Elements,
     elements_in_order,
+    in_pairs,
     word_pair_at,
     words_in,
 )
 from policysample._kernels.random.noise import box_muller_radius, normal64, to_float32
-from policysample._kernels.random.pairs import in_pairs
 from policysample._kernels.random.philox import stacked_philox
 from policysample.random import Key, Stream, as_stream, bits, skip, uniform
 

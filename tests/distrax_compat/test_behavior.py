@@ -319,6 +319,22 @@ def test_the_edges_of_the_support():
     assert_equal(found["no noise"], [0, 1])
 
 
+@pytest.mark.parametrize(
+    ("base", "action", "expected"),
+    [
+        # The log-densities of 1 are -1 / (2 s**2) - log(s) plus a constant, and -1 / s - log(s).
+        (lambda: d.Normal([0.0, nan], 1.0), [1, 1], 1 / 8 - 1 / 2),
+        (lambda: d.Normal(0.0, 1.0), [1, nan], 1 / 8 - 1 / 2),
+        (lambda: Exponential(jnp.ones(2)), [1, nan], 1 / 4 - 1 / 2),
+    ],
+)
+def test_a_left_out_row_adds_nothing_to_the_gradient_of_an_affine_map(base, action, expected):
+    def first_row(s):
+        return d.Transformed(base(), d.ScalarAffine(0.0, s)).log_prob(np.float32(action))[0]
+
+    assert_close(quick_jit(jax.grad(first_row))(2.0), expected)
+
+
 def test_a_users_subclasses_are_pytrees_with_every_method():
     policy = quick_jit(jax.vmap(TanhNormal, (0, None)))(X, SCALE)
     policy = pickle.loads(pickle.dumps(copy.deepcopy(policy)))

@@ -8,8 +8,13 @@ from jax import lax
 
 from policysample._core.arithmetic import polynomial
 from policysample._core.types import Array
-from policysample._kernels.random.elements import Elements, block_at, word_at, word_pair_at
-from policysample._kernels.random.pairs import in_pairs
+from policysample._kernels.random.elements import (
+    Elements,
+    block_at,
+    in_pairs,
+    word_at,
+    word_pair_at,
+)
 
 # TensorFlow's floor under the radius's uniform. It bounds a normal draw by 5.6777.
 _SMALLEST_RADIUS_UNIFORM = 1e-7
@@ -31,8 +36,7 @@ def _to_open_uniform(word: Array) -> Array:
     return to_float32(word) + 2.0**-24
 
 
-def to_gumbel(word: Array) -> Array:
-    """The Gumbel quantile at the word's open uniform."""
+def _to_gumbel(word: Array) -> Array:
     return -jnp.log(-jnp.log(_to_open_uniform(word)))
 
 
@@ -42,8 +46,8 @@ def open_uniform32(elements: Elements) -> Array:
 
 
 def gumbel32(elements: Elements) -> Array:
-    """`to_gumbel` of each element's word."""
-    return to_gumbel(word_at(elements))
+    """The Gumbel quantile at each open uniform."""
+    return _to_gumbel(word_at(elements))
 
 
 def normal32_reference(elements: Elements) -> Array:
@@ -77,6 +81,11 @@ def words_in_order(to_float: Callable[[Array], Array], elements: Elements) -> Ar
 def open_uniform32_in_order(elements: Elements) -> Array:
     """Stored `open_uniform32`, for such elements."""
     return words_in_order(_to_open_uniform, elements)
+
+
+def gumbel32_in_order(elements: Elements) -> Array:
+    """Stored `gumbel32`, for such elements."""
+    return words_in_order(_to_gumbel, elements)
 
 
 def _both_normals(first: Array, second: Array) -> list[Array]:

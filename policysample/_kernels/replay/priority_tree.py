@@ -89,7 +89,7 @@ def set_weights(tree: Tree, places: Array, weights: Array, *, size: int) -> Tree
 def _over_levels(
     step: Callable[..., PyTree], carry: PyTree, levels: PyTree, reverse: bool = False
 ) -> PyTree:
-    """A scan. A CPU compiles its body once; a GPU would launch more for a loop."""
+    """A scan: a loop on a CPU, to compile faster, and unrolled on a GPU, for fewer launches."""
     cpu, gpu = (functools.partial(lax.scan, step, reverse=reverse, unroll=x) for x in (1, True))
     return by_backend(*varying_together((carry, levels)), cpu=cpu, gpu=gpu)
 
@@ -118,7 +118,7 @@ def _refreshed(tree: Tree, size: int, places: Array) -> Tree:
         return (tree, nodes >> _BITS), None
 
     starts = _starts(size)
-    # From the first level with no more nodes than there are places, it is less work to do them all.
+    # On a level with no more nodes than there are places, recomputing every node is less work.
     widths = (-np.diff(starts)).tolist()
     top = [width for width in widths if width <= _CHILDREN * max(len(places), 1)]
     climbs = 1 + len(widths) - len(top)
@@ -135,67 +135,68 @@ def _refreshed(tree: Tree, size: int, places: Array) -> Tree:
 def _with_new_top(
     values: Array, widths: list[int], join: Callable[..., Array], empty: float
 ) -> Array:
-    """The top levels have these widths, from the lowest, which gives the values of the others."""
+    """Recompute the top levels from the lowest of them. `widths` are theirs, from that one up."""
     # Stored, or XLA would copy the tree to read and write it in one loop.
     levels = [barrier(values[sum(widths[1:]) : sum(widths)])]
     for width in widths[1:]:
         parents = across_columns(join, levels[0].reshape(-1, _CHILDREN))
         padded = jnp.pad(parents, (0, width - len(parents)), constant_values=empty)
         levels.insert(0, materialize(padded))
-    return lax.dynamic_update_slice(values, jnp.concatenate(levels[:-1]), (0,))
+    # A scatter, since under `vmap` a `dynamic_update_slice` would rewrite the whole tree.
+    return values.at[np.arange(sum(widths[1:]))].set(jnp.concatenate(levels[:-1]), **_IN_BOUNDS)
 
 
 def draw_places_reference(
-    tree: Tree, low: Array, high: Array, shares: Array, *, size: int
+    tree: Tree, low: Array, high: Array, uniforms: Array, *, size: int
 ) -> tuple[Array, ...]:
     ids = jnp.arange(_CHILDREN ** count_levels(size))
     inside = (ids < size) & ((ids - low) % size < (high - low) % size)
     weights = jnp.where(inside, tree.sums[len(tree.least) + ids], 0)
-    places = jnp.zeros(len(shares), jnp.int32)
-    for depth, share in enumerate(shares.T):
+    places = jnp.zeros(len(uniforms), jnp.int32)
+    for depth, uniform in enumerate(uniforms.T):
         totals = weights.reshape(_CHILDREN**depth, _CHILDREN, -1).sum(2)[places].cumsum(1)
-        places = places * _CHILDREN + (totals <= share[:, None] * totals[:, -1:]).sum(1)
+        places = places * _CHILDREN + (totals <= uniform[:, None] * totals[:, -1:]).sum(1)
     return places, weights[places], jnp.where(weights > 0, weights, jnp.inf).min()
 
 
 def draw_places(
-    tree: Tree, low: Array, high: Array, shares: Array, *, size: int
+    tree: Tree, low: Array, high: Array, uniforms: Array, *, size: int
 ) -> tuple[Array, ...]:
-    """Places from `low` up to `high`, round the end if that is lower, in proportion to weight.
+    """Places from `low` up to `high`, wrapping if that is lower, in proportion to weight.
 
-    `shares` is `[B, levels]`, in (0, 1), from the root down. Returns the places, their weights, and
-    the least positive weight in the range, or inf.
+    `uniforms` is `[B, levels]`, in (0, 1), from the root down. Returns the places, their weights,
+    and the least positive weight in the range, or inf.
     """
     tree, low, high = varying_together((tree, low, high))
     starts = _starts(size)
     shifts = _BITS * np.arange(len(starts), dtype=np.int32)
     levels = starts, jnp.stack([low, high])[None] >> shifts[:, None]
 
-    def within(values: Array, nodes: Array, ends: Array, at_ends: Array, empty: float) -> Array:
-        """The values of the children of `nodes`, as if the tree held nothing outside the range."""
-        ids = nodes[:, None] * _CHILDREN + jnp.arange(_CHILDREN, dtype=jnp.int32)[None]
+    def within(values: Array, ends: Array, at_ends: Array, empty: float) -> Array:
+        """The children of the ends' two parents, as if the tree held nothing outside the range."""
+        ids = (ends >> _BITS << _BITS)[:, None] + jnp.arange(_CHILDREN, dtype=jnp.int32)[None]
         values = jnp.where((ids >= ends[0]) ^ (ids >= ends[1]) ^ (high < low), values, empty)
         return jnp.where(ids == ends[1], at_ends[1], jnp.where(ids == ends[0], at_ends[0], values))
 
     # On each level, only the two nodes that hold the range's ends can lie partly inside it.
     def climb(at_ends: PyTree, level: PyTree) -> PyTree:
         start, ends = level
-        sums = _children(tree.sums, start, nodes := ends >> _BITS)
-        least = _least_of_children(tree, start, nodes, sums)
-        return (
-            across_columns(lax.add, within(sums, nodes, ends, at_ends[0], 0)),
-            across_columns(lax.min, within(least, nodes, ends, at_ends[1], jnp.inf)),
-        ), at_ends[0]
+        sums = _children(tree.sums, start, ends >> _BITS)
+        least = _least_of_children(tree, start, ends >> _BITS, sums)
+        sums, least = within(sums, ends, at_ends[0], 0), within(least, ends, at_ends[1], jnp.inf)
+        return (across_columns(lax.add, sums), across_columns(lax.min, least)), sums
 
     def descend(nodes: Array, level: PyTree) -> PyTree:
-        start, ends, at_ends, share = level
-        sums = within(_children(tree.sums, start, nodes), nodes, ends, at_ends, 0)
-        return nodes * _CHILDREN + find_share(jnp.unstack(sums, axis=1), share)[0], None
+        start, ends, edge_sums, uniform = level
+        sums = _children(tree.sums, start, nodes)
+        for end, children in zip(ends, edge_sums, strict=True):
+            sums = jnp.where((nodes == end >> _BITS)[:, None], children[None], sums)
+        return nodes * _CHILDREN + find_share(jnp.unstack(sums, axis=1), uniform)[0], None
 
     inside = jnp.stack([tree.sums[starts[0] + low], jnp.float32(0)])
-    (_, least), at_ends = _over_levels(
+    (_, least), edge_sums = _over_levels(
         climb, (inside, jnp.where(inside > 0, inside, jnp.inf)), levels
     )
-    root = jnp.zeros(len(shares), jnp.int32)
-    places = _over_levels(descend, root, (*levels, at_ends, shares.T[::-1]), reverse=True)[0]
+    root = jnp.zeros(len(uniforms), jnp.int32)
+    places = _over_levels(descend, root, (*levels, edge_sums, uniforms.T[::-1]), reverse=True)[0]
     return places, tree.sums[starts[0] + places], least[0]
