@@ -27,14 +27,28 @@ def test_ppo_policy_is_the_clipped_surrogate(low, high):
     new, old, advantages = normals(3, 200)
     ratio = np.exp(as_float64(new) - old)
     clipped = ratio.clip(1 - low, 1 + (low if high is None else high))
-    found = ps.losses.ppo_policy(new, old, advantages, clip=low, clip_high=high)
-    assert_close(found, -np.minimum(ratio * advantages, clipped * advantages))
+    actual = ps.losses.ppo_policy(new, old, advantages, clip=low, clip_high=high)
+    assert_close(actual, -np.minimum(ratio * advantages, clipped * advantages))
 
 
 def test_a_clipped_ratio_never_overflows():
     arrays = [0.0, 0.0, -inf, -inf], [-500.0, -500.0, 0.0, 0.0], [1.0, 0.0, -1.0, 1.0]
     assert_close(ps.losses.ppo_policy(*arrays), [-1.2, 0, 0.8, 0])
     assert_equal(gradient(ps.losses.ppo_policy, *arrays), [0, 0, 0, 0])
+
+
+def test_a_ratio_keeps_its_digits_until_it_overflows():
+    x = np.float32([*np.linspace(-86.9, 88.72, 100_001), 0, -200, -inf, 88.73, 1e30, inf, nan])
+    ratios = ps.losses.importance_weights(x, np.zeros_like(x), high=inf)
+    np.testing.assert_allclose(ratios[:-7], np.exp(as_float64(x[:-7])), 2.4e-7)
+    assert_equal(ratios[-7:], [1, 0, 0, inf, inf, inf, nan])
+
+
+def test_the_gradient_of_ppo_policy_at_a_limit_at_nan_and_at_masked_actions():
+    def loss(new):
+        return ps.losses.ppo_policy(new, [0, 0, 0, -inf, -inf], [2, -2, 1, 1, 1], clip=0)
+
+    assert_equal(gradient(loss, [0, 0, nan, nan, -inf]), [-2, 2, nan, nan, 0])
 
 
 @pytest.mark.parametrize("clip", [None, 0.3])
@@ -88,33 +102,33 @@ def test_sac_terms_and_who_gets_their_gradients():
         return ps.losses.sac_temperature(log_alpha, log_prob, target_entropy=-1.0)
 
     excess = alpha * (1 - log_prob)
-    for f, arguments, value, slopes in [
+    for f, arguments, value, grads in [
         (ps.losses.sac_critic, (q, rewards), (q - rewards) ** 2 / 2, (q - rewards, 0 * q)),
         (actor, (log_prob, q, alpha), alpha * log_prob - q, (0 * q + alpha, 0 * q - 1, 0)),
         (temperature, (np.log(alpha), log_prob), excess, (excess.sum(), 0 * q)),
     ]:
         assert_close(f(*arguments), value)
-        assert_trees_close(gradient(f, *arguments, argnums=range(len(arguments))), slopes)
+        assert_trees_close(gradient(f, *arguments, argnums=range(len(arguments))), grads)
 
 
 def quantile_by_loops(quantiles, targets, taus, kappa):
     """One sample's loss, and its gradient."""
-    loss, slopes = 0.0, np.zeros(len(quantiles))
+    loss, grads = 0.0, np.zeros(len(quantiles))
     for i, (quantile, tau) in enumerate(zip(as_float64(quantiles), taus, strict=True)):
         for error in as_float64(targets) - quantile:
             weight = abs(tau - (error < 0)) / len(targets)
             loss += weight * (special.huber(kappa, error) / kappa if kappa else abs(error))
-            slopes[i] -= weight * (np.clip(error / kappa, -1, 1) if kappa else np.sign(error))
-    return loss, slopes
+            grads[i] -= weight * (np.clip(error / kappa, -1, 1) if kappa else np.sign(error))
+    return loss, grads
 
 
 @jax.jit
-def quantile_and_slopes(quantiles, targets, taus, kappa):
+def quantile_and_grads(quantiles, targets, taus, kappa):
     def loss(quantiles, targets, taus, kappa):
         return ps.losses.quantile(quantiles, targets, taus=taus, kappa=kappa)
 
-    value, pull_back = jax.vjp(loss, quantiles, targets, taus, kappa)
-    return value, *pull_back(jnp.ones_like(value))
+    value, vjp = jax.vjp(loss, quantiles, targets, taus, kappa)
+    return value, *vjp(jnp.ones_like(value))
 
 
 QUANTILES, TARGETS, TAUS = (
@@ -127,11 +141,11 @@ KAPPAS = np.float32([0, 0.5, 1, 3])
 
 @pytest.mark.parametrize("unit", [1, 2.0**-80, 2.0**80])
 def test_quantile_is_the_papers_double_sum_in_any_units(unit):
-    found = quantile_and_slopes(unit * QUANTILES, unit * TARGETS, TAUS, unit * KAPPAS)
+    actual = quantile_and_grads(unit * QUANTILES, unit * TARGETS, TAUS, unit * KAPPAS)
     expected = list(zip(*map(quantile_by_loops, QUANTILES, TARGETS, TAUS, KAPPAS), strict=True))
-    assert_close(found[0] / unit, expected[0])
-    assert_close(found[1], expected[1])
-    assert not any(np.any(x) for x in found[2:])
+    assert_close(actual[0] / unit, expected[0])
+    assert_close(actual[1], expected[1])
+    assert not any(np.any(x) for x in actual[2:])
 
 
 def test_quantile_defaults_to_the_midpoints_whose_quantiles_minimize_it():
@@ -146,8 +160,8 @@ def test_quantile_defaults_to_the_midpoints_whose_quantiles_minimize_it():
 def test_quantile_marks_a_wrong_row_and_its_gradient():
     targets, taus, kappas = TARGETS.copy(), TAUS.copy(), KAPPAS.copy()
     targets[0, 1], taus[1, 2], kappas[2] = nan, 1.5, -1
-    loss, slopes = quantile_and_slopes(QUANTILES, targets, taus, kappas)[:2]
-    assert_equal(np.isnan(np.c_[loss, slopes]), np.tile([[True], [True], [True], [False]], 4))
+    loss, grads = quantile_and_grads(QUANTILES, targets, taus, kappas)[:2]
+    assert_equal(np.isnan(np.c_[loss, grads]), np.tile([[True], [True], [True], [False]], 4))
     for where, message in [([1, 1, 1, 1], "taus holds"), ([1, 0, 1, 1], "kappa is negative")]:
         with raises(ps.CheckError, f"losses.quantile: {message}", f"in row {1 + where.count(0)}"):
             ps.checked(ps.losses.quantile)(QUANTILES, targets, taus=taus, kappa=kappas, where=where)
@@ -179,7 +193,15 @@ def test_k3_keeps_its_digits_at_every_ratio():
     x = np.outer([1, -1], np.logspace(-6, 1.5, 99)).astype(np.float32)
     assert_close(ps.losses.kl_k3(0 * x, x) / (np.expm1(as_float64(x)) - x), 1 + 0 * x, 4e-6)
     assert_equal(ps.losses.kl_k3([0, -inf, -inf], [-inf, 0, -inf]), [inf, inf, 0])
-    assert_derivatives(lambda both: ps.losses.kl_k3(*both), 0.3 * normals(2, 9))
+    x = np.outer([1, -1], np.logspace(-6, 1.9, 99)).astype(np.float32)
+    ratios = gradient(lambda x: ps.losses.kl_k3(0 * x, x), x) / np.expm1(as_float64(x))
+    assert_close(ratios, 1 + 0 * x, 2e-6)
+
+
+def test_derivatives_of_the_kl_estimators_where_the_policies_agree_and_differ():
+    log_probs = 0.3 * normals(2, 9)
+    log_probs[:, :3] = -1
+    assert_derivatives(lambda x: (ps.losses.kl_k2(*x), ps.losses.kl_k3(*x)), log_probs)
 
 
 @pytest.mark.parametrize("name", ["sac_critic", "kl_k1", "kl_k2", "kl_k3"])
@@ -232,26 +254,24 @@ def every_row_of(*values):
     return np.float32(list(itertools.product(values, repeat=4))).T
 
 
-def terms_and_slopes(name, arrays, weights, where=None):
-    terms, pull_back = jax.vjp(
+def terms_and_grads(name, arrays, weights, where=None):
+    terms, vjp = jax.vjp(
         lambda x: LOSSES[name](getattr(ps.losses, name, None), *x, where=where), arrays
     )
-    return terms, pull_back(weights)[0]
+    return terms, vjp(weights)[0]
 
 
 @pytest.mark.parametrize("name", sorted({*ps.losses.__all__, *LOSSES} - {"aggregate"}))
-def test_neither_a_left_out_sample_nor_an_overflow_spoils_a_gradient(name):
+def test_neither_a_left_out_sample_nor_an_overflow_makes_a_gradient_nan(name):
     finite = every_row_of(0, 1, -1, 100, -100, 1e30, 3e38, -3e38)
     junk = every_row_of(0, 1, -1, 100, 3e38, inf, -inf, nan)
     kept, ones = np.arange(8**4) % 3 == 0, np.ones(8**4, np.float32)
-    both = quick_jit(
-        lambda *args: (terms_and_slopes(name, *args[:2]), terms_and_slopes(name, *args))
-    )
+    both = quick_jit(lambda *args: (terms_and_grads(name, *args[:2]), terms_and_grads(name, *args)))
 
-    (terms, slopes), masked = both(finite, ones, kept)
-    assert not np.isnan(slopes).any()
+    (terms, grads), masked = both(finite, ones, kept)
+    assert not np.isnan(grads).any()
     assert not np.any(both(finite, 0 * ones, kept)[0][1])
-    assert_trees_close(masked, (np.where(kept, terms, 0), np.where(kept, slopes, 0)))
+    assert_trees_close(masked, (np.where(kept, terms, 0), np.where(kept, grads, 0)))
     assert not any(np.any(x) for x in both(junk, nan * ones, ones == 0)[1])
 
 
@@ -275,8 +295,8 @@ def test_a_left_out_sample_adds_nothing_to_a_shared_scalar():
 
 def test_where_with_16_bits_no_samples_vmap_and_checks():
     x, kept = normals(2, 3, 4).astype(jnp.bfloat16), normals(3, 4, seed=1) > 0
-    found = jax.vmap(lambda q, y, where: ps.losses.sac_critic(q, y, where=where))(*x, kept)
-    assert_close(found, kept * np.subtract(*as_float64(x)) ** 2 / 2)
+    actual = jax.vmap(lambda q, y, where: ps.losses.sac_critic(q, y, where=where))(*x, kept)
+    assert_close(actual, kept * np.subtract(*as_float64(x)) ** 2 / 2)
     assert ps.losses.kl_k1([], [], where=[]).shape == (0,)
     assert ps.checked(ps.losses.ppo_value)([1], [0], old_values=[0], clip=[nan], where=[0]) == 0
     with raises(ValueError, "losses.kl_k1: where must broadcast to shape (2,), got (2, 1)"):

@@ -94,10 +94,10 @@ def test_gae_steps_over_what_is_left_out(has_next_values):
             error = float(REWARDS[t, env]) + GAMMA * value - float(VALUES[t, env])
             advantage, value = error + GAMMA * LAM * advantage, float(VALUES[t, env])
             expected[t, env] = advantage
-    given = STEPS | {"values": VALUES, "gamma": GAMMA, "lam": LAM}
-    given = {name: np.where(kept, x, nan).astype(np.float32) for name, x in given.items()}
-    given |= {} if has_next_values else {"next_values": None}
-    assert_close(ps.returns.gae(**given, where=kept), expected)
+    inputs = STEPS | {"values": VALUES, "gamma": GAMMA, "lam": LAM}
+    inputs = {name: np.where(kept, x, nan).astype(np.float32) for name, x in inputs.items()}
+    inputs |= {} if has_next_values else {"next_values": None}
+    assert_close(ps.returns.gae(**inputs, where=kept), expected)
 
 
 def test_gae_bootstraps_across_a_gap_from_the_step_after_it():
@@ -133,11 +133,26 @@ def test_gae_marks_an_episode_that_it_cannot_bootstrap(ends, expected, step):
 @every_function
 def test_flags_may_be_scalars_or_shared_by_several_agents(f):
     agents = {name: STEPS[name][..., None] * np.float32([[[1, -2]]]) for name in list(STEPS)[:2]}
-    found = f(**agents, terminated=TERMINATED[..., None], truncated=False, gamma=[[[0.9, 0.5]]])
+    actual = f(**agents, terminated=TERMINATED[..., None], truncated=False, gamma=[[[0.9, 0.5]]])
     for i, gamma in enumerate([0.9, 0.5]):
         alone = {name: x[..., i] for name, x in agents.items()}
         flags = {"terminated": TERMINATED, "truncated": np.zeros_like(TRUNCATED)}
-        assert_close(found[..., i], f(**alone, **flags, gamma=gamma))
+        assert_close(actual[..., i], f(**alone, **flags, gamma=gamma))
+
+
+@every_function
+def test_many_environments_give_what_few_do(f):
+    gamma = np.float32([[0.9, 0.5, 1, 0]])
+    many = {name: np.tile(x, 8) for name, x in (STEPS | {"gamma": gamma}).items()}
+    assert_close(f(**many), np.tile(f(**STEPS, gamma=gamma), 8))
+
+
+def test_an_exported_return_takes_any_number_of_environments():
+    def advantages(steps):
+        return ps.returns.normalize(FUNCTIONS["gae"](**steps, gamma=GAMMA))
+
+    shapes = jax.export.symbolic_args_specs(STEPS, "30, environments")
+    assert_close(jax.export.export(jax.jit(advantages))(shapes).call(STEPS), advantages(STEPS))
 
 
 def test_discounted():
@@ -166,10 +181,10 @@ def test_vtrace_is_the_papers_sum():
         return sum(traces[i] * rho[step] * ERRORS[step] for i, step in enumerate(window))
 
     rates = {"gamma": GAMMA, "lam": LAM, "clip_rho": 1.5, "clip_c": 0.7}
-    found = ps.returns.vtrace(**STEPS, values=VALUES, log_ratios=LOG_RATIOS, **rates)
-    assert_close(found.targets, VALUES + by_loops(correction))
+    actual = ps.returns.vtrace(**STEPS, values=VALUES, log_ratios=LOG_RATIOS, **rates)
+    assert_close(actual.targets, VALUES + by_loops(correction))
     later = by_loops(lambda window: correction(window[1:]))
-    assert_close(found.advantages, rho * (ERRORS + GAMMA * LAM * later))
+    assert_close(actual.advantages, rho * (ERRORS + GAMMA * LAM * later))
 
 
 def test_retrace_is_the_papers_sum():
@@ -182,8 +197,10 @@ def test_retrace_is_the_papers_sum():
 
     next_q, ratios = (np.r_[x[1:], nan * x[:1]] for x in (VALUES, LOG_RATIOS))
     next_q[TERMINATED | TRUNCATED] = ratios[TERMINATED | TRUNCATED] = nan
-    found = ps.returns.retrace(**STEPS, next_q=next_q, next_log_ratios=ratios, gamma=GAMMA, lam=LAM)
-    assert_close(found, VALUES + by_loops(correction))
+    actual = ps.returns.retrace(
+        **STEPS, next_q=next_q, next_log_ratios=ratios, gamma=GAMMA, lam=LAM
+    )
+    assert_close(actual, VALUES + by_loops(correction))
 
 
 def with_gradients(rewards, values, next_values, log_ratios, gamma, lam, clip):
@@ -202,7 +219,7 @@ def with_gradients(rewards, values, next_values, log_ratios, gamma, lam, clip):
     ]
 
 
-def test_slopes_are_right_where_a_weight_or_an_error_is_zero():
+def test_grads_are_right_where_a_weight_or_an_error_is_zero():
     rewards, values, next_values, log_ratios = normals(4, 6, 4)
     values[1], log_ratios[1], log_ratios[4, 0] = rewards[1], 0.5, 1000
     rates = [[[0.9, 0.9, 0.9, 0]], [[0.5, 1, 0, 0.5]], 2.0]
@@ -220,24 +237,25 @@ def test_slopes_are_right_where_a_weight_or_an_error_is_zero():
         assert_close(f(0.0)[1], (ahead - behind) / 2e-6)
 
 
-def test_junk_reaches_only_the_gradients_that_use_it():
+@pytest.mark.parametrize("environments", [1, pytest.param(32, marks=pytest.mark.slow)])
+def test_junk_reaches_only_the_gradients_that_use_it(environments):
     @quick_jit
-    def slopes(arrays, weights):
-        results, pull_back = jax.vjp(with_gradients, *arrays, 0.9, 0.8, 1.0)
-        *of_arrays, of_gamma, of_lam, _ = pull_back([weights] * len(results))
-        return jnp.stack(of_arrays), of_gamma + of_lam
+    def grads(arrays, weights):
+        results, vjp = jax.vjp(with_gradients, *arrays, 0.9, 0.8, 1.0)
+        *array_grads, gamma_grad, lam_grad, _ = vjp([weights] * len(results))
+        return jnp.stack(array_grads), gamma_grad + lam_grad
 
-    clean, time = normals(4, 6, 1), np.arange(6, dtype=np.float32)[:, None]
+    clean, time = normals(4, 6, environments), np.indices((6, environments), np.float32)[0]
     junk = np.where(time // 2 == 1, nan, clean)
     junk[2, 1] = nan  # A terminal value.
     others = np.float32(time // 2 != 1)
-    expected = slopes(clean, others)
-    assert expected[0].any(1).all()
-    for x, y in zip(slopes(junk, others), expected, strict=True):
+    expected = grads(clean, others)
+    assert expected[0].any((1, 2)).all()
+    for x, y in zip(grads(junk, others), expected, strict=True):
         assert_close(x, y)
-    of_arrays, of_rates = slopes(junk, np.where(others, 1, np.float32(nan)))
-    assert_close(of_arrays[:, others > 0], expected[0][:, others > 0])
-    assert np.isnan([of_rates, slopes(junk, 1 + 0 * others)[1]]).all()
+    array_grads, rate_grads = grads(junk, np.where(others, 1, np.float32(nan)))
+    assert_close(array_grads[:, others > 0], expected[0][:, others > 0])
+    assert np.isnan([rate_grads, grads(junk, 1 + 0 * others)[1]]).all()
 
 
 def test_gae_passes_no_gradient_to_what_is_left_out():
@@ -247,8 +265,8 @@ def test_gae_passes_no_gradient_to_what_is_left_out():
         return ps.returns.gae(**numbers, **flags, next_values=None, stop_gradient=False)[0]
 
     # The advantage is r0 + gamma * v2 - v0 + gamma * lam * (r2 - v2).
-    found = gradient(advantages, [[1, nan, 7], [2, nan, 3], [0.5, nan, 0.5], [0.25, nan, 1]])
-    assert_close(found, [[1, 0, 0.125], [-1, 0, 0.375], [4, 0, 0], [2, 0, 0]])
+    actual = gradient(advantages, [[1, nan, 7], [2, nan, 3], [0.5, nan, 0.5], [0.25, nan, 1]])
+    assert_close(actual, [[1, 0, 0.125], [-1, 0, 0.375], [4, 0, 0], [2, 0, 0]])
 
 
 @jax.jit
@@ -298,15 +316,15 @@ def test_a_time_limit_is_no_termination():
 @every_function
 def test_vmap_equals_a_batch_and_there_is_no_gradient(f):
     assert_close(jax.vmap(lambda x: f(**x, gamma=GAMMA), 1, 1)(STEPS), f(**STEPS, gamma=GAMMA))
-    slopes = gradient(lambda x: f(**STEPS | {"rewards": x, "next_values": x}, gamma=x), REWARDS)
-    assert not slopes.any()
+    grads = gradient(lambda x: f(**STEPS | {"rewards": x, "next_values": x}, gamma=x), REWARDS)
+    assert not grads.any()
 
 
 @every_function
 def test_junk_stays_in_its_own_episode(f):
     clean = TIME_LIMIT | {"terminated": [0, 1, 0]}
-    found = f(**clean | {"next_values": [2, nan, nan]})
-    assert_equal(found, [*f(**clean)[:2], nan])
+    actual = f(**clean | {"next_values": [2, nan, nan]})
+    assert_equal(actual, [*f(**clean)[:2], nan])
 
 
 def test_discounted_reads_no_value_within_an_episode():
@@ -342,8 +360,8 @@ def test_shapes_must_be_equal():
 def test_group_advantages_leave_out_truncated_episodes(axis):
     whole = np.ma.array(REWARDS.astype(float), mask=TRUNCATED)
     centred = whole - whole.mean(axis, keepdims=True)
-    found = ps.returns.group_advantages(REWARDS, truncated=TRUNCATED, axis=axis)
-    assert_close(found, (centred / (whole.std(axis, keepdims=True) + 1e-6)).filled(0))
+    actual = ps.returns.group_advantages(REWARDS, truncated=TRUNCATED, axis=axis)
+    assert_close(actual, (centred / (whole.std(axis, keepdims=True) + 1e-6)).filled(0))
 
 
 @pytest.mark.parametrize("normalise", [False, True])
@@ -372,8 +390,8 @@ def test_a_group_with_nothing_to_tell_apart_has_no_advantage():
 
 def test_normalize_leaves_entries_out():
     whole = np.ma.array(REWARDS.astype(float), mask=TRUNCATED)
-    found = ps.returns.normalize(np.where(TRUNCATED, nan, REWARDS), where=~TRUNCATED)
-    assert_close(found, ((whole - whole.mean()) / whole.std()).filled(0))
+    actual = ps.returns.normalize(np.where(TRUNCATED, nan, REWARDS), where=~TRUNCATED)
+    assert_close(actual, ((whole - whole.mean()) / whole.std()).filled(0))
     assert not ps.returns.normalize(nan * REWARDS, where=np.zeros_like(TRUNCATED)).any()
     assert np.isnan(ps.returns.normalize(np.where(TRUNCATED, nan, 1 + 0 * REWARDS))).all()
     assert ps.returns.normalize([]).shape == (0,)
@@ -401,5 +419,5 @@ def test_normalize_reads_16_bits_and_passes_no_gradient():
 
 def test_an_unclipped_ratio_that_overflows_makes_no_nan():
     steps = TIME_LIMIT | {"values": [2, 3, 3], "log_ratios": [200, 200, 200]}
-    found = ps.returns.vtrace(**steps, lam=1, clip_rho=inf, clip_c=inf)
-    assert_equal(found, [[2, 3, inf], [0, 0, inf]])
+    actual = ps.returns.vtrace(**steps, lam=1, clip_rho=inf, clip_c=inf)
+    assert_equal(actual, [[2, 3, inf], [0, 0, inf]])

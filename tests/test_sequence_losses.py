@@ -91,12 +91,12 @@ def dual_clipped(*arrays, **options):
 
 
 def test_the_ratios_lie_on_every_side_of_the_clips():
-    of_tokens = np.digitize(np.exp(NEW - OLD), [1 - LOW, 1 + HIGH, DUAL])
+    token_sides = np.digitize(np.exp(NEW - OLD), [1 - LOW, 1 + HIGH, DUAL])
     means = np.ma.array(NEW - OLD, mask=~KEPT).mean(-1, keepdims=True).filled(0)
-    of_sequences = np.digitize(np.exp(means), [1 - LOW, 1 + HIGH]) + 0 * of_tokens
+    sequence_sides = np.digitize(np.exp(means), [1 - LOW, 1 + HIGH]) + 0 * token_sides
     for sign in (KEPT & (PER_TOKEN < 0), KEPT & (PER_TOKEN > 0)):
-        assert set(of_tokens[sign]) == {0, 1, 2, 3}
-        assert set(of_sequences[sign]) == {0, 1, 2}
+        assert set(token_sides[sign]) == {0, 1, 2, 3}
+        assert set(sequence_sides[sign]) == {0, 1, 2}
 
 
 @pytest.mark.parametrize(
@@ -116,15 +116,15 @@ def test_values_and_gradients_are_the_papers(f, objective, advantages):
     def expected(new):
         return terms_by_loops(objective, new, np.broadcast_to(advantages.reshape(8, -1), (8, 8)))
 
-    given = padded(advantages) if advantages is PER_TOKEN else advantages
-    slopes, terms = jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))(
-        padded(NEW), padded(OLD), given
+    inputs = padded(advantages) if advantages is PER_TOKEN else advantages
+    grads, terms = jax.jit(jax.grad(loss, (0, 1, 2), has_aux=True))(
+        padded(NEW), padded(OLD), inputs
     )
     assert_close(terms, expected(NEW))
     assert_close(
-        slopes[0], differences(lambda x: aggregate_by_loops(expected(x), "sequence_mean"), NEW)
+        grads[0], differences(lambda x: aggregate_by_loops(expected(x), "sequence_mean"), NEW)
     )
-    assert not any(np.any(x) for x in slopes[1:])
+    assert not any(np.any(x) for x in grads[1:])
 
 
 @pytest.mark.parametrize("mode", ["token_mean", "sequence_mean", "sequence_sum"])
@@ -134,10 +134,10 @@ def test_aggregate(mode):
         f = jax.value_and_grad(losses.aggregate)
         return f(terms, where, mode=mode), f(terms, where, mode=mode, normalizer=normalizer)
 
-    for (value, slopes), normalizer in zip(both(padded(NEW), KEPT, 64), (None, 64), strict=True):
+    for (value, grads), normalizer in zip(both(padded(NEW), KEPT, 64), (None, 64), strict=True):
         assert_close(value, aggregate_by_loops(NEW, mode, normalizer))
         units = np.eye(64).reshape(64, 8, 8)
-        assert_close(slopes.ravel(), [aggregate_by_loops(x, mode, normalizer) for x in units])
+        assert_close(grads.ravel(), [aggregate_by_loops(x, mode, normalizer) for x in units])
     assert not any(np.any(x) for x in jax.tree.leaves(both(nan * NEW, KEPT & False, 0)))
     assert np.isnan(both(NEW, KEPT, 0)[1][0])
     assert_equal(both(3e38 + 0 * NEW, KEPT, 64)[0][1], both(NEW, KEPT, 64)[0][1])
@@ -148,12 +148,14 @@ def test_importance_weights():
 
     def every_choice(*arrays):
         options = {"low": 0.5, "high": 3.0, "where": KEPT}
-        found = [losses.importance_weights(*arrays, level=a, mode=b, **options) for a, b in choices]
-        return sum(found).sum(), found
+        actual = [
+            losses.importance_weights(*arrays, level=a, mode=b, **options) for a, b in choices
+        ]
+        return sum(actual).sum(), actual
 
-    slopes, found = jax.jit(jax.grad(every_choice, (0, 1), has_aux=True))(padded(NEW), padded(OLD))
-    assert not np.any(slopes)
-    for (level, mode), weights in zip(choices, found, strict=True):
+    grads, actual = jax.jit(jax.grad(every_choice, (0, 1), has_aux=True))(padded(NEW), padded(OLD))
+    assert not np.any(grads)
+    for (level, mode), weights in zip(choices, actual, strict=True):
         expected, ratios = np.zeros(KEPT.shape), np.exp(as_float64(NEW) - OLD)
         for row, t in np.argwhere(KEPT):
             ratio = ratios[row, t] if level == "token" else ratios[row, KEPT[row]].prod()
@@ -171,9 +173,9 @@ def test_packed_sequences_give_what_they_do_in_rows_of_their_own():
             means = [losses.aggregate(terms, where, mode=mode, **packed) for mode in modes]
             return means[0], (terms, means)
 
-        slopes, (terms, means) = jax.grad(loss, has_aux=True)(new)
+        grads, (terms, means) = jax.grad(loss, has_aux=True)(new)
         weights = losses.importance_weights(new, old, level="sequence", where=where, **packed)
-        return jnp.stack([slopes, terms, weights]), jnp.stack(means)
+        return jnp.stack([grads, terms, weights]), jnp.stack(means)
 
     # Two rows of four sequences, whose tokens are shuffled. Both rows use the same ids.
     order = np.random.default_rng(0).permutation(32)
@@ -183,17 +185,17 @@ def test_packed_sequences_give_what_they_do_in_rows_of_their_own():
         return x.reshape(*x.shape[:-2], 2, 32)[..., order]
 
     ids = packed(ids[:, None].repeat(8, 1))
-    found, (per_token, means) = (
+    actual, (per_token, means) = (
         everything(*map(packed, arrays), segment_ids=ids),
         everything(*arrays),
     )
-    assert_close(found[0], packed(per_token))
-    assert_close(found[1], means)
+    assert_close(actual[0], packed(per_token))
+    assert_close(actual[1], means)
     assert_close(means[0], aggregate_by_loops(per_token[1], "sequence_mean"))
 
-    spoiled = NEW.copy()
-    spoiled[0, KEPT[0].argmax()] = nan
-    terms = everything(*map(packed, (spoiled, *arrays[1:])), segment_ids=ids)[0][1]
+    with_nan = NEW.copy()
+    with_nan[0, KEPT[0].argmax()] = nan
+    terms = everything(*map(packed, (with_nan, *arrays[1:])), segment_ids=ids)[0][1]
     assert_equal(np.isnan(terms), packed(KEPT & (np.arange(8) == 0)[:, None]))
 
 
@@ -227,8 +229,8 @@ def test_a_group_axis_is_never_guessed():
     rewards, low = np.float32([[1, 1, 1, 1], [0, 0, 1, 0]]), -(3**-0.5)
     with raises(ValueError, "group_advantages: rewards of shape (2, 4) need axis=", "axis=-1"):
         ps.returns.group_advantages(rewards)
-    found = ps.returns.group_advantages(rewards, axis=-1)
-    assert_close(found, [[0, 0, 0, 0], [low, low, -3 * low, low]], 1e-5)
+    actual = ps.returns.group_advantages(rewards, axis=-1)
+    assert_close(actual, [[0, 0, 0, 0], [low, low, -3 * low, low]], 1e-5)
     with raises(ps.CheckError, "group_advantages: an entry that counts is infinite", "row 1"):
         ps.checked(ps.returns.group_advantages)([1, nan])
 
@@ -268,8 +270,8 @@ def test_16_bits_vmap_x64_and_empty_batches():
     for shape, dtype in [((0, 3), np.float32), ((3, 0), np.float64)]:
         x = np.zeros(shape, dtype)
         with jax.enable_x64():
-            found = jax.eval_shape(everything, x, x, x.sum(-1), x > 0)
-            assert {(y.shape, y.dtype) for y in found} == {(shape, x.dtype)}
+            actual = jax.eval_shape(everything, x, x, x.sum(-1), x > 0)
+            assert {(y.shape, y.dtype) for y in actual} == {(shape, x.dtype)}
             assert losses.aggregate(x, None, mode="sequence_mean") == 0
 
 
@@ -296,11 +298,11 @@ def test_checks_pass_over_what_is_left_out():
 
 @pytest.mark.parametrize("f", [losses.ppo_policy, losses.gspo, losses.cispo])
 @pytest.mark.parametrize(
-    ("shape", "given"), [((2,), (2, 1)), ((2, 1), (2,)), ((2, 3), (3,)), ((2, 3), (1, 3))]
+    ("shape", "inputs"), [((2,), (2, 1)), ((2, 1), (2,)), ((2, 3), (3,)), ((2, 3), (1, 3))]
 )
-def test_advantages_broadcast_along_the_tokens_alone(f, shape, given):
-    with raises(ValueError, f"advantages must have the shape of log_prob, {shape}, got {given}"):
-        f(np.zeros(shape), np.zeros(shape), np.zeros(given), clip=0.2)
+def test_advantages_broadcast_along_the_tokens_alone(f, shape, inputs):
+    with raises(ValueError, f"advantages must have the shape of log_prob, {shape}, got {inputs}"):
+        f(np.zeros(shape), np.zeros(shape), np.zeros(inputs), clip=0.2)
 
 
 @pytest.mark.parametrize(

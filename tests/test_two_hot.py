@@ -44,11 +44,11 @@ def everything(logits, values, bins, used):
         losses = (two_hot.loss(logits, values, bins, sigma=sigma) for sigma in (None, 0.5))
         return two_hot.mean(logits, bins), *losses
 
-    found, pull_back = jax.vjp(scores, logits)
-    slopes = [pull_back(tuple(used * (i == j) for j in range(3)))[0] for i in range(3)]
+    actual, vjp = jax.vjp(scores, logits)
+    grads = [vjp(tuple(used * (i == j) for j in range(3)))[0] for i in range(3)]
     projected = two_hot.project(jnp.array([0.25, 0.75]), jnp.stack([values, -values], -1), bins)
     targets = two_hot.encode(values, bins), two_hot.encode(values, bins, sigma=0.5), projected
-    return [*found, *targets], slopes
+    return [*actual, *targets], grads
 
 
 def expected(logits, values, bins):
@@ -56,8 +56,8 @@ def expected(logits, values, bins):
     probs, targets = np.exp(logs), [encoded(values, bins, sigma) for sigma in (None, 0.5)]
     losses = [-(target * np.where(target > 0, logs, 0)).sum(-1) for target in targets]
     projected = 0.25 * targets[0] + 0.75 * encoded(-values, bins)
-    slopes = [probs * (bins - (probs @ bins)[:, None]), *(probs - target for target in targets)]
-    return [probs @ bins, *losses, *targets, projected], slopes
+    grads = [probs * (bins - (probs @ bins)[:, None]), *(probs - target for target in targets)]
+    return [probs @ bins, *losses, *targets, projected], grads
 
 
 compiled, ALL = jax.jit(everything), np.ones(8, np.float32)
@@ -72,12 +72,12 @@ def test_agrees_with_float64():
 def test_16_bit_inputs_are_computed_in_float32(count, dtype):
     arrays = normals(8, count), VALUES, np.linspace(-5, 5, count)
     arrays = [x.astype(dtype) for x in arrays]
-    found, slopes = quick_jit(everything)(*arrays, ALL)
-    right, right_slopes = expected(*map(as_float64, arrays))
-    assert {x.dtype.name for x in found} == {"float32"}
-    assert {x.dtype for x in slopes} == {np.dtype(dtype)}
-    assert_trees_close(found, right, 5e-6)
-    assert_trees_close(slopes, right_slopes, float(jnp.finfo(dtype).eps))
+    actual, grads = quick_jit(everything)(*arrays, ALL)
+    right, right_grads = expected(*map(as_float64, arrays))
+    assert {x.dtype.name for x in actual} == {"float32"}
+    assert {x.dtype for x in grads} == {np.dtype(dtype)}
+    assert_trees_close(actual, right, 5e-6)
+    assert_trees_close(grads, right_grads, float(jnp.finfo(dtype).eps))
 
 
 @pytest.mark.parametrize("count", [255, pytest.param(16, marks=pytest.mark.slow)])
@@ -107,11 +107,11 @@ def test_a_wrong_value_stays_in_its_row():
     logits, values = LOGITS.copy(), VALUES.copy()
     logits[0, 1], logits[1, 2], logits[2], values[3] = nan, inf, -inf, nan
     clean = compiled(LOGITS, VALUES, BINS, ALL)
-    found, slopes = jax.device_get(compiled(logits, values, BINS, ALL))
-    for x, y in zip(*map(jax.tree.leaves, ((found, slopes), clean)), strict=True):
+    actual, grads = jax.device_get(compiled(logits, values, BINS, ALL))
+    for x, y in zip(*map(jax.tree.leaves, ((actual, grads), clean)), strict=True):
         assert_equal(x[4:], y[4:])
-    assert all(np.isnan(x[:3]).all() for x in (*found[:3], *slopes))
-    assert all(np.isnan(x[3]).all() for x in (*found[1:], *slopes[1:]))
+    assert all(np.isnan(x[:3]).all() for x in (*actual[:3], *grads))
+    assert all(np.isnan(x[3]).all() for x in (*actual[1:], *grads[1:]))
     unused = compiled(logits, values, BINS, np.float32(np.arange(8) > 3))[1]
     assert not np.any(np.array(unused)[:, :4])
 
@@ -119,11 +119,11 @@ def test_a_wrong_value_stays_in_its_row():
 def test_a_masked_bin_matters_only_to_a_target_that_needs_it():
     logits = LOGITS.copy()
     logits[:, 3] = -inf
-    (mean, loss, *_), slopes = compiled(logits, VALUES, BINS, ALL)
-    right, right_slopes = expected(logits, VALUES, BINS)
+    (mean, loss, *_), grads = compiled(logits, VALUES, BINS, ALL)
+    right, right_grads = expected(logits, VALUES, BINS)
     assert_close([mean, loss], right[:2], 5e-6)
     assert_equal(np.isinf(loss), np.arange(8) == 0)
-    assert_close(slopes[1], right_slopes[1] * (np.arange(8) > 0)[:, None])
+    assert_close(grads[1], right_grads[1] * (np.arange(8) > 0)[:, None])
 
 
 @pytest.mark.parametrize("wrong", [nan, inf, -1, 1])
@@ -139,11 +139,11 @@ def test_where_leaves_out_whatever_a_sample_holds(sigma):
         return two_hot.loss(logits, [0.1, nan], BINS, sigma=sigma, where=[True, False]).sum()
 
     logits = np.float32([LOGITS[0], [nan] * 7])
-    value, slopes = ps.checked(quick_jit(jax.value_and_grad(total)))(logits)
-    right, right_slopes = expected(LOGITS, VALUES, BINS)
+    value, grads = ps.checked(quick_jit(jax.value_and_grad(total)))(logits)
+    right, right_grads = expected(LOGITS, VALUES, BINS)
     which = 1 if sigma is None else 2
     assert_close(value, right[which][0])
-    assert_close(slopes, [right_slopes[which][0], np.zeros(7)])
+    assert_close(grads, [right_grads[which][0], np.zeros(7)])
 
 
 @pytest.mark.slow
@@ -183,9 +183,9 @@ def test_derivatives():
 @pytest.mark.slow
 def test_vmap_over_bins_and_empty_batches():
     bins = np.stack([BINS, 2 * BINS + 1])
-    found = quick_jit(jax.vmap(everything, (None, None, 0, None)))(LOGITS, VALUES, bins, ALL)
+    actual = quick_jit(jax.vmap(everything, (None, None, 0, None)))(LOGITS, VALUES, bins, ALL)
     looped = [compiled(LOGITS, VALUES, own, ALL) for own in bins]
-    assert_trees_close(found, jax.tree.map(lambda *x: np.stack(x), *looped), 5e-6)
+    assert_trees_close(actual, jax.tree.map(lambda *x: np.stack(x), *looped), 5e-6)
     empty = quick_jit(everything)(LOGITS[:0], VALUES[:0], BINS, ALL[:0])
     assert {x.shape for x in jax.tree.leaves(empty)} == {(0,), (0, 7)}
 

@@ -3,6 +3,7 @@
 A return passes no gradient by default, so only `lambda_return` is timed with one.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,11 +22,20 @@ _GAMMA, _LAM, _N, _EPSILON = 0.99, 0.95, 5, 1e-3
 _Steps = dict[str, jax.Array]
 
 
-def _scan(terms: jax.Array, decays: jax.Array) -> jax.Array:
-    def step(later: jax.Array, now: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        return (now[0] + now[1] * later,) * 2
+def _scans(coefficients: Callable[[_Steps], tuple[jax.Array, jax.Array]]) -> dict[str, Any]:
+    """Sum `terms[t] + decays[t] * later`, with both made before the scan or inside it."""
 
-    return lax.scan(step, jnp.zeros_like(terms[0]), (terms, decays), reverse=True)[1]
+    def scan(f: Callable[..., Any], xs: Any, like: jax.Array) -> jax.Array:
+        def step(later: jax.Array, x: Any) -> tuple[jax.Array, jax.Array]:
+            term, decay = f(x)
+            return (term + decay * later,) * 2
+
+        return lax.scan(step, jnp.zeros_like(like[0]), xs, reverse=True)[1]
+
+    return {
+        "scan of sums": lambda x: scan(tuple, coefficients(x), x["rewards"]),
+        "one scan": lambda x: scan(coefficients, x, x["rewards"]),
+    }
 
 
 def _next(x: jax.Array) -> jax.Array:
@@ -37,50 +47,42 @@ def _bootstrap(x: _Steps) -> jax.Array:
 
 
 def _continues(x: _Steps) -> jax.Array:
-    return (~(x["terminated"] | x["truncated"])).at[-1].set(False)
+    return ~(x["terminated"] | x["truncated"] | x["is_last"])
 
 
-def _gae(x: _Steps) -> jax.Array:
+def _gae(x: _Steps) -> tuple[jax.Array, jax.Array]:
     decays = _GAMMA * _LAM * ~(x["terminated"] | x["truncated"])
-    return _scan(x["rewards"] + _bootstrap(x) - x["values"], decays)
+    return x["rewards"] + _bootstrap(x) - x["values"], decays
 
 
-def _gae_in_one_scan(x: _Steps) -> jax.Array:
-    def step(later: jax.Array, x: _Steps) -> tuple[jax.Array, jax.Array]:
-        decay = _GAMMA * _LAM * ~(x["terminated"] | x["truncated"])
-        return (x["rewards"] + _bootstrap(x) - x["values"] + decay * later,) * 2
-
-    return lax.scan(step, jnp.zeros_like(x["rewards"][0]), x, reverse=True)[1]
-
-
-def _lambda_return(x: _Steps, lam: float = _LAM) -> jax.Array:
+def _lambda_return(x: _Steps, lam: float = _LAM) -> tuple[jax.Array, jax.Array]:
     trace = lam * _continues(x)
-    return _scan(x["rewards"] + (1 - trace) * _bootstrap(x), _GAMMA * trace)
+    return x["rewards"] + (1 - trace) * _bootstrap(x), _GAMMA * trace
 
 
 def _n_step(x: _Steps) -> jax.Array:
     returns = one_step = x["rewards"] + _bootstrap(x)
+    continues = (~(x["terminated"] | x["truncated"])).at[-1].set(False)
     for _ in range(_N - 1):
-        returns = jnp.where(_continues(x), x["rewards"] + _GAMMA * _next(returns), one_step)
+        returns = jnp.where(continues, x["rewards"] + _GAMMA * _next(returns), one_step)
     return returns
 
 
-def _vtrace(x: _Steps) -> tuple[jax.Array, jax.Array]:
-    rho, deltas = (
-        jnp.minimum(jnp.exp(x["log_ratios"]), 1),
-        x["rewards"] + _bootstrap(x) - x["values"],
-    )
-    decays = _GAMMA * _LAM * ~(x["terminated"] | x["truncated"])
-    errors = _scan(rho * deltas, decays * rho)
-    return x["values"] + errors, rho * (deltas + decays * _next(errors))
+def _rho(x: _Steps) -> jax.Array:
+    return jnp.minimum(jnp.exp(x["log_ratios"]), 1)
 
 
-def _retrace(x: _Steps) -> jax.Array:
+def _vtrace(scan: Callable[[_Steps], jax.Array], x: _Steps) -> tuple[jax.Array, jax.Array]:
+    errors, (deltas, decays) = scan(x), _gae(x)
+    return x["values"] + errors, _rho(x) * (deltas + decays * _next(errors))
+
+
+def _retrace(x: _Steps) -> tuple[jax.Array, jax.Array]:
     decays = _GAMMA * _LAM * _continues(x) * jnp.minimum(jnp.exp(x["next_log_ratios"]), 1)
-    return _scan(x["rewards"] + _bootstrap(x) - decays * x["next_q"], decays)
+    return x["rewards"] + _bootstrap(x) - decays * x["next_q"], decays
 
 
-def _over_time(name: str, plain: Any, *arrays: str, **options: Any) -> Function:
+def _over_time(name: str, peers: dict[str, Any], *arrays: str, **options: Any) -> Function:
     """A return, which takes these arrays beside those that all do. `vmap` maps the environments."""
 
     def inputs(rng: np.random.Generator, steps: int, environments: int) -> list[Any]:
@@ -88,11 +90,15 @@ def _over_time(name: str, plain: Any, *arrays: str, **options: Any) -> Function:
         numbers = {name: rng.normal(size=shape) for name in ("rewards", "next_values", *arrays)}
         return [numbers, {name: rng.random(shape) < 0.02 for name in ("terminated", "truncated")}]
 
-    peers = plain if isinstance(plain, dict) else {"plain": plain}
+    def peer(f: Callable[[_Steps], Any], numbers: _Steps, flags: _Steps) -> Any:
+        steps, *batch = numbers["rewards"].shape
+        is_last = (jnp.arange(steps) == steps - 1).reshape(steps, *[1] * len(batch))
+        return f(numbers | flags | {"is_last": is_last})
+
     has_gradient = options.get("stop_gradient") is False
     return Function(
         f"returns.{name}",
-        {way: lambda numbers, flags, f=f: f(numbers | flags) for way, f in peers.items()},
+        {way: functools.partial(peer, f) for way, f in peers.items()},
         inputs,
         _ROLLOUTS,
         lambda f, numbers, flags: f(**numbers, **flags, gamma=_GAMMA, **options),
@@ -123,14 +129,21 @@ def _by_group(f: Callable[..., jax.Array], rewards: jax.Array) -> jax.Array:
     return f(rewards, axis=-1)
 
 
+_TRACES = _scans(lambda x: (_rho(x) * _gae(x)[0], _rho(x) * _gae(x)[1]))
 FUNCTIONS = [
-    _over_time("gae", {"scan of sums": _gae, "one scan": _gae_in_one_scan}, "values", lam=_LAM),
-    _over_time("discounted", lambda x: _lambda_return(x, 1.0)),
-    _over_time("n_step", _n_step, n=_N),
+    _over_time("gae", _scans(_gae), "values", lam=_LAM),
+    _over_time("discounted", _scans(lambda x: _lambda_return(x, 1.0))),
+    _over_time("n_step", {"shifts": _n_step}, n=_N),
     # Dreamer's actor learns through this return.
-    _over_time("lambda_return", _lambda_return, lam=_LAM, stop_gradient=False),
-    _over_time("vtrace", _vtrace, "values", "log_ratios", lam=_LAM),
-    _over_time("retrace", _retrace, "next_q", "next_log_ratios", lam=_LAM),
+    _over_time("lambda_return", _scans(_lambda_return), lam=_LAM, stop_gradient=False),
+    _over_time(
+        "vtrace",
+        {way: functools.partial(_vtrace, f) for way, f in _TRACES.items()},
+        "values",
+        "log_ratios",
+        lam=_LAM,
+    ),
+    _over_time("retrace", _scans(_retrace), "next_q", "next_log_ratios", lam=_LAM),
     Function(
         "returns.group_advantages",
         lambda x: _standardized(x, -1, 1e-6),

@@ -5,17 +5,21 @@ The arrays of one call must have the same shape: `[B, 1]` against `[B]` raises a
 is never broadcast to `[B, B]`. Only advantages may be one for each sequence, whose tokens lie along
 the last axis. In a setting or in `where`, an axis of size 1 is shared.
 
-A sample that `where=` leaves out gives 0 and adds nothing to any gradient, even if it holds NaN.
 A term that overflows is infinite, and its gradient is never NaN.
+
+These arguments mean the same in every function that takes them:
+
+- `where`: which samples count, in the shape of the terms. The others give 0 and add nothing to any
+  gradient, even if they hold NaN.
+- `segment_ids`: for packed rows, integers `[..., T]`. The tokens of a row that share an id, which
+  may be 0, are a sequence.
 """
 
-from policysample.losses._aggregate import aggregate
-from policysample.losses._importance import importance_weights
+from policysample.losses._critics import ppo_value, quantile
 from policysample.losses._kl import kl_k1, kl_k2, kl_k3
 from policysample.losses._policy import cispo, gspo, ppo_policy
-from policysample.losses._quantile import quantile
 from policysample.losses._sac import sac_actor, sac_critic, sac_target, sac_temperature
-from policysample.losses._value import ppo_value
+from policysample.losses._sequences import aggregate, importance_weights
 
 __all__ = [
     "aggregate",

@@ -4,18 +4,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._core.arguments import as_float, as_scalar_or_like
-from policysample._core.arrays import upcast_half
 from policysample._core.checks import check
 from policysample._core.errors import public, type_error, value_error
 from policysample._core.types import Array, ArrayLike, Shape
-from policysample.losses._sequences import as_segments, check_has_tokens, mean_log_ratio
-from policysample.losses._terms import (
-    difference,
-    no_gradient_at_inf,
-    of_one_shape,
-    terms_of,
-    times_exp,
+from policysample._kernels.xla.exp import exp
+from policysample.losses._samples import (
+    as_same_shape,
+    clamp,
+    gradient_where,
+    log_ratio,
+    log_ratio_loss,
+    per_sample,
+    times_ratio,
 )
+from policysample.losses._sequences import as_segments, check_has_tokens, mean_log_ratio
 
 
 @public
@@ -34,8 +36,8 @@ def ppo_policy(
         ratio = exp(log_prob - old_log_prob)
         loss = -min(ratio * advantages, clamp(ratio, 1 - clip, 1 + clip_high) * advantages)
 
-    Only `log_prob` gets a gradient. The clip acts before the exponential, so a clipped sample has a
-    zero gradient however large its ratio is. So has a sample whose loss overflows to infinity.
+    Only `log_prob` gets a gradient. A clipped sample has a zero gradient however large its ratio
+    is. So has a sample whose loss overflows to infinity.
 
     Args:
         log_prob: the actions' log-probabilities under the policy being trained, `[...]`.
@@ -46,7 +48,6 @@ def ppo_policy(
         clip_high: how far the ratio may rise above 1; a scalar or `[...]`. It defaults to `clip`.
         dual_clip: the largest ratio that counts where the advantage is negative, which bounds the
             loss (dual-clip PPO); a scalar or `[...]`, such as 3. None is no limit.
-        where: which samples count, `[...]`. The others give 0 and pass no gradient.
 
     Returns:
         The loss of each sample, `[...]`. It is NaN where a clip is negative or `dual_clip` is
@@ -57,11 +58,8 @@ def ppo_policy(
         [-2. -3.]
     """
     arrays = _arguments(log_prob, old_log_prob, advantages, clip, clip_high)
-    if dual_clip is None:
-        return terms_of(_ppo_policy, where, *arrays)
-    # As a distance from 1, like the other clips, it is valid when a left-out sample zeroes it.
-    dual = upcast_half(as_scalar_or_like("dual_clip", dual_clip, arrays[0])) - 1
-    return terms_of(_dual_clipped, where, *arrays, lax.stop_gradient(dual))
+    dual = as_scalar_or_like("dual_clip", jnp.inf if dual_clip is None else dual_clip, arrays[0])
+    return per_sample(_ppo_policy, where, *arrays, lax.stop_gradient(dual))
 
 
 @public
@@ -93,9 +91,6 @@ def gspo(
         clip: how far the ratio may fall below 1; a scalar or `[..., T]`. It defaults to 3e-4.
         clip_high: how far it may rise above 1; a scalar or `[..., T]`. It defaults to `clip` if
             that is given, and else to 4e-4.
-        where: which tokens count, `[..., T]`. The others give 0 and pass no gradient.
-        segment_ids: for packed rows, integers `[..., T]`. The tokens of a row that share an id,
-            which may be 0, are a sequence.
 
     Returns:
         The loss of each token, `[..., T]`. It is NaN where a clip is negative.
@@ -113,7 +108,7 @@ def gspo(
             f"with segment_ids a row holds several sequences, so advantages must have the shape of "
             f"log_prob, {arrays[0].shape}: give each token its sequence's advantage"
         )
-    return terms_of(_gspo, where, *arrays, jnp.asarray(1.0), *as_segments(segment_ids, arrays[0]))
+    return per_sample(_gspo, where, *arrays, *as_segments(segment_ids, arrays[0]))
 
 
 @public
@@ -142,7 +137,6 @@ def cispo(
         clip: how far the ratio may fall below 1; a scalar or `[..., T]`. None is no limit.
         clip_high: how far it may rise above 1, so that 4 caps the weight at 5; a scalar or
             `[..., T]`. It is required, unless `clip` is given to set both sides.
-        where: which tokens count, `[..., T]`. The others give 0 and pass no gradient.
 
     Returns:
         The loss of each token, `[..., T]`. It is NaN where a clip is negative.
@@ -157,7 +151,9 @@ def cispo(
             "weight at 5, or clip=0.2 to keep it within [0.8, 1.2]"
         )
     clip = 1.0 if clip is None else clip
-    return terms_of(_cispo, where, *_arguments(log_prob, old_log_prob, advantages, clip, clip_high))
+    return per_sample(
+        _cispo, where, *_arguments(log_prob, old_log_prob, advantages, clip, clip_high)
+    )
 
 
 def _arguments(
@@ -167,7 +163,7 @@ def _arguments(
     clip: ArrayLike,
     clip_high: ArrayLike | None,
 ) -> tuple[Array, ...]:
-    log_prob, old_log_prob = of_one_shape(log_prob=log_prob, old_log_prob=old_log_prob)
+    log_prob, old_log_prob = as_same_shape(log_prob=log_prob, old_log_prob=old_log_prob)
     advantages = _as_advantages(advantages, log_prob.shape)
     low = as_scalar_or_like("clip", clip, log_prob)
     high = as_scalar_or_like("clip_high", clip if clip_high is None else clip_high, log_prob)
@@ -188,55 +184,66 @@ def _as_advantages(value: ArrayLike, shape: Shape) -> Array:
     )
 
 
-def _nan_at_a_bad_clip(advantages: Array, low: Array, high: Array) -> Array:
+def _weight(kept: Array, advantages: Array, low: Array, high: Array) -> Array:
+    """The factor of the ratio in the loss: `-advantages`, or NaN for a wrong clip."""
     valid = (low >= 0) & (high >= 0)
-    check("a clip is negative or NaN", lambda: ~valid)
-    return jnp.where(valid, advantages, jnp.nan)
+    check("a clip is negative or NaN", lambda: kept & ~valid)
+    return jnp.where(valid, -advantages, jnp.nan)
 
 
-def _surrogate(log_ratio: Array, advantages: Array, low: Array, high: Array) -> Array:
-    limit = jnp.log1p(jnp.where(advantages < 0, -jnp.minimum(low, 1), high))
-    clipped = jnp.where(advantages < 0, log_ratio < limit, log_ratio > limit)
-    weight = _nan_at_a_bad_clip(-advantages, low, high)
-    return times_exp(weight, jnp.where(clipped, limit, log_ratio))
+def _surrogate_value(x: Array, weight: Array, low: Array, high: Array, dual: Array) -> Array:
+    lower, upper = jnp.where(weight > 0, 1 - low, 0), jnp.where(weight > 0, dual, 1 + high)
+    return times_ratio(weight, clamp(exp(x), lower, upper))
+
+
+def _surrogate_derivative(
+    value: Array, x: Array, weight: Array, low: Array, high: Array, dual: Array
+) -> tuple[Array, Array]:
+    inside = (x >= jnp.log1p(-jnp.minimum(low, 1))) & (x <= jnp.log(dual))
+    return value, jnp.where(weight > 0, inside, x <= jnp.log1p(high))
+
+
+_surrogate = log_ratio_loss(_surrogate_value, _surrogate_derivative)
 
 
 def _ppo_policy(
-    log_prob: Array, old_log_prob: Array, advantages: Array, low: Array, high: Array
-) -> Array:
-    return _surrogate(difference(log_prob, old_log_prob), advantages, low, high)
-
-
-def _dual_clipped(
-    log_prob: Array, old_log_prob: Array, advantages: Array, low: Array, high: Array, dual: Array
-) -> Array:
-    check("dual_clip is below 1 or NaN", lambda: ~(dual >= 0))
-    log_ratio, limit = difference(log_prob, old_log_prob), jnp.log1p(dual)
-    log_ratio = jnp.where((advantages < 0) & (log_ratio > limit), limit, log_ratio)
-    return _surrogate(log_ratio, jnp.where(dual >= 0, advantages, jnp.nan), low, high)
-
-
-def _gspo(
+    kept: Array,
     log_prob: Array,
-    old_log_prob: Array,
+    old: Array,
     advantages: Array,
     low: Array,
     high: Array,
-    counted: Array,
+    dual: Array,
+) -> Array:
+    check("dual_clip is below 1 or NaN", lambda: kept & ~(dual >= 1))
+    weight = _weight(kept, jnp.where(dual >= 1, advantages, jnp.nan), low, high)
+    return _surrogate(kept, log_prob, old, weight, low, high, dual)
+
+
+def _gspo(
+    kept: Array,
+    log_prob: Array,
+    old: Array,
+    advantages: Array,
+    low: Array,
+    high: Array,
     segments: Array | None = None,
 ) -> Array:
-    fixed = lax.stop_gradient(log_prob)
-    own_slope = jnp.where(jnp.isfinite(fixed), log_prob - fixed, 0)
-    log_ratio = mean_log_ratio(fixed, old_log_prob, counted, segments) + own_slope
-    return _surrogate(log_ratio, advantages, low, high)
+    fixed, zeros = lax.stop_gradient(log_prob), jnp.zeros_like(log_prob)
+    # The value of the sequence's log-ratio, with the gradient of the token's.
+    x = mean_log_ratio(kept, fixed, old, segments)
+    x += jnp.where(jnp.isfinite(fixed), log_prob - fixed, 0)
+    weight = _weight(kept, advantages, low, high)
+    return _surrogate(kept, x, zeros, weight, low, high, zeros + jnp.inf)
 
 
 def _cispo(
-    log_prob: Array, old_log_prob: Array, advantages: Array, low: Array, high: Array
+    kept: Array, log_prob: Array, old: Array, advantages: Array, low: Array, high: Array
 ) -> Array:
-    log_ratio = difference(lax.stop_gradient(log_prob), old_log_prob)
-    log_ratio = jnp.clip(log_ratio, jnp.log1p(-jnp.minimum(low, 1)), jnp.log1p(high))
-    weight = times_exp(_nan_at_a_bad_clip(-advantages, low, high), log_ratio)
+    fixed = lax.stop_gradient(log_prob)
+    ratio = clamp(jnp.exp(log_ratio(fixed, old)), 1 - low, 1 + high)
+    weight = times_ratio(_weight(kept, advantages, low, high), ratio)
     # A factor of 0 decides, even against an infinite one.
-    is_zero = ((weight == 0) & jnp.isinf(log_prob)) | (jnp.isinf(weight) & (log_prob == 0))
-    return no_gradient_at_inf(jnp.multiply, *(jnp.where(is_zero, 0, x) for x in (weight, log_prob)))
+    kept &= ~jnp.isnan(weight * fixed) | jnp.isnan(weight)
+    finite = kept & ~jnp.isinf(weight * fixed)
+    return jnp.where(kept, gradient_where(finite, weight * gradient_where(finite, log_prob)), 0)

@@ -6,7 +6,14 @@ from jax import lax
 from policysample._core.arguments import as_flags, as_float, as_scalar_or_like, check_same_shape
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike
-from policysample.losses._terms import half_square, of_one_shape, terms_of, times_exp
+from policysample.losses._samples import (
+    as_same_shape,
+    half_square,
+    log_ratio_loss,
+    masked,
+    per_sample,
+    times_ratio,
+)
 
 
 @public
@@ -31,7 +38,6 @@ def sac_target(
             dropped, even if it is NaN. A time limit does not count as a termination.
         gamma: the discount; a scalar or `[...]`.
         alpha: the entropy temperature; a scalar or `[...]`.
-        where: which samples count, `[...]`. The others give 0 and pass no gradient.
 
     Returns:
         The critics' targets, `[...]`, which pass no gradient.
@@ -42,12 +48,12 @@ def sac_target(
         ...     gamma=0.5, alpha=1.0))
         [4. 1.]
     """
-    arrays = of_one_shape(rewards=rewards, next_q=next_q, next_log_prob=next_log_prob)
+    arrays = as_same_shape(rewards=rewards, next_q=next_q, next_log_prob=next_log_prob)
     terminated = as_flags("terminated", terminated)
     check_same_shape(rewards=arrays[0], terminated=terminated)
     gamma = as_scalar_or_like("gamma", gamma, terminated)
     alpha = as_scalar_or_like("alpha", alpha, terminated)
-    return terms_of(_sac_target, where, *lax.stop_gradient((*arrays, terminated, gamma, alpha)))
+    return per_sample(_sac_target, where, *lax.stop_gradient((*arrays, terminated, gamma, alpha)))
 
 
 @public
@@ -57,7 +63,6 @@ def sac_critic(q: ArrayLike, targets: ArrayLike, *, where: ArrayLike | None = No
     Args:
         q: the critic's values for the stored actions, `[...]`.
         targets: the targets from `sac_target`, `[...]`.
-        where: which samples count, `[...]`. The others give 0 and pass no gradient.
 
     Returns:
         The loss of each sample, `[...]`.
@@ -66,8 +71,8 @@ def sac_critic(q: ArrayLike, targets: ArrayLike, *, where: ArrayLike | None = No
         >>> print(ps.losses.sac_critic([3.0], [1.0]))
         [2.]
     """
-    q, targets = of_one_shape(q=q, targets=targets)
-    return terms_of(_sac_critic, where, q, lax.stop_gradient(targets))
+    q, targets = as_same_shape(q=q, targets=targets)
+    return per_sample(_sac_critic, where, q, lax.stop_gradient(targets))
 
 
 @public
@@ -83,7 +88,6 @@ def sac_actor(
         log_prob: the log-probability of an action newly sampled from the actor, `[...]`.
         q: the critics' value for that action, `[...]`.
         alpha: the entropy temperature; a scalar or `[...]`. It gets no gradient.
-        where: which samples count, `[...]`. The others give 0 and pass no gradient.
 
     Returns:
         The loss of each sample, `[...]`.
@@ -92,9 +96,9 @@ def sac_actor(
         >>> print(ps.losses.sac_actor([-2.0], [3.0], alpha=0.5))
         [-4.]
     """
-    log_prob, q = of_one_shape(log_prob=log_prob, q=q)
+    log_prob, q = as_same_shape(log_prob=log_prob, q=q)
     alpha = as_scalar_or_like("alpha", alpha, q)
-    return terms_of(_sac_actor, where, log_prob, q, lax.stop_gradient(alpha))
+    return per_sample(_sac_actor, where, log_prob, q, lax.stop_gradient(alpha))
 
 
 @public
@@ -114,7 +118,6 @@ def sac_temperature(
         log_alpha: the logarithm of the temperature; a scalar or `[...]`.
         log_prob: the log-probability of an action newly sampled from the actor, `[...]`.
         target_entropy: the entropy to aim for, in nats; a scalar or `[...]`.
-        where: which samples count, `[...]`. The others give 0 and pass no gradient.
 
     Returns:
         The loss of each sample, `[...]`.
@@ -126,22 +129,30 @@ def sac_temperature(
     log_prob = as_float("log_prob", log_prob)
     log_alpha = as_scalar_or_like("log_alpha", log_alpha, log_prob)
     target = as_scalar_or_like("target_entropy", target_entropy, log_prob)
-    return terms_of(_sac_temperature, where, log_alpha, *lax.stop_gradient((log_prob, target)))
+    return per_sample(_sac_temperature, where, log_alpha, *lax.stop_gradient((log_prob, target)))
 
 
+@masked
 def _sac_target(
     rewards: Array, next_q: Array, log_prob: Array, terminated: Array, gamma: Array, alpha: Array
 ) -> Array:
     return rewards + jnp.where(terminated != 0, 0, gamma * (next_q - alpha * log_prob))
 
 
+@masked
 def _sac_critic(q: Array, targets: Array) -> Array:
     return half_square(q - targets)
 
 
+@masked
 def _sac_actor(log_prob: Array, q: Array, alpha: Array) -> Array:
     return alpha * log_prob - q
 
 
-def _sac_temperature(log_alpha: Array, log_prob: Array, target_entropy: Array) -> Array:
-    return times_exp(-log_prob - target_entropy, log_alpha)
+_times_exp = log_ratio_loss(
+    lambda x, weight: times_ratio(weight, jnp.exp(x)), lambda value, x, _: (value, ~jnp.isnan(x))
+)
+
+
+def _sac_temperature(kept: Array, log_alpha: Array, log_prob: Array, target: Array) -> Array:
+    return _times_exp(kept, log_alpha, jnp.zeros_like(log_alpha), -log_prob - target)

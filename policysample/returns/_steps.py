@@ -1,17 +1,22 @@
 """A validated trajectory, and sums along it that stop where an episode does."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from policysample._core.arguments import as_flags, as_float, check_per_row, per_row
 from policysample._core.arrays import promote_and_broadcast
+from policysample._core.autodiff import with_transpose
 from policysample._core.errors import value_error
 from policysample._core.types import Array, ArrayLike, PyTree
 from policysample._kernels.xla import recurrence
-from policysample.returns._products import scaled
+
+_Pair = tuple[Array, Array]
 
 
 class Steps(NamedTuple):
@@ -20,12 +25,12 @@ class Steps(NamedTuple):
     terminated: Array
     truncated: Array
     gamma: Array
+    is_last: Array | np.ndarray
 
     @property
     def stops(self) -> Array:
         """The steps that end an episode or the arrays."""
-        time = lax.broadcasted_iota(jnp.int32, self.rewards.shape, 0)
-        return self.terminated | self.truncated | (time == len(time) - 1)
+        return self.terminated | self.truncated | self.is_last
 
     def one_step(self, weight: Array | float = 1.0) -> Array:
         """The reward, plus `weight` times the discounted next value."""
@@ -55,28 +60,59 @@ def as_steps(
         for name, x in (("terminated", terminated), ("truncated", truncated))
     ]
     next_values, gamma = as_per_step(rewards, next_values=next_values, gamma=gamma)
-    return Steps(rewards, next_values, ends[0], ends[1], gamma)
+    time = np.expand_dims(np.arange(len(rewards)), tuple(range(1, rewards.ndim)))
+    return Steps(rewards, next_values, ends[0], ends[1], gamma, time == len(time) - 1)
 
 
-def as_per_step(rewards: Array, **given: ArrayLike) -> list[Array]:
-    """Numbers for each step, which stay as small as they were given."""
-    arrays = {name: as_float(name, value) for name, value in given.items()}
+def as_per_step(rewards: Array, **arguments: ArrayLike) -> list[Array]:
+    """Numbers for each step, not yet broadcast."""
+    arrays = {name: as_float(name, value) for name, value in arguments.items()}
     for name, x in arrays.items():
         check_per_row(name, x.shape, rewards.shape)
     return list(arrays.values())
 
 
-def stopped(stop_gradient: bool, *arrays: PyTree) -> PyTree:
+def detached(stop_gradient: bool, *arrays: PyTree) -> PyTree:
     return lax.stop_gradient(arrays) if stop_gradient else arrays
 
 
-def shifted_back(x: Array, steps: int) -> Array:
-    return jnp.concatenate([x[steps:], jnp.zeros_like(x[:steps])])
+@jax.custom_jvp
+def scaled(weight: Array, x: Array) -> Array:
+    """`weight * x`, which is zero for a weight of zero even if `x` is NaN."""
+    return jnp.where(weight == 0, 0, weight * x)
+
+
+@jax.custom_jvp
+def weighted(ratio: Array, x: Array) -> Array:
+    """`scaled`, which is also zero for an `x` of zero if an unclipped ratio has overflowed."""
+    return scaled(jnp.where(x == 0, jnp.minimum(ratio, 1), ratio), x)
+
+
+def _product_rule(product: Callable[..., Array], primals: _Pair, tangents: _Pair) -> _Pair:
+    """Differentiating the selects would lose a weight's gradient at 0, as at `lam=1`."""
+    a, b, a_dot, b_dot = promote_and_broadcast(*primals, *tangents)
+    return product(*primals), _tangent_times(a_dot, b) + _tangent_times(b_dot, a)
+
+
+def _tangent_times(tangent: Array, factor: Array) -> Array:
+    """Zero on either side gives zero, so that no NaN leaves its episode in either direction."""
+    finite = jnp.isfinite(factor)
+
+    def marked(x: Array) -> list[Array]:
+        x = jnp.where((factor == 0) & ~jnp.isfinite(x), 0, x)
+        return [jnp.where(finite | (x == 0), x, jnp.nan)]
+
+    return with_transpose(marked, marked, tangent)[0] * jnp.where(finite, factor, 1)
+
+
+scaled.defjvp(functools.partial(_product_rule, scaled))
+weighted.defjvp(functools.partial(_product_rule, weighted))
 
 
 def sum_backwards(
-    terms: Array, decays: Array, times: Callable[[Array, Array], Array] = scaled
+    coefficients: Callable[..., _Pair], *inputs: PyTree, times: Callable[..., Array] = scaled
 ) -> Array:
-    """`x[t] = terms[t] + decays[t] * x[t + 1]`."""
-    terms, decays = promote_and_broadcast(terms, decays)
-    return recurrence.sum_backwards(terms, decays, times)
+    """`x[t] = terms[t] + decays[t] * x[t + 1]`, where an elementwise `coefficients` gives both."""
+    return recurrence.sum_backwards(
+        lambda *x: promote_and_broadcast(*coefficients(*x)), inputs, times
+    )

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from policysample._core.arguments import as_count, as_flags, per_row
 from policysample._core.arrays import indices_along, promote_and_broadcast
@@ -12,14 +13,16 @@ from policysample._core.autodiff import nan_safe
 from policysample._core.checks import check
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike
-from policysample.returns._products import scaled, weighted
+from policysample._kernels.xla.exp import exp
+from policysample._kernels.xla.recurrence import shifted_back, sum_windows
 from policysample.returns._steps import (
     Steps,
     as_per_step,
     as_steps,
-    shifted_back,
-    stopped,
+    detached,
+    scaled,
     sum_backwards,
+    weighted,
 )
 
 
@@ -54,20 +57,12 @@ def gae(
         A[t] = delta[t] + gamma * lam * A[t + 1]
 
     Args:
-        rewards: the reward for the action taken at each step, `[T, ...]`.
-        values: the value of the observation at which that action was taken, `[T, ...]`.
-        next_values: the value of the observation that the action led to, before any reset;
-            `[T, ...]` or a scalar. None takes `values` at the next step that counts, for arrays of
-            whole episodes: one that does not end `terminated` has no value to end on, and is NaN.
-        terminated: whether that observation is terminal, `[T, ...]`.
-        truncated: whether the episode was cut off there, as by a time limit, `[T, ...]`.
-        gamma: the discount; a scalar or `[T, ...]`.
-        lam: lambda, the decay of the trace; a scalar or `[T, ...]`.
+        next_values: None takes `values` at the next step that counts, for arrays of whole episodes.
+            One that does not end `terminated` then has no value to end on, and is NaN.
         where: which steps count, `[T, ...]`. The others, such as padding or a tool's output, give 0
             and are stepped over as if deleted from every array: they discount nothing, and their
             rewards and flags are ignored. An episode that goes on after such a gap bootstraps from
             `values` there, whatever `next_values` holds before the gap.
-        stop_gradient: False lets gradients flow to every number above; a static boolean.
 
     Returns:
         The advantages `A`, `[T, ...]`. Add `values` to them to get a critic's targets.
@@ -82,7 +77,7 @@ def gae(
         rewards, jnp.nan if next_values is None else next_values, terminated, truncated, gamma
     )
     arrays = as_per_step(steps.rewards, values=values, lam=lam)
-    steps, values, lam = stopped(stop_gradient, steps, *arrays)
+    steps, values, lam = detached(stop_gradient, steps, *arrays)
     if where is not None:
         where = per_row("where", as_flags("where", where), steps.rewards.shape)
     return _gae(steps, values, lam, where, next_values is not None)
@@ -102,15 +97,6 @@ def discounted(
 
     `next_values` is read only at a truncation and at the last step. If you have no critic, pass 0.
 
-    Args:
-        rewards: the reward for the action taken at each step, `[T, ...]`.
-        next_values: the value of the observation that the action led to, before any reset;
-            `[T, ...]` or a scalar.
-        terminated: whether that observation is terminal, `[T, ...]`.
-        truncated: whether the episode was cut off there, as by a time limit, `[T, ...]`.
-        gamma: the discount; a scalar or `[T, ...]`.
-        stop_gradient: False lets gradients flow to every number above; a static boolean.
-
     Returns:
         The returns `G`, `[T, ...]`.
 
@@ -121,7 +107,7 @@ def discounted(
         [1.5 1.  5. ]
     """
     steps = as_steps(rewards, next_values, terminated, truncated, gamma)
-    return _lambda_return(*stopped(stop_gradient, steps), 1.0)
+    return _lambda_return(*detached(stop_gradient, steps), 1.0)
 
 
 @public
@@ -142,14 +128,7 @@ def n_step(
     arrays.
 
     Args:
-        rewards: the reward for the action taken at each step, `[T, ...]`.
-        next_values: the value of the observation that the action led to, before any reset;
-            `[T, ...]` or a scalar.
-        terminated: whether that observation is terminal, `[T, ...]`.
-        truncated: whether the episode was cut off there, as by a time limit, `[T, ...]`.
-        gamma: the discount; a scalar or `[T, ...]`.
         n: the number of rewards before bootstrapping; a static integer of at least 1.
-        stop_gradient: False lets gradients flow to every number above; a static boolean.
 
     Returns:
         The return from each step, `[T, ...]`.
@@ -162,7 +141,7 @@ def n_step(
     """
     steps = as_steps(rewards, next_values, terminated, truncated, gamma)
     n = as_count("n", n, least=1)
-    return _n_step(*stopped(stop_gradient, steps), min(n, max(len(steps.rewards), 1)))
+    return _n_step(*detached(stop_gradient, steps), min(n, max(len(steps.rewards), 1)))
 
 
 @public
@@ -180,16 +159,6 @@ def lambda_return(
 
         G[t] = rewards[t] + gamma * ((1 - lam) * next_values[t] + lam * G[t + 1])
 
-    Args:
-        rewards: the reward for the action taken at each step, `[T, ...]`.
-        next_values: the value of the observation that the action led to, before any reset;
-            `[T, ...]` or a scalar.
-        terminated: whether that observation is terminal, `[T, ...]`.
-        truncated: whether the episode was cut off there, as by a time limit, `[T, ...]`.
-        gamma: the discount; a scalar or `[T, ...]`.
-        lam: lambda, the decay of the trace; a scalar or `[T, ...]`.
-        stop_gradient: False lets gradients flow to every number above; a static boolean.
-
     Returns:
         The returns `G`, `[T, ...]`.
 
@@ -200,7 +169,7 @@ def lambda_return(
         [2.25 3.  ]
     """
     steps = as_steps(rewards, next_values, terminated, truncated, gamma)
-    return _lambda_return(*stopped(stop_gradient, steps, *as_per_step(steps.rewards, lam=lam)))
+    return _lambda_return(*detached(stop_gradient, steps, *as_per_step(steps.rewards, lam=lam)))
 
 
 @public
@@ -229,19 +198,10 @@ def vtrace(
     Here `ratio` is `exp(log_ratios)`. The paper has `lam = 1`.
 
     Args:
-        rewards: the reward for the action taken at each step, `[T, ...]`.
-        values: the value of the observation at which that action was taken, `[T, ...]`.
-        next_values: the value of the observation that the action led to, before any reset;
-            `[T, ...]` or a scalar.
-        terminated: whether that observation is terminal, `[T, ...]`.
-        truncated: whether the episode was cut off there, as by a time limit, `[T, ...]`.
         log_ratios: each action's log-probability under the learner's policy, minus that under the
             behavior policy, `[T, ...]`.
-        gamma: the discount; a scalar or `[T, ...]`.
-        lam: lambda, the decay of the trace; a scalar or `[T, ...]`.
-        clip_rho: the upper limit of the importance weight `rho`; a scalar or `[T, ...]`.
-        clip_c: the upper limit of the trace coefficient `c`; a scalar or `[T, ...]`.
-        stop_gradient: False lets gradients flow to every number above; a static boolean.
+        clip_rho: the upper limit of the importance weight `rho`.
+        clip_c: the upper limit of the trace coefficient `c`.
 
     Returns:
         A `VTrace` with the `targets` and the `advantages`, each `[T, ...]`.
@@ -255,7 +215,7 @@ def vtrace(
     steps = as_steps(rewards, next_values, terminated, truncated, gamma)
     rates = as_per_step(steps.rewards, lam=lam, clip_rho=clip_rho, clip_c=clip_c)
     arrays = as_per_step(steps.rewards, values=values, log_ratios=log_ratios)
-    return _vtrace(*stopped(stop_gradient, steps, *arrays, *rates))
+    return _vtrace(*detached(stop_gradient, steps, *arrays, *rates))
 
 
 @public
@@ -280,18 +240,12 @@ def retrace(
     `next_log_ratios` may hold anything.
 
     Args:
-        rewards: the reward for the action taken at each step, `[T, ...]`.
         next_values: the expected Q-value, under the learner's policy, at the observation that the
             action led to, before any reset; `[T, ...]` or a scalar.
         next_q: the Q-value of the action taken at that observation, which is step `t + 1`'s,
             `[T, ...]`.
         next_log_ratios: that action's log-probability under the learner's policy, minus that under
             the behavior policy, `[T, ...]`.
-        terminated: whether that observation is terminal, `[T, ...]`.
-        truncated: whether the episode was cut off there, as by a time limit, `[T, ...]`.
-        gamma: the discount; a scalar or `[T, ...]`.
-        lam: lambda, the decay of the trace; a scalar or `[T, ...]`.
-        stop_gradient: False lets gradients flow to every number above; a static boolean.
 
     Returns:
         The targets `G` for the Q-value of each step's action, `[T, ...]`.
@@ -304,18 +258,22 @@ def retrace(
     """
     steps = as_steps(rewards, next_values, terminated, truncated, gamma)
     arrays = as_per_step(steps.rewards, next_q=next_q, next_log_ratios=next_log_ratios, lam=lam)
-    return _retrace(*stopped(stop_gradient, steps, *arrays))
+    return _retrace(*detached(stop_gradient, steps, *arrays))
 
 
 @functools.partial(jax.jit, static_argnums=4)
 def _gae(steps: Steps, values: Array, lam: Array, kept: Array | None, has_next: bool) -> Array:
     if kept is not None or not has_next:
         steps = steps._replace(next_values=_next_values(steps, values, kept, has_next))
-    one_step, values, lam = promote_and_broadcast(steps.one_step(), values, lam)
-    if kept is None:
-        return sum_backwards(one_step - values, steps.decays(lam))
-    deltas, decays, kept = promote_and_broadcast(one_step - values, steps.decays(lam), kept)
-    advantages = sum_backwards(jnp.where(kept, deltas, 0), jnp.where(kept, decays, 1))
+
+    def coefficients(steps: Steps, values: Array, lam: Array, kept: Array) -> tuple[Array, Array]:
+        one_step, values, lam = promote_and_broadcast(steps.one_step(), values, lam)
+        deltas, decays, kept = promote_and_broadcast(one_step - values, steps.decays(lam), kept)
+        return jnp.where(kept, deltas, 0), jnp.where(kept, decays, 1)
+
+    kept = jnp.asarray(True) if kept is None else kept
+    advantages = sum_backwards(coefficients, steps, values, lam, kept)
+    kept, advantages = promote_and_broadcast(kept, advantages)
     return jnp.where(kept, advantages, 0)
 
 
@@ -328,7 +286,9 @@ def _next_values(steps: Steps, values: Array, kept: Array | None, has_next: bool
     if kept is not None:
         time = indices_along(counts, 0)
         goes_on &= time < jnp.where(counts, time, 0).max(0, keepdims=True, initial=0)
-        values = sum_backwards(jnp.where(counts, values, 0), 1 - counts)
+        values = sum_backwards(
+            lambda x, counts: (jnp.where(counts, x, 0), 1 - counts), values, counts
+        )
     if has_next:
         goes_on &= shifted_back(counts, 1) == 0
     else:
@@ -343,48 +303,50 @@ def _next_values(steps: Steps, values: Array, kept: Array | None, has_next: bool
 
 @jax.jit
 def _lambda_return(steps: Steps, lam: Array) -> Array:
-    lam, _ = promote_and_broadcast(lam, steps.rewards)
-    return sum_backwards(steps.one_step(jnp.where(steps.stops, 1, 1 - lam)), steps.decays(lam))
+    def coefficients(steps: Steps, lam: Array) -> tuple[Array, Array]:
+        lam, _ = promote_and_broadcast(lam, steps.rewards)
+        return steps.one_step(jnp.where(steps.stops, 1, 1 - lam)), steps.decays(lam)
+
+    return sum_backwards(coefficients, steps, lam)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _n_step(steps: Steps, n: int) -> Array:
-    """Prepend spans of 1, 2, 4 and so on steps to a one-step return, as the bits of `n - 1` say."""
-    total = steps.one_step()
-    terms, decays = steps.one_step(steps.stops), steps.decays()
-    for span in (1 << bit for bit in range((n - 1).bit_length())):
-        if (n - 1) & span:
-            total = terms + scaled(decays, shifted_back(total, span))
-        terms, decays = (
-            terms + scaled(decays, shifted_back(terms, span)),
-            decays * shifted_back(decays, span),
-        )
-    return total
+    one_step, rewards, gamma = promote_and_broadcast(steps.one_step(), steps.rewards, steps.gamma)
+    return sum_windows(one_step, rewards, gamma, steps.stops, n, scaled)
 
 
 @jax.jit
-def _vtrace(steps: Steps, *arrays: Array) -> VTrace:
-    one_step, values, log_ratios, lam, clip_rho, clip_c = promote_and_broadcast(
-        steps.one_step(), *arrays
-    )
-    rho, c = (_clipped_ratio(log_ratios, clip) for clip in (clip_rho, clip_c))
-    deltas, decays = one_step - values, steps.decays(lam)
-    errors = sum_backwards(weighted(rho, deltas), scaled(decays, c), weighted)
+def _vtrace(steps: Steps, values: Array, *arrays: Array) -> VTrace:
+    def factors(steps: Steps, *arrays: Array) -> tuple[Array, ...]:
+        one_step, values, log_ratios, lam, *clips = promote_and_broadcast(steps.one_step(), *arrays)
+        return one_step - values, steps.decays(lam), *(_clipped_ratio(log_ratios, x) for x in clips)
+
+    def coefficients(steps: Steps, *arrays: Array) -> tuple[Array, Array]:
+        deltas, decays, rho, c = factors(steps, *arrays)
+        return weighted(rho, deltas), scaled(decays, c)
+
+    errors = sum_backwards(coefficients, steps, values, *arrays, times=weighted)
+    deltas, decays, rho, _ = factors(steps, values, *arrays)
     advantages = weighted(rho, deltas + scaled(decays, shifted_back(errors, 1)))
-    return VTrace(values + errors, advantages)
+    return VTrace(jnp.add(*promote_and_broadcast(values, errors)), advantages)
 
 
 @jax.jit
 def _retrace(steps: Steps, *arrays: Array) -> Array:
-    one_step, next_q, log_ratios, lam = promote_and_broadcast(steps.one_step(), *arrays)
-    decays = scaled(steps.decays(lam), _clipped_ratio(log_ratios, jnp.ones_like(lam)))
-    return sum_backwards(one_step - scaled(decays, next_q), decays)
+    def coefficients(steps: Steps, *arrays: Array) -> tuple[Array, Array]:
+        one_step, next_q, log_ratios, lam = promote_and_broadcast(steps.one_step(), *arrays)
+        decays = scaled(steps.decays(lam), _clipped_ratio(log_ratios, jnp.ones_like(lam)))
+        return one_step - scaled(decays, next_q), decays
+
+    return sum_backwards(coefficients, steps, *arrays)
 
 
 def _clipped_ratio(log_ratio: Array, clip: Array) -> Array:
     def ratio(log_ratio: Array, clip: Array) -> Array:
-        # The slope of a ratio that overflows before it is clipped would be `0 * inf`.
-        beyond = (jnp.exp(log_ratio) > clip) | jnp.isnan(clip)
-        return jnp.where(beyond, clip, jnp.exp(jnp.where(beyond, 0, log_ratio)))
+        # The gradient of a ratio that overflows before it is clipped would be `0 * inf`.
+        fixed = lax.stop_gradient(log_ratio)
+        beyond = (exp(fixed) > clip) | jnp.isnan(clip)
+        return jnp.where(beyond, clip, exp(jnp.where(beyond, fixed, log_ratio)))
 
     return nan_safe(ratio, log_ratio, clip)

@@ -1,6 +1,10 @@
 """Critics that predict a value as a categorical distribution over fixed `bins`.
 
-`bins` is a vector of at least two finite values in increasing order. Any other values give NaN.
+These arguments mean the same in every function:
+
+- `bins`: the value of each bin, `[K]`: at least two finite values in increasing order. Any other
+  values give NaN.
+- `logits`: the critic's outputs, `[..., K]`. A bin whose logit is `-inf` has no mass.
 """
 
 import numbers
@@ -52,7 +56,6 @@ def encode(values: ArrayLike, bins: ArrayLike, *, sigma: ArrayLike | None = None
 
     Args:
         values: the values, `[...]`.
-        bins: the value of each bin, `[K]`.
         sigma: the Gaussian's standard deviation, in the units of the values; a scalar or `[...]`.
 
     Returns:
@@ -73,10 +76,6 @@ def mean(logits: ArrayLike, bins: ArrayLike) -> Array:
 
     If the bins are symmetric about 0, uniform logits give exactly 0. A plain sum would leave a
     rounding error of the size of the largest bin.
-
-    Args:
-        logits: the critic's outputs, `[..., K]`. A bin whose logit is `-inf` has no mass.
-        bins: the value of each bin, `[K]`.
 
     Returns:
         The values, `[...]`, in float32 or wider. A row with NaN, `+inf` or no finite logit is NaN.
@@ -102,9 +101,7 @@ def loss(
     Only `logits` gets a gradient. Without `sigma`, the encoded targets are never built.
 
     Args:
-        logits: the critic's outputs, `[..., K]`. A bin whose logit is `-inf` has no mass.
         targets: the values that it should predict, `[...]`.
-        bins: the value of each bin, `[K]`.
         sigma: the standard deviation of Gaussian-smoothed targets; a scalar or `[...]`.
         where: which samples count, `[...]`. The others give 0 and pass no gradient.
 
@@ -137,7 +134,6 @@ def project(probs: ArrayLike, atoms: ArrayLike, bins: ArrayLike) -> Array:
     Args:
         probs: the probability of each atom, `[..., A]`.
         atoms: their values, in any order, `[..., A]`, or `[A]` shared by all rows.
-        bins: the value of each bin, `[K]`.
 
     Returns:
         The probabilities, `[..., K]`, in float32 or wider. A row is NaN if one of its atoms is NaN,
@@ -208,7 +204,7 @@ def _as_sigma(sigma: ArrayLike | None, like: Array) -> Array | None:
 
 @jax.jit
 def _encode(values: Array, bins: Array, sigma: Array | None) -> Array:
-    target, valid = _targets.target_of("values", values, bins, sigma)
+    target, valid = _targets.distribution("values", values, bins, sigma)
     return where_rows(~valid, jnp.nan, target.over(bins.size))
 
 
@@ -232,7 +228,7 @@ def _loss(
         targets = jnp.where(where, targets, 0)
         sigma = None if sigma is None else jnp.where(where, sigma, 1)
     check_logits(logits if where is None else where_rows(~where, 0, logits))
-    target, valid = _targets.target_of("targets", *lax.stop_gradient((targets, bins, sigma)))
+    target, valid = _targets.distribution("targets", *lax.stop_gradient((targets, bins, sigma)))
     terms = _rules.cross_entropy(broadcast_like(logits, targets[..., None]), target, valid)
     return terms if where is None else jnp.where(where, terms, 0)
 
@@ -242,7 +238,7 @@ def _project(probs: Array, atoms: Array, bins: Array) -> Array:
     probs, atoms = map(with_whole_rows, promote_and_broadcast(probs, atoms))
     is_mass = (probs >= 0) & (probs < jnp.inf)
     check("probs must be finite and not negative", lambda: ~is_mass.all(-1))
-    target, valid = _targets.target_of("atoms", atoms, bins, None)
+    target, valid = _targets.distribution("atoms", atoms, bins, None)
     assert isinstance(target, _targets.TwoHot)
     masses = jnp.where(is_mass, probs, 0)[..., None] * target.probs
     shape = (*probs.shape[:-1], 2 * probs.shape[-1])

@@ -11,7 +11,7 @@ from policysample._core.arrays import broadcast_like, indices_along, promote, up
 from policysample._core.checks import check
 from policysample._core.types import Array
 from policysample._kernels.xla.indexing import take_classes
-from policysample._kernels.xla.intervals import enclosing_interval
+from policysample._kernels.xla.intervals import edges_around, enclosing_interval
 from policysample._kernels.xla.rows import as_columns
 
 
@@ -62,10 +62,10 @@ def are_valid(bins: Array) -> Array:
     return valid
 
 
-def target_of(
+def distribution(
     name: str, values: Array, bins: Array, sigma: Array | None
 ) -> tuple[TwoHot | Smoothed, Array]:
-    """Each value's distribution, and whether it is valid. One that is not is still finite."""
+    """Each value's distribution, and whether it is valid. An invalid one is still finite."""
     values, bins = promote(values, bins)
     check(f"{name} hold NaN", lambda: jnp.isnan(values))
     valid = are_valid(bins) & ~jnp.isnan(values)
@@ -82,8 +82,7 @@ def target_of(
 
 
 def _smoothed(values: Array, bins: Array, sigma: Array) -> Smoothed:
-    halves = (bins[1:] - bins[:-1]) / 2
-    edges = jnp.concatenate([bins[:1] - halves[:1], bins[:-1] + halves, bins[-1:] + halves[-1:]])
+    edges = edges_around(bins)
     values, scale = as_columns(values, math.sqrt(0.5) / sigma)
     cdf = lax.erf((jnp.expand_dims(edges, range(sigma.ndim)) - values) * scale)
     return Smoothed(non_negative(cdf[..., 1:] - cdf[..., :-1]) / (cdf[..., -1:] - cdf[..., :1]))

@@ -19,7 +19,6 @@ from policysample._kernels import dispatch
 from policysample._kernels.random.elements import Elements
 from policysample._kernels.replay import priority_tree
 from policysample._kernels.replay.priority_tree import Tree
-from policysample.returns._products import scaled
 from tests.support import as_float64, assert_trees_close, inf, nan, normals, quick_jit
 
 # Keeps what is traced with a forced form out of the caches that other tests use.
@@ -97,6 +96,12 @@ TREE = weight_tree(normals(256).clip(0))
 DEEP_TREE = jax.device_get(priority_tree.zeros(5000))
 # The sizes lie on both sides of each kernel's changes of method.
 HALVES = [(jnp.bfloat16, jnp.bfloat16), (np.float32, jnp.bfloat16)]
+
+
+def cutting_product(decay, x):
+    return jnp.where(decay == 0, 0, decay * x)
+
+
 CASES = {
     "call_on_rows": [case(np.negative, jax.ShapeDtypeStruct((3,), "i4"), np.int32([1, 2, 3]))],
     "add_to_classes": [
@@ -122,6 +127,8 @@ CASES = {
     "enclosing_interval": [
         case(np.arange(k, dtype=np.float32), (k * normals(2, 40)).round() / 2) for k in (2, 12)
     ],
+    "edges_around": [case(np.cumsum(uniforms(5)))],
+    "exp": [case(with_nan(logits(9)))],
     "exp2_up_to_one": [case(with_nan(logits(9)))],
     "exp_non_positive": [case(-np.abs(with_nan(logits(9))))],
     "contract": [
@@ -149,10 +156,18 @@ CASES = {
     "row_argmax": [case(with_nan(logits(k).round()), tolerance=0) for k in (5, 40, 301)],
     "row_max": [case(logits(k)) for k in (5, 40)],
     "row_nanmax": [case(with_nan(logits(k))) for k in (5, 70)],
-    "first_places": [case(np.int32(4 * uniforms(3, 11)) - 1)],
+    "first_positions": [case(np.int32(4 * uniforms(3, 11)) - 1)],
     "sum_backwards": [
-        case(with_nan(normals(steps, 2)), uniforms(steps + 1, 2) ** 9, scaled)
-        for steps in (36, 130)
+        case(
+            lambda x, y, gamma: (x, gamma * y**9),
+            (with_nan(normals(*shape)), uniforms(shape[0] + 1, shape[1]), gamma),
+            cutting_product,
+        )
+        for shape, gamma in [((36, 2), 0.9), ((130, 2), 0.9), ((5, 32), uniforms(1, 32))]
+    ],
+    "sum_windows": [
+        case(*normals(2, 30, 2), uniforms(30, 2), normals(30, 2) > 1.5, n, cutting_product)
+        for n in (1, 5, 24)
     ],
     "segment_sums": [case(normals(3, 11), np.int32(4 * uniforms(3, 11)))],
     "packed": [case(normals(3, 70) > 0, tolerance=0)],

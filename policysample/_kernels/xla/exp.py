@@ -57,10 +57,30 @@ def exp_or_zero(x: Array) -> Array:
     return jnp.where(x > _LOG_ZERO_32, jnp.exp(x), 0)
 
 
-def _exp_by_polynomial(x: Array) -> Array:
+def exp_reference(x: Array) -> Array:
+    return jnp.exp(x)
+
+
+@jax.custom_jvp
+def exp(x: Array) -> Array:
+    """`exp(x)` of any number. In float32 it is exact at 0, and a CPU gives zero below -87."""
+
+    def on_cpu(x: Array) -> Array:
+        # These limits give 0 and infinity. The largest results need 2**128, so halve that factor.
+        x = jnp.where(x < -87.3, -87.3, x)
+        return _exp_by_polynomial(jnp.where(x > 89, 89, x), halvings=1)
+
+    return by_backend(x, cpu=on_cpu, gpu=jnp.exp) if x.dtype == jnp.float32 else jnp.exp(x)
+
+
+exp.defjvps(lambda tangent, out, _: tangent * out)
+
+
+def _exp_by_polynomial(x: Array, halvings: int = 0) -> Array:
     exponent = lax.round(x * (1 / np.log(2)).item(), lax.RoundingMethod.TO_NEAREST_EVEN)
     remainder = x - exponent * _LN2_HIGH - exponent * _LN2_LOW
-    return polynomial(remainder, _EXP_SERIES) * _power_of_two(exponent)
+    series = [2**halvings * coefficient for coefficient in _EXP_SERIES]
+    return polynomial(remainder, series) * _power_of_two(exponent - halvings)
 
 
 def exp2_up_to_one_reference(x: Array) -> Array:

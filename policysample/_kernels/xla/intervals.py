@@ -1,4 +1,4 @@
-"""Where values fall among sorted edges."""
+"""Intervals on a line: their edges, and where values fall among them."""
 
 import jax.numpy as jnp
 
@@ -7,6 +7,19 @@ from policysample._core.types import Array
 from policysample._kernels.xla.backend import materialize
 
 _Interval = tuple[Array, Array, Array]
+
+
+def edges_around_reference(centers: Array) -> Array:
+    longer = jnp.pad(centers, 1, "reflect", reflect_type="odd")
+    return (longer[1:] + longer[:-1]) / 2
+
+
+def edges_around(centers: Array) -> Array:
+    """The midpoints between `centers`, and an edge as far beyond each end."""
+    halves = (centers[1:] - centers[:-1]) / 2
+    parts = [centers[:1] - halves[:1], centers[:-1] + halves, centers[-1:] + halves[-1:]]
+    # Fused into a loop over a batch, the concatenation would make that loop scalar on a CPU.
+    return materialize(jnp.concatenate(parts))
 
 
 def enclosing_interval_reference(edges: Array, values: Array) -> _Interval:
