@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 from benchmarks.case import Contender, Process
 
@@ -71,7 +72,7 @@ def in_a_loop(contender: Contender) -> Callable[[], float]:
 
     def step(_: int, carry: Any) -> Any:
         arguments, _, ballast = lax.optimization_barrier(carry)  # So that nothing is hoisted.
-        result = contender.function(*arguments)
+        result = _row_major(contender.function(*_row_major(arguments)))
         if contender.updates:
             arguments, result = [result, *arguments[1:]], None
         # XLA's CPU backend compiles a small loop as one function, in which LLVM sees no barrier and
@@ -92,6 +93,15 @@ def in_a_loop(contender: Contender) -> Callable[[], float]:
 
     run(1)
     return repeated(run)
+
+
+def _row_major(arrays: Any) -> Any:
+    """Keep a call's layouts. A loop would take LAPACK's, and leave the transposing outside."""
+
+    def constrained(x: Any) -> Any:
+        return with_layout_constraint(x, Layout(tuple(range(x.ndim)))) if jnp.ndim(x) > 2 else x
+
+    return jax.tree.map(constrained, arrays)
 
 
 def _zeros_like(x: jax.ShapeDtypeStruct) -> Any:
