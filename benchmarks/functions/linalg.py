@@ -92,7 +92,7 @@ def _log_density(params: Any, noise: jax.Array) -> jax.Array:
     return (-0.5 * noise**2 - _HALF_LOG_TWO_PI).sum(-1) - _log_scale(params)
 
 
-def sample_and_log_prob(key: jax.Array, params: Any) -> tuple[jax.Array, jax.Array]:
+def _sample_and_log_prob(key: jax.Array, params: Any) -> tuple[jax.Array, jax.Array]:
     noise = jax.random.normal(key, params.mean.shape)
     spread = jnp.einsum("...ij,...j->...i", params.scale_tril, noise, precision="highest")
     return params.mean + spread, _log_density(params, noise)
@@ -176,8 +176,8 @@ FUNCTIONS = [
         "trace",
         {"trace": jnp.linalg.trace, "diagonal": lambda a: jnp.linalg.diagonal(a).sum(-1)},
     ),
-    _head("sample", lambda key, params: sample_and_log_prob(key, params)[0], draws="states"),
-    _head("sample_and_log_prob", sample_and_log_prob, draws="states"),
+    _head("sample", lambda key, params: _sample_and_log_prob(key, params)[0], draws="states"),
+    _head("sample_and_log_prob", _sample_and_log_prob, draws="states"),
     _head("log_prob", _log_prob, _gaussians_and_actions),
     _head(
         "log_prob",

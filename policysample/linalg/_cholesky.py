@@ -1,6 +1,7 @@
 """The Cholesky factor and determinant of positive-definite matrices, with their gradients."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +21,7 @@ from policysample._kernels.linalg.invalid import (
     reaches_loss,
     result_cotangent,
     upcast_argument,
+    used_nan,
     with_derivatives_of,
     with_placeholder,
 )
@@ -97,16 +99,16 @@ def logdet(a: ArrayLike) -> Array:
 def det(a: ArrayLike) -> Array:
     """The determinant of positive-definite matrices, `exp(logdet(a))`.
 
+    The gradient stays right where the determinant overflows or underflows. It is NaN once the
+    determinant's square root overflows too.
+
     Args:
         a: positive-definite matrices, `[..., n, n]`, as in `logdet`.
 
     Returns:
         The determinants, `[...]`, in float32 or wider. Any other matrix gives NaN.
     """
-    log = _checked_logdet(as_square("a", a))
-    # A NaN goes round `exp`, which would make its cotangent look like that of a masked result.
-    invalid = jnp.isnan(log)
-    return jnp.where(invalid, log, jnp.exp(jnp.where(invalid, 0, log)))
+    return _checked_det(as_square("a", a))
 
 
 @in_either_mode
@@ -127,9 +129,16 @@ def _try_cholesky(a: Array) -> _Pair:
 @in_either_mode
 @jax.jit
 def _checked_logdet(a: Array) -> Array:
-    if a.size == 0:
-        return upcast_argument(a).sum((-2, -1))
-    value, failure = _logdet(upcast_argument(a))
+    return _checked(*_logdet(upcast_argument(a))) if a.size else upcast_argument(a).sum((-2, -1))
+
+
+@in_either_mode
+@jax.jit
+def _checked_det(a: Array) -> Array:
+    return _checked(*_det(upcast_argument(a))) if a.size else jnp.exp(_checked_logdet(a))
+
+
+def _checked(value: Array, failure: Array) -> Array:
     _check_definite(failure)
     check(
         "the matrix is not symmetric, nor a lower triangle; for a general one, use jnp.linalg",
@@ -216,6 +225,30 @@ def _weighted_gradient(gradient: Array, invalid: Array, weight: Array) -> Array:
 
 
 _logdet.defvjp(_logdet_forward, _logdet_backward)
+
+
+@jax.custom_vjp
+def _det(a: Array) -> _Pair:
+    value, failure = logdets.logdet(a)
+    return jnp.exp(value), failure
+
+
+def _det_forward(a: Array) -> tuple[_Pair, tuple[Array, ...]]:
+    value, failure, gradient = _logdet_and_gradient(a)
+    invalid = ~(value < 2 * math.log(jnp.finfo(a.dtype).max) - 1e-3)
+    root = jnp.exp(jnp.where(invalid, 0, value) / 2)
+    return (jnp.exp(value), failure), (gradient, invalid, root)
+
+
+def _det_backward(saved: tuple[Array, ...], cotangents: _Pair) -> tuple[Array]:
+    """`det * inverse` as `root * inverse * root`, which stays in range wherever the result is."""
+    (gradient, invalid, root), (weight, _) = saved, cotangents
+    gradient = where_rows(invalid, used_nan(root.dtype), gradient)
+    half = _weighted_gradient(gradient, invalid, jnp.where(invalid, weight, weight * root))
+    return (where_rows(invalid, half, half * root[..., None, None]),)
+
+
+_det.defvjp(_det_forward, _det_backward)
 
 
 @jax.custom_jvp

@@ -2,10 +2,12 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from policysample._core.arguments import as_count, as_real, check_square
-from policysample._core.arrays import indices_along, upcast
+from policysample._core.arrays import below_diagonal, upcast
 from policysample._core.errors import public, value_error
+from policysample._core.sharding import rows_are_split
 from policysample._core.types import Array, ArrayLike, DTypeLike
 from policysample._kernels.linalg.triangles import diagonal
 
@@ -60,8 +62,23 @@ def diag_embed(x: ArrayLike) -> Array:
 
 @jax.jit
 def _diag_embed(x: Array) -> Array:
+    return _by_a_mask(x) if rows_are_split(x) else _with_a_sliced_gradient(x)
+
+
+def _by_a_mask(x: Array) -> Array:
     rows = jnp.repeat(x[..., None], x.shape[-1], -1)
-    return jnp.where(indices_along(rows, -2) == indices_along(rows, -1), rows, 0)
+    return jnp.where(below_diagonal(rows) == 0, rows, 0)
+
+
+def _by_padding(x: Array) -> Array:
+    """Slower than a mask, but its gradient reads the diagonal alone."""
+    n = x.shape[-1]
+    gaps = [(0, 0, 0)] * (x.ndim - 1) + [(0, 0, n)]
+    return lax.pad(x, jnp.zeros((), x.dtype), gaps).reshape(*x.shape, n)
+
+
+_with_a_sliced_gradient = jax.custom_jvp(_by_a_mask)
+_with_a_sliced_gradient.defjvps(lambda tangent, *_: _by_padding(tangent))
 
 
 @public

@@ -90,12 +90,12 @@ def _points(f: Callable[[Array], Array], x: Array) -> _Points:
     step = float(jnp.finfo(x.dtype).eps) ** (1 / 3)
     above, below = x * (1 + step), x * (1 - step)
     rise = _where_finite(derivative, above) - _where_finite(derivative, below)
-    return _mended(_Points(x, value, first, second, x), f(above) == f(below), rise / (2 * step))
+    return _repaired(_Points(x, value, first, second, x), f(above) == f(below), rise / (2 * step))
 
 
 @jax.jit
-def _mended(points: _Points, is_flat: Array, x_times_second: Array) -> _Points:
-    """Mend the derivatives that autodiff loses, from the values of `f` and `f'` on either side."""
+def _repaired(points: _Points, is_flat: Array, x_times_second: Array) -> _Points:
+    """Repair the derivatives that autodiff loses, from `f` and `f'` on either side."""
     x, f, first, second, _ = points
     # As in sqrt(maximum(x, 0)) below zero, where autodiff gives `0 * inf`.
     is_flat &= jnp.isnan(first) & (x != 0)
@@ -137,26 +137,26 @@ def _expand(
     invalid |= undefined
     series = identity_like(vectors) * jnp.where(jnp.isfinite(f), f, 0)[..., None]
     if points is not None:
-        steep, sharp = (where_rows(invalid, False, ~jnp.isfinite(y)) for y in points[2:4])
+        bad_first, bad_second = (where_rows(invalid, False, ~jnp.isfinite(y)) for y in points[2:4])
         points = _Points(*(jnp.where(jnp.isfinite(y), y, 1) for y in points))
-        steep = steep[..., None] & (points.x[..., :, None] == points.x[..., None, :])
-        change = _change(upcast_argument(a), vectors, steep)
-        second_term = _second_term(change, points, sharp)
+        bad_first = bad_first[..., None] & (points.x[..., :, None] == points.x[..., None, :])
+        change = _change(upcast_argument(a), vectors, bad_first)
+        second_term = _second_term(change, points, bad_second)
         series = series + _first_differences(points) * change + second_term
     return _marked(symmetrize(matmul(vectors, series, vectors.mT)), invalid).astype(a.dtype)
 
 
 @jax.custom_jvp
-def _change(a: Array, vectors: Array, steep: Array) -> Array:
-    """The series' `d`. Its `steep` entries meet an infinite derivative of `f`."""
+def _change(a: Array, vectors: Array, bad_first: Array) -> Array:
+    """The series' `d`, whose `bad_first` entries meet an infinite derivative of `f`."""
     return jnp.where(False, a, 0)  # Under `vmap`, JAX needs the zeros mapped if their tangent is.
 
 
 @_change.defjvp
 def _change_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    _, vectors, steep = primals
+    _, vectors, bad_first = primals
     tangent = matmul(vectors.mT, symmetrize(argument_tangent(tangents[0])), vectors)
-    return _change(*primals), result_tangent(steep, tangent, ())
+    return _change(*primals), result_tangent(bad_first, tangent, ())
 
 
 @jax.custom_jvp
@@ -191,7 +191,7 @@ def _rounding(*points: _Points) -> Array:
 
 
 def _difference(p: _Points, q: _Points) -> Array:
-    """`f[p, q]`, the mean slope between two points. The limit is the corrected trapezoid rule."""
+    """`f[p, q]`, a first divided difference. Its limit is the corrected trapezoid rule."""
     run = q.x - p.x
     limit = (p.first + q.first) / 2 - (run / q.unit * q.second - run / p.unit * p.second) / 12
     return _quotient(q.f - p.f, run, _rounding(p, q), limit)
@@ -203,22 +203,22 @@ def _first_differences(points: _Points) -> Array:
     return _difference(rows, columns)
 
 
-def _second_differences(points: _Points, sharp: Array) -> tuple[Array, Array]:
+def _second_differences(points: _Points, bad_second: Array) -> tuple[Array, Array]:
     """`f[i, k, j]` times a unit, and that unit, as `[..., n, n, n]`. It divides by the widest gap.
 
-    `sharp` is where `f` has no finite second derivative.
+    `bad_second` is where `f` has no finite second derivative.
     """
     ascending = jnp.sort(jnp.indices(points.x.shape[-1:] * 3), 0)
     p, q, r = (_Points(*(x[..., indices] for x in points)) for indices in ascending)
     run, unit = r.x - p.x, jnp.maximum(jnp.maximum(p.unit, q.unit), r.unit)
     rounding = _rounding(p, q, r) / jnp.where(run == 0, 1, run)
     limit = functools.reduce(jnp.add, (x.second * (unit / x.unit) for x in (p, q, r))) / 6
-    limit = jnp.where(sharp[..., ascending[0]] & (run == 0), jnp.nan, limit)
+    limit = jnp.where(bad_second[..., ascending[0]] & (run == 0), jnp.nan, limit)
     return _quotient(_difference(q, r) - _difference(p, q), run / unit, rounding, limit), unit
 
 
 @jax.custom_jvp
-def _second_term(change: Array, points: _Points, sharp: Array) -> Array:
+def _second_term(change: Array, points: _Points, bad_second: Array) -> Array:
     """The series' quadratic term. Its value and its first derivative are zero."""
     return jnp.zeros_like(change)
 
@@ -227,11 +227,11 @@ def _second_term(change: Array, points: _Points, sharp: Array) -> Array:
 def _second_term_jvp(
     primals: tuple[Array, _Points, Array], tangents: tuple[Array, _Points, Array]
 ) -> tuple[Array, Array]:
-    change, points, sharp = primals
+    change, points, bad_second = primals
 
     def equations(unknowns: Array) -> Array:
         tangent, term = unknowns
-        differences, unit = _second_differences(points, sharp)
+        differences, unit = _second_differences(points, bad_second)
         weights = differences * (_differentiable_once(change)[..., None] / unit)
         half = (weights * tangent[..., None, :, :]).sum(-2)
         return jnp.stack([tangent, term - half - half.mT])

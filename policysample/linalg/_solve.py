@@ -100,7 +100,7 @@ def _solve(transposes: tuple[bool, ...], lower: Array, b: Array) -> Array:
     moved = jnp.moveaxis(b, shared, places)
     x = moved.reshape(*own, b.shape[-2], math.prod(moved.shape[len(own) + 1 :]))
     lower = lower.reshape(own + lower.shape[-2:])
-    x = _marked_solve(transposes, *_sharded_alike(lower, x))
+    x = _differentiable_solve(transposes, True, *_sharded_alike(lower, x))
     x = jnp.moveaxis(x.reshape(moved.shape), places, shared)
     check(
         "no finite solution: the matrix is singular, or an input is not finite",
@@ -115,18 +115,23 @@ def _sharded_alike(lower: Array, b: Array) -> _Pair:
     return broadcast_like(lower, column), broadcast_like(b, lower[..., :1])
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _marked_solve(transposes: tuple[bool, ...], lower: Array, b: Array) -> Array:
-    return solve(lower, b, transposes=transposes, marked=True)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _differentiable_solve(
+    transposes: tuple[bool, ...], marked: bool, lower: Array, b: Array
+) -> Array:
+    return solve(lower, b, transposes=transposes, marked=marked)
 
 
-@_marked_solve.defjvp
-def _marked_solve_jvp(transposes: tuple[bool, ...], primals: _Pair, tangents: _Pair) -> _Pair:
+@_differentiable_solve.defjvp
+def _solve_jvp(transposes: tuple[bool, ...], _: bool, primals: _Pair, tangents: _Pair) -> _Pair:
     (lower, x), (lower_dot, x_dot) = primals, map(argument_tangent, tangents)
-    lower_dot = jnp.tril(lower_dot)
-    for transpose in transposes:
-        x = _marked_solve((transpose,), lower, x)
-        invalid = jnp.isnan(x[..., :1, :])
-        change = matmul(lower_dot.mT if transpose else lower_dot, jnp.where(invalid, 1, x))
-        x_dot = linear_solve(lower, x_dot - change, transpose, skipped=invalid)
+    lower_dot, solutions = jnp.tril(lower_dot), []
+    for step, transpose in enumerate(transposes, 1):
+        # Whatever makes one solve invalid makes the last so, and only that one is marked.
+        x = _differentiable_solve((transpose,), step == len(transposes), lower, x)
+        solutions.append(x)
+    invalid = jnp.isnan(x[..., :1, :])
+    for transpose, solution in zip(transposes, solutions, strict=True):
+        change = matmul(lower_dot.mT if transpose else lower_dot, jnp.where(invalid, 1, -solution))
+        x_dot = linear_solve(lower, x_dot + change, transpose, skipped=invalid)
     return x, result_tangent(invalid, x_dot, (-2,))

@@ -73,13 +73,13 @@ def sqrtm(a: ArrayLike) -> Array:
     return _checked_sqrtm(as_square("a", a))
 
 
-def _rounding_share(x: Array) -> float:
+def _relative_error(x: Array) -> float:
     return 8 * math.sqrt(x.shape[-1]) * float(jnp.finfo(x.dtype).eps)
 
 
 def _largest_error(values: Array) -> Array:
     """How far rounding may have moved any of these eigenvalues, as `[..., 1]`."""
-    return _rounding_share(values) * jnp.maximum(-values[..., :1], values[..., -1:])
+    return _relative_error(values) * jnp.maximum(-values[..., :1], values[..., -1:])
 
 
 def _quadratic_forms(a: Array, vectors: Array) -> Array:
@@ -87,10 +87,10 @@ def _quadratic_forms(a: Array, vectors: Array) -> Array:
     return (vectors * matmul(a, vectors / a.shape[-1])).sum(-2)
 
 
-def _own_errors(a: Array, values: Array, vectors: Array) -> Array:
+def _eigenvalue_errors(a: Array, values: Array, vectors: Array) -> Array:
     """How far each eigenvalue may be off: by the rounding of its own terms, and by its residual."""
     n = a.shape[-1]
-    rounding = _rounding_share(a) * _quadratic_forms(jnp.abs(a), jnp.abs(vectors))
+    rounding = _relative_error(a) * _quadratic_forms(jnp.abs(a), jnp.abs(vectors))
     return n * (rounding + 2 * jnp.abs(_quadratic_forms(a, vectors) - values / n))
 
 
@@ -130,57 +130,62 @@ def _eigh_jvp(eps: float, primals: tuple[Array], tangents: tuple[Array]) -> tupl
     change = matmul(vectors.mT, tangent, vectors)
 
     gaps = -jnp.subtract(*_pairs(values))
-    errors = _own_errors(*lax.stop_gradient((symmetrize(*primals), values, vectors)))
+    errors = _eigenvalue_errors(*lax.stop_gradient((symmetrize(*primals), values, vectors)))
     # An invalid matrix has NaN errors, and so no ties.
     close = jnp.abs(gaps) <= jnp.minimum(
         jnp.add(*_pairs(errors)), _largest_error(values)[..., None]
     )
     tied = (close | ~is_positive(jnp.abs(gaps))) & (identity_like(gaps) == 0)
-    turn = change * jnp.where(tied, 1, _reciprocal(jnp.where(tied, 0, gaps)))
-    turn, probe = _marked_where_tied(eps, tied, lax.stop_gradient(vectors), turn, tangent)
+    rotation = change * jnp.where(tied, 1, _reciprocal(jnp.where(tied, 0, gaps)))
+    rotation, probe = _marked_where_tied(eps, tied, lax.stop_gradient(vectors), rotation, tangent)
 
     values_dot = result_tangent(invalid[..., None], diagonal(change), (-1,))
     # This adds nothing, but its transpose sends `0 * NaN` to the probe if the loss reads the
     # eigenvalues at all. Their cotangent could not show that, since it may well be zero.
     values_dot += jnp.where(False, jnp.nan * diagonal(probe), 0)
-    vectors_dot = result_tangent(invalid[..., None, None], matmul(vectors, turn), (-2, -1))
+    vectors_dot = result_tangent(invalid[..., None, None], matmul(vectors, rotation), (-2, -1))
     return result, (values_dot, vectors_dot)
 
 
 def _marked_where_tied(
-    eps: float, tied: Array, vectors: Array, turn: Array, tangent: Array
+    eps: float, tied: Array, vectors: Array, rotation: Array, tangent: Array
 ) -> tuple[Array, ...]:
-    """The eigenvectors' rotation, which between tied ones is 0 or NaN, and a probe of zeros."""
+    """Set the rotation between tied eigenvectors to 0, or to NaN where the derivative needs it.
 
-    def marked(turn: Array, wrong: Array, cause: str) -> _Pair:
+    Also returns a probe of zeros, whose cotangent is NaN if the loss reads the eigenvalues.
+    """
+
+    def marked(rotation: Array, wrong: Array, cause: str) -> _Pair:
         with named("linalg.eigh"):
             check(
                 f"{cause}, so its derivative is NaN; for V @ diag(f(w)) @ V.mT, use linalg.funm",
                 lambda: (tied & wrong).any((-2, -1)),
                 place="at batch index",
             )
-        zeros = jnp.zeros_like(turn)
-        return jnp.where(tied, jnp.where(wrong, jnp.nan, zeros), turn), zeros
+        zeros = jnp.zeros_like(rotation)
+        return jnp.where(tied, jnp.where(wrong, jnp.nan, zeros), rotation), zeros
 
     def sizes(x: Array) -> Array:
         """The largest magnitude in either column of each pair."""
         return jnp.maximum(*_pairs(jnp.abs(x).max(-2, initial=0)))
 
-    def forward(turn: Array, tangent: Array) -> _Pair:
-        rounding = _rounding_share(turn) * sizes(matmul(jnp.abs(tangent), jnp.abs(vectors)))
-        return marked(turn, jnp.abs(turn) > rounding, "the direction splits a repeated eigenvalue")
+    def forward(rotation: Array, tangent: Array) -> _Pair:
+        rounding = _relative_error(rotation) * sizes(matmul(jnp.abs(tangent), jnp.abs(vectors)))
+        return marked(
+            rotation, jnp.abs(rotation) > rounding, "the direction splits a repeated eigenvalue"
+        )
 
-    def backward(turn: Array, probe: Array) -> _Pair:
+    def backward(rotation: Array, probe: Array) -> _Pair:
         with_values = (
-            is_used(turn).any(-2, keepdims=True) & jnp.isnan(diagonal(probe))[..., None, :]
+            is_used(rotation).any(-2, keepdims=True) & jnp.isnan(diagonal(probe))[..., None, :]
         )
         # A loss of the subspace alone has a symmetric block here, to within its own rounding.
-        tolerance = max(16 * _rounding_share(turn), 4 * eps)
-        rotates = jnp.abs(turn - turn.mT) > tolerance * sizes(turn)
+        tolerance = max(16 * _relative_error(rotation), 4 * eps)
+        rotates = jnp.abs(rotation - rotation.mT) > tolerance * sizes(rotation)
         cause = "the loss depends on more than the span of a repeated eigenvalue's eigenvectors"
-        return marked(turn, with_values | rotates, cause)
+        return marked(rotation, with_values | rotates, cause)
 
-    return with_transpose(forward, backward, turn, tangent)
+    return with_transpose(forward, backward, rotation, tangent)
 
 
 @jax.jit
@@ -207,13 +212,13 @@ def _is_null(a: Array, values: Array, vectors: Array) -> Array:
     A comparison with the largest eigenvalue would also drop the exact small ones of a matrix whose
     dimensions have different scales. So that drops only one which `v @ a @ v` does not confirm.
     """
-    n, share = a.shape[-1], _rounding_share(a)
+    n, error = a.shape[-1], _relative_error(a)
     quotients = _quadratic_forms(a, vectors)
     sizes = (vectors / n * vectors * diagonal(a)[..., None]).sum(-2)
-    is_noise = (values <= share * _largest_error(values)) & (
+    is_noise = (values <= error * _largest_error(values)) & (
         jnp.abs(values / n - quotients) > quotients / 2
     )
-    return is_noise | (quotients <= share / 4 * sizes)
+    return is_noise | (quotients <= error / 4 * sizes)
 
 
 @_sqrtm.defjvp

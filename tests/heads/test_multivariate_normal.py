@@ -6,9 +6,8 @@ from scipy import stats
 
 import policysample as ps
 from policysample import multivariate_normal as head
-from policysample._kernels.cholesky import entries as cholesky
+from policysample._kernels import dispatch
 from policysample._kernels.linalg import sizes
-from policysample._kernels.solve import xla as solve
 from tests.linalg.matrices import easy_batch
 from tests.support import as_float64, assert_close, assert_equal, gradient, nan, normals, raises
 
@@ -33,24 +32,28 @@ def test_a_factor_from_a_network(size):
     assert np.linalg.svdvals(lower / stds).min() > 0.099
 
 
-def test_only_a_traced_call_or_a_large_batch_is_unrolled(monkeypatch):
+def test_only_a_traced_call_or_a_large_batch_is_unrolled():
     def scores(flat):
         params = head.from_output(flat, 2)
         return head.log_prob(params, params.mean), head.kl(params, params)
 
-    def unrolled(*_):
-        raise NotImplementedError
+    def defaults(f, *arguments):
+        """The implementations that the call would take on a CPU."""
+        names, matrix = set(), jax.ShapeDtypeStruct((2, 2), "f4")
 
-    flat = normals(7, 5)
-    monkeypatch.setattr(solve, "substitute", unrolled)
-    monkeypatch.setattr(cholesky, "factor", unrolled)
-    log_prob, kl = scores(flat)
+        def record(_, rows):
+            names.add(next(row.name for row in rows if row.default(matrix, matrix)))
+
+        with dispatch.choosing(record):
+            return names, f(*arguments)
+
+    flat, many = normals(7, 5), normals(sizes.LEAST_EAGER_BATCH, 5)
+    names, (log_prob, kl) = defaults(scores, flat)
+    assert names == {"library"}
     assert_close(log_prob, 1 - head.entropy(head.from_output(flat, 2)), 1e-5)
     assert_close(kl, np.zeros(7))
-    with pytest.raises(NotImplementedError):
-        jax.eval_shape(scores, flat)
-    with pytest.raises(NotImplementedError):
-        head.from_output(normals(sizes.LEAST_EAGER_BATCH, 5), 2)
+    assert defaults(jax.eval_shape, scores, flat)[0] == {"columns", "rows"}
+    assert defaults(head.from_output, many, 2)[0] == {"columns"}
 
 
 def test_from_output_reaches_strong_correlations():
@@ -71,9 +74,13 @@ def test_a_shared_factor_agrees_with_scipy(monkeypatch):
     assert_close(head.kl(params, head.Params(np.zeros(3), params.scale_tril)), distances, 1e-5)
 
 
-def test_a_shared_factor_is_not_copied():
+@pytest.mark.parametrize("mapped", [False, True])
+def test_a_shared_factor_is_not_copied(mapped):
+    def score(params):
+        return head.log_prob(params, head.sample(KEY, params))
+
     def loss(params):
-        return head.log_prob(params, head.sample(KEY, params)).sum()
+        return (jax.vmap(score, [head.Params(0, None)]) if mapped else score)(params).sum()
 
     params = head.Params(jnp.zeros((4096, 32)), jnp.eye(32))
     memory = jax.jit(jax.grad(loss)).lower(params).compile().memory_analysis()
@@ -83,12 +90,12 @@ def test_a_shared_factor_is_not_copied():
 def test_a_diagonal_factor_draws_as_the_normal_head():
     params = head.Params(normals(4, 2), [[2, nan], [0, 3]])
     diagonal = ps.normal.Params(params.mean, np.log([2, 3]))
-    for found, expected in zip(
+    for result, expected in zip(
         head.sample_and_log_prob(KEY, params, shape=3),
         ps.normal.sample_and_log_prob(KEY, diagonal, shape=3),
         strict=True,
     ):
-        assert_close(found, expected)
+        assert_close(result, expected)
 
 
 def test_the_signs_of_the_factors_columns_do_not_matter():
@@ -96,7 +103,7 @@ def test_the_signs_of_the_factors_columns_do_not_matter():
     assert_close([head.kl(p, q), head.log_prob(q, [1, 2])], [0, head.log_prob(p, [1, 2])])
 
 
-def test_a_bad_covariance_spoils_nothing_else():
+def test_a_bad_covariance_marks_nothing_else():
     def log_prob(mean, scale):
         params = head.from_covariance(mean, scale * jnp.array([[[1.0]], [[-1.0]]]))
         return head.log_prob(params, [[2.0], [2.0]])

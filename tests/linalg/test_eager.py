@@ -23,11 +23,11 @@ PAIRS = {
 
 
 @pytest.mark.parametrize("name", PAIRS)
-def test_a_bad_matrix_spoils_only_itself(name):
+def test_a_bad_matrix_marks_only_itself(name):
     ours, reference = PAIRS[name]
-    found = np.asarray(ours(np.concatenate([GOOD, np.full((1, 3, 3), np.nan, "f4")])))
-    np.testing.assert_allclose(found[:2], [reference(a) for a in GOOD.astype(float)], atol=2e-5)
-    assert np.isnan(found[2]).all()
+    result = np.asarray(ours(np.concatenate([GOOD, np.full((1, 3, 3), np.nan, "f4")])))
+    np.testing.assert_allclose(result[:2], [reference(a) for a in GOOD.astype(float)], atol=2e-5)
+    assert np.isnan(result[2]).all()
 
 
 def test_only_a_traced_call_or_a_large_batch_is_unrolled():
@@ -57,3 +57,14 @@ def test_a_bad_determinant_has_a_nan_gradient_only_if_it_is_used(bad):
     gradients = jax.jit(jax.jacrev(linalg.det))(np.float32([[[2, 0], [0, 3]], bad]))
     np.testing.assert_allclose(gradients[0], [[[3, 0], [0, 2]], np.zeros((2, 2))], atol=1e-5)
     assert np.isnan(gradients[1, 1]).all()
+
+
+def test_the_gradient_of_a_determinant_that_leaves_float32():
+    """The last one's square root overflows too, and the loss uses it or leaves it out."""
+    a = np.array([1e13, 1e15, 1e-18, 1, 1e30, 1e30])[:, None, None] * GOOD[0]
+    weights = np.float32([1, -2, 3, 1, 1, 0])
+    (gradients,) = jax.jit(lambda a: jax.vjp(linalg.det, a)[1](weights))(np.float32(a))
+    cofactors = np.linalg.det(a)[:, None, None] * np.linalg.inv(a)
+    np.testing.assert_allclose(gradients[:4], (weights[:, None, None] * cofactors)[:4], 1e-4)
+    assert np.isnan(gradients[4]).all()
+    assert not gradients[5].any()

@@ -30,9 +30,9 @@ def test_the_square_at_any_gap():
 
 @pytest.mark.slow
 def test_the_exponential_at_any_gap():
-    found = jax.jit(lambda a, w: jax.jvp(lambda a: linalg.funm(a, jnp.exp), [a], [w]))(A, W)
+    result = jax.jit(lambda a, w: jax.jvp(lambda a: linalg.funm(a, jnp.exp), [a], [w]))(A, W)
     expected = [scipy.linalg.expm_frechet(*pair) for pair in zip(as_float64(A), W, strict=True)]
-    assert_close(np.stack(found, 1), expected, 2e-5)
+    assert_close(np.stack(result, 1), expected, 2e-5)
 
 
 @pytest.mark.slow
@@ -54,7 +54,7 @@ def test_a_kink_between_two_eigenvalues():
     assert_close(slopes, np.array([[0, 1, 1], [1, 0, 0], [1, 0, 0]]) / 8)
 
 
-def test_a_bad_matrix_spoils_nothing_else():
+def test_a_bad_matrix_marks_nothing_else():
     a = with_spectrum([[1, 2, 3], [1, nan, 3], [-1, 2, 3]]).astype("f4")
 
     def loss(a):
@@ -68,14 +68,14 @@ def test_a_bad_matrix_spoils_nothing_else():
 
 @pytest.mark.slow
 def test_second_derivatives_at_any_gap():
-    def slope(a):
+    def directional_derivative(a):
         return (W * jax.grad(lambda a: (W * linalg.funm(a, lambda w: w**4)).sum())(a)).sum()
 
     def expected(a):
         return (W * jax.grad(lambda a: (W * (a @ a @ a @ a)).sum())(a)).sum()
 
     with jax.default_matmul_precision("highest"):
-        assert_close(gradient(slope, A) / 20, gradient(expected, A) / 20, 1e-3)
+        assert_close(gradient(directional_derivative, A) / 20, gradient(expected, A) / 20, 1e-3)
 
 
 @pytest.mark.slow

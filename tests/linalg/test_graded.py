@@ -55,8 +55,8 @@ def test_values_and_gradients_keep_their_digits(n, count):
             lambda a: linalg.funm(a, jnp.log),
             lambda a: linalg.sqrtm(a) / np.sqrt(units, dtype="f4"),
         )
-        of_logdet = jax.grad(lambda a: jnp.log(linalg.eigh(a)[0]).sum())(a)
-        return linalg.eigh(a)[0], of_logdet, [(f(a), gradient(f)) for f in matrices]
+        logdet_gradient = jax.grad(lambda a: jnp.log(linalg.eigh(a)[0]).sum())(a)
+        return linalg.eigh(a)[0], logdet_gradient, [(f(a), gradient(f)) for f in matrices]
 
     def matrix_function(f, derivative, scale):
         inner = (
@@ -65,16 +65,16 @@ def test_values_and_gradients_keep_their_digits(n, count):
         return vectors * f(values)[:, None] @ vectors.mT / scale, vectors @ inner @ vectors.mT
 
     gaps = values[:, None] - values[:, :, None] + np.diag(np.full(n, np.inf))
-    of_vectors = vectors @ (vectors.mT @ weights / gaps) @ vectors.mT
+    vectors_gradient = vectors @ (vectors.mT @ weights / gaps) @ vectors.mT
     expected = [
-        (vectors, of_vectors),
+        (vectors, vectors_gradient),
         matrix_function(np.log, np.reciprocal, 1),
         matrix_function(np.sqrt, lambda w: 0.5 / np.sqrt(w), np.sqrt(units)),
     ]
-    our_values, of_logdet, results = jax.tree.map(as_float64, ours(a))
+    our_values, logdet_gradient, results = jax.tree.map(as_float64, ours(a))
     tolerance = 2e-5 if count == 40 and eigh.table[0].default(a) else 2e-3
     np.testing.assert_allclose(our_values, values, tolerance)
-    assert_close(of_logdet * units, np.linalg.inv(a / units), 10 * tolerance)
+    assert_close(logdet_gradient * units, np.linalg.inv(a / units), 10 * tolerance)
     for (value, gradient), (right, unsymmetric) in zip(results, expected, strict=True):
         right_gradient = (unsymmetric + unsymmetric.mT) / 2
         assert_close(value, right, 10 * tolerance)

@@ -16,6 +16,7 @@ ONES = np.ones(2, "f4")
 FUNCTIONS = {
     "cholesky": linalg.cholesky,
     "logdet": linalg.logdet,
+    "det": linalg.det,
     "cho_solve": lambda a: linalg.cho_solve(linalg.cholesky(a), ONES),
     "solve_triangular": lambda a: linalg.solve_triangular(linalg.cholesky(a), ONES, transpose=True),
     "right side": lambda a: linalg.solve_triangular(np.tri(2)[None], linalg.cholesky(a)),

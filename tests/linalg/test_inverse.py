@@ -35,7 +35,7 @@ def test_the_value_and_the_inverse_of_hard_matrices(n, count, dtype):
 
 
 @pytest.mark.parametrize(("n", "count"), [(2, 8), (5, 12), (5, 50), (20, 26)])
-def test_failed_pivots_are_lapacks_and_spoil_no_other_matrix(n, count):
+def test_failed_pivots_are_lapacks_and_mark_no_other_matrix(n, count):
     a = easy_batch(count, n=n)
     for j in range(n):
         a[j, j, j] = -j

@@ -17,6 +17,7 @@ def test_diagonals_agree_with_numpy():
     assert_equal(linalg.diag(a), entries)
     assert_equal(linalg.trace(a), entries.sum(-1))
     assert_equal(linalg.diag_embed(entries), a * np.eye(4, dtype=int))
+    assert_equal(jax.vjp(linalg.diag_embed, np.float32(entries))[1](np.float32(a))[0], entries)
     assert_equal(linalg.eye(4), np.eye(4))
 
 
@@ -51,9 +52,9 @@ def test_matrices_keep_their_dtype_with_x64_on(name, dtype):
         functools.partial(linalg.cho_solve, a) if name == "cho_solve" else getattr(linalg, name)
     )
     with jax.enable_x64():
-        results, pull_back = jax.eval_shape(lambda a: jax.vjp(function, a), a)
-        slopes = jax.eval_shape(lambda f, cotangent: f(cotangent), pull_back, results)
-    assert {x.dtype for x in jax.tree.leaves((results, slopes))} == {jnp.dtype(dtype)}
+        results, vjp = jax.eval_shape(lambda a: jax.vjp(function, a), a)
+        gradients = jax.eval_shape(lambda f, cotangent: f(cotangent), vjp, results)
+    assert {x.dtype for x in jax.tree.leaves((results, gradients))} == {jnp.dtype(dtype)}
 
 
 @pytest.mark.parametrize("n", [4, 13])

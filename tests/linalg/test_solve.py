@@ -44,8 +44,8 @@ def assert_solves(n, columns, dtype):
     lower = np.linalg.cholesky(as_float64(hard_batch(n, dtype))).astype(dtype)
     b = normals(len(lower), n, columns, dtype=dtype)
     with jax.enable_x64(dtype == np.float64):
-        found = jax.jit(solutions)(np.where(np.tri(n, dtype=bool), lower, nan), b)
-    for a, x in zip(systems(lower), found, strict=True):
+        result = jax.jit(solutions)(np.where(np.tri(n, dtype=bool), lower, nan), b)
+    for a, x in zip(systems(lower), result, strict=True):
         assert x.dtype == dtype
         assert_stable(a @ as_float64(x) - b, norm(a) * norm(x), dtype)
 

@@ -122,8 +122,8 @@ def test_losses_that_are_right_at_a_repeated_eigenvalue_are_not_marked():
         return [jax.grad(f)(a) for f in (lambda a: linalg.eigh(a)[0].prod(), projector, top)]
 
     corners = np.eye(3)[::-1] * [[1], [0], [1]]
-    found = ps.checked(quick_jit(losses))(np.diag(np.float32([2, 2, 7])))
-    assert_trees_close(found, [np.diag([14, 14, 4]), -0.1 * corners, 0.7 * corners])
+    result = ps.checked(quick_jit(losses))(np.diag(np.float32([2, 2, 7])))
+    assert_trees_close(result, [np.diag([14, 14, 4]), -0.1 * corners, 0.7 * corners])
 
 
 def test_a_second_derivative_at_a_repeated_eigenvalue_is_marked():
@@ -163,7 +163,7 @@ def test_derivatives(n):
 
 
 @both_paths
-def test_a_bad_matrix_spoils_nothing_else(n):
+def test_a_bad_matrix_marks_nothing_else(n):
     a = easy_batch(4, n=n)
     a[1, 0, 1], a[2, 0, 0], a[3] = nan, inf, -a[3]
 
@@ -172,8 +172,8 @@ def test_a_bad_matrix_spoils_nothing_else(n):
         return sum((x**3)[0].sum() for x in results), results
 
     slopes, results = jax.jit(jax.grad(loss, has_aux=True))(a)
-    spoiled = [np.isnan(x).reshape(4, -1).mean(1) for x in results]
-    assert_equal(spoiled, [[0, 1, 1, 0], [0, 1, 1, 0], [0, 1, 1, 1]])
+    nan_shares = [np.isnan(x).reshape(4, -1).mean(1) for x in results]
+    assert_equal(nan_shares, [[0, 1, 1, 0], [0, 1, 1, 0], [0, 1, 1, 1]])
     assert np.isfinite(slopes).all()
     assert slopes[0].any()
     assert not slopes[1:].any()
@@ -209,10 +209,10 @@ def test_an_exact_small_eigenvalue_is_not_taken_for_zero():
 @pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])
 def test_an_eigenvectors_derivative_is_right_beside_a_large_eigenvalue_and_nan_at_a_tie(derivative):
     a = np.float32([np.diag([1, 2, 7e5]), np.diag([1e-20, 2e-20, 1e10]), np.diag([1, 1, 7e5])])
-    of_entry = quick_jit(jax.vmap(derivative(lambda a: linalg.eigh(a)[1][1, 0])))
-    assert_close(of_entry(a)[:, 0, 1] * np.float32([1, 1e-20, 1]), [-0.5, -0.5, nan])
+    entry_derivative = quick_jit(jax.vmap(derivative(lambda a: linalg.eigh(a)[1][1, 0])))
+    assert_close(entry_derivative(a)[:, 0, 1] * np.float32([1, 1e-20, 1]), [-0.5, -0.5, nan])
     with raises(ps.CheckError, "linalg.eigh: ", "repeated eigenvalue"):
-        ps.checked(of_entry)(a)
+        ps.checked(entry_derivative)(a)
 
 
 def test_a_large_change_elsewhere_does_not_hide_the_splitting_of_a_tie():

@@ -26,10 +26,10 @@ def test_tiles_cover_a_batch_that_they_do_not_divide():
         sizes.add(len(tile))
         return {"negated": -tile, "corner": tile[:, 0, 0]}
 
-    found = in_tiles(f, 4, jnp.asarray(a))
+    result = in_tiles(f, 4, jnp.asarray(a))
     assert sizes == {4}
-    assert_equal(found["negated"], -a)
-    assert_equal(found["corner"], a[..., 0, 0])
+    assert_equal(result["negated"], -a)
+    assert_equal(result["corner"], a[..., 0, 0])
 
 
 def test_logdet_and_its_gradient_under_vmap():
@@ -63,8 +63,9 @@ def test_eigh():
     assert_close(vectors * values[:, None] @ vectors.mT, a, 1e-5)
 
 
-def test_the_gradient_of_cholesky_with_a_cotangent_that_is_not_mapped():
-    a = easy_batch(261, n=5)
+@pytest.mark.parametrize("n", [5, pytest.param(16, marks=pytest.mark.slow)])
+def test_the_gradient_of_cholesky_with_a_cotangent_that_is_not_mapped(n):
+    a = easy_batch(261, n=n)
     a[260, 2, 2] = -1
     last_root = quick_jit(jax.vmap(jax.grad(lambda a: ps.linalg.cholesky(a)[-1, -1])))(a)
     # That entry is inverse[-1, -1] ** -0.5.

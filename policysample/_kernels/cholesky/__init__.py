@@ -12,25 +12,19 @@ from policysample._kernels.dispatch import Implementation, Operation
 from policysample._kernels.linalg.batches import with_vmap_as_batch
 from policysample._kernels.linalg.invalid import with_placeholder
 from policysample._kernels.linalg.matmul import matmul
-from policysample._kernels.linalg.sizes import crossover, kernels, up_to
+from policysample._kernels.linalg.sizes import crossover, either, kernels, up_to
 from policysample._kernels.linalg.triangles import diagonal
 from policysample._kernels.solve import triangular_inverse
 
 _SMALL_AND_MANY = crossover(8, smallest=4, least_batch=256)
-_MEDIUM_AND_MANY = crossover(32, older=0, smallest=12, least_batch=64)
-# The loop compiles sooner than the columns, which only a large batch repays.
-_MEDIUM_AND_VERY_MANY = crossover(24, older=0, smallest=12, least_batch=2048)
-
-
-def _loop_pays(a: Array) -> bool:
-    return _MEDIUM_AND_MANY(a) and not _MEDIUM_AND_VERY_MANY(a)
-
+_MEDIUM_AND_MANY = crossover(32, older=0, smallest=9, least_batch=64)
+_VJP_LOOPS = either(crossover(12, older=0), crossover(20, older=0, least_batch=64))
 
 cholesky = Operation(
     "cholesky",
     reference.cholesky,
     Implementation("tiles", "cpu", cpu.unrolled_in_tiles, up_to(32), _SMALL_AND_MANY),
-    Implementation("loop", "cpu", cpu.loop_in_tiles, up_to(32), _loop_pays),
+    Implementation("loop", "cpu", cpu.loop_in_tiles, up_to(32), _MEDIUM_AND_MANY),
     Implementation("columns", "cpu", cpu.by_columns, up_to(32), crossover(24, older=8)),
     Implementation("entries", "gpu", entries.cholesky, up_to(8), crossover(8)),
     Implementation("library", "any", library.cholesky),
@@ -38,11 +32,11 @@ cholesky = Operation(
     core_ndim=2,
 )
 
-# Of the factor, its cotangent and `Cholesky.mirrored`.
+# It takes the factor, its cotangent and `Cholesky.mirrored`.
 cholesky_vjp = Operation(
     "cholesky_vjp",
     reference.cholesky_vjp,
-    Implementation("loop", "cpu", cpu.vjp_in_a_loop, up_to(32), crossover(12, older=0)),
+    Implementation("loop", "cpu", cpu.vjp_in_a_loop, up_to(32), _VJP_LOOPS),
     Implementation("solves", "cpu", library.vjp_by_solves),
     Implementation("inverse", "gpu", library.vjp_by_inverse),
     *kernels(__name__, "vjp", up_to(16)),

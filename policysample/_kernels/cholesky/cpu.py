@@ -93,8 +93,9 @@ def vjp_in_a_loop(lower: Array, cotangent: Array) -> Array:
 
 def _vjp_of_tile(lower: Array, cotangent: Array) -> Array:
     """The recurrence of `entries.vjp`, with the batch last and a whole column at a time."""
-    lower, cotangent = (barrier(jnp.moveaxis(x, (-1, -2), (0, 1))) for x in (lower, cotangent))
-    n, rows = len(lower), indices_along(lower[0], 0)
+    n = lower.shape[-1]
+    lower, cotangent = (batch_last(x.mT)[:n, :n] for x in (lower, cotangent))
+    rows = indices_along(lower[0], 0)
 
     def step(done: Array, gradient: Array) -> Array:
         j = n - 1 - done

@@ -46,7 +46,7 @@ def first_failed(pivots: Sequence[Array]) -> Array:
 
 
 def any_failed(roots: Sequence[Array]) -> Array:
-    """From the factor's diagonal, which is not finite at a failed pivot."""
+    """Whether a pivot failed, which leaves the factor's diagonal not finite."""
     return ~is_finite(pairwise(lax.add, roots))
 
 
@@ -81,7 +81,11 @@ def cholesky(a: Array) -> Cholesky:
 
 
 def vjp(
-    lower: Matrix, cotangent: Matrix, mirrored: Array, n: int, settled: Callable[[Array], Array]
+    lower: Matrix,
+    cotangent: Matrix,
+    mirrored: Array,
+    n: int,
+    materialized: Callable[[Array], Array],
 ) -> Matrix:
     """Undo the factorization from its last column, in `n**3 / 3` products.
 
@@ -92,7 +96,7 @@ def vjp(
     used = jnp.bool_(False)
     for j in reversed(range(n)):
         column, weights = ({i: x(i, j) for i in range(j, n)} for x in (lower, cotangent))
-        used = settled(used | any_of(map(reaches_loss, weights.values())))
+        used = materialized(used | any_of(map(reaches_loss, weights.values())))
         for i in reversed(range(j, n)):
             rest = 0.5 * weights[i]
             for k in range(j + 1, n):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from policysample._core.types import Array
 from policysample._kernels.cholesky import entries
 from policysample._kernels.cholesky.entries import Cholesky
-from policysample._kernels.linalg.threads import Slot, per_thread, scalars, settled
+from policysample._kernels.linalg.threads import Slot, materialized, per_thread, scalars
 from policysample._kernels.linalg.triangles import mirrored_and_general
 
 
@@ -14,7 +14,7 @@ def cholesky(a: Array, *, staged: bool) -> Cholesky:
 
     def body(a: Slot, lower: Slot, logdet: Slot, failed_pivot: Slot, mirrored: Slot) -> None:
         matrix = a.matrix()
-        mirrored[()] = mirrored_and_general(matrix, n, settled)[0].astype(jnp.int32)
+        mirrored[()] = mirrored_and_general(matrix, n, materialized)[0].astype(jnp.int32)
         entry, logdet[()], failed_pivot[()] = entries.factor(matrix, n)
         lower.fill(entry)
 
@@ -26,6 +26,8 @@ def vjp(lower: Array, cotangent: Array, mirrored: Array, *, staged: bool) -> Arr
     n = lower.shape[-1]
 
     def body(lower: Slot, cotangent: Slot, mirrored: Slot, gradient: Slot) -> None:
-        gradient.fill(entries.vjp(lower.matrix(), cotangent.matrix(), mirrored() != 0, n, settled))
+        gradient.fill(
+            entries.vjp(lower.matrix(), cotangent.matrix(), mirrored() != 0, n, materialized)
+        )
 
     return per_thread(body, [lower, cotangent, mirrored], [lower], staged)[0]

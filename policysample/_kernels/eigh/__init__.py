@@ -10,20 +10,15 @@ from policysample._core.types import Array
 from policysample._kernels.dispatch import Implementation, Operation
 from policysample._kernels.eigh import cpu, library, reference
 from policysample._kernels.linalg.batches import with_vmap_as_batch
-from policysample._kernels.linalg.sizes import crossover, kernels, up_to
+from policysample._kernels.linalg.sizes import crossover, either, kernels, up_to
 
-_SMALL, _MANY = crossover(8, older=4), crossover(16, older=4, least_batch=32)
-
-
-def _jacobi_wins(a: Array) -> bool:
-    return _SMALL(a) or _MANY(a)
-
+_JACOBI_WINS = either(crossover(8, older=4), crossover(16, older=4, least_batch=32))
 
 eigh = Operation(
     "eigh",
     reference.eigh,
-    Implementation("jacobi", "cpu", cpu.eigh, up_to(16), _jacobi_wins),
-    Implementation("lapack", "cpu", library.eigh),
+    Implementation("jacobi", "cpu", cpu.eigh, up_to(16), _JACOBI_WINS),
+    Implementation("lapack", "cpu", library.by_lapack),
     Implementation("cusolver", "gpu", library.in_chunks),
     *kernels(__name__, "eigh", up_to(8)),
     core_ndim=2,

@@ -15,22 +15,28 @@ from policysample._kernels.linalg.sizes import batch_size
 from policysample._kernels.linalg.triangles import diagonal
 from policysample._kernels.xla.backend import materialize
 
-# Up to this size, the reductions of the sign rule would add a tenth to the time.
-_UNROLLED_SIGN_RULE = 16
+# Up to this size the sign rule is unrolled, which on a CPU is ten times as fast as its reductions.
+_UNROLLED_SIGN_RULE = 32
 # cuSOLVER raises an error at 2**21 matrices. This many already keep a GPU busy for a millisecond.
 _CHUNK = 2**16
 
 
-def eigh(a: Array) -> tuple[Array, Array]:
-    """With the diagonal falling, the QR iteration keeps the digits of small eigenvalues."""
+def eigh(a: Array, *, ordered: bool = True) -> tuple[Array, Array]:
+    """`ordered` by a falling diagonal, the QR iteration keeps the digits of small eigenvalues."""
     matrix, unit = formulas.scaled(a, (-2, -1), formulas.LIBRARY_RANGE)
-    rank, order = _falling(jnp.abs(diagonal(matrix)))
-    matrix = _take_rows(materialize(_take_rows(matrix, order)).mT, order)
     syev = functools.partial(lax.linalg.eigh, symmetrize_input=False)
+    if ordered:
+        rank, order = _falling(jnp.abs(diagonal(matrix)))
+        matrix = _take_rows(materialize(_take_rows(matrix, order)).mT, order)
     vectors, values = call_library(syev, matrix.mT)
-    vectors = materialize(_take_rows(vectors, rank))
+    vectors = materialize(_take_rows(vectors, rank)) if ordered else vectors
     leading, unit = materialize(_leading_entries(vectors))[..., None, :], unit[..., None]
     return values * unit, formulas.with_sign_rule(vectors, leading, unit[..., None])
+
+
+def by_lapack(a: Array) -> tuple[Array, Array]:
+    """Above 25 rows LAPACK divides and conquers, which loses small eigenvalues in any order."""
+    return eigh(a, ordered=a.shape[-1] <= 25)
 
 
 def in_chunks(a: Array) -> tuple[Array, Array]:

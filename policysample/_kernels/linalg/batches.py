@@ -23,10 +23,11 @@ _FEW_CORES = 4
 _LEAST_SPLIT_WORK = 10000
 
 
-def with_vmap_as_batch(f: Callable[..., Any]) -> Callable[..., Any]:
+def with_vmap_as_batch(f: Callable[..., Any], repeats: int | None = None) -> Callable[..., Any]:
     """`f` of arrays with one batch shape, which a mapped axis joins. It then has no derivative.
 
-    Left to itself, `vmap` would put its axis first in every array that `f` makes.
+    Left to itself, `vmap` would put its axis first in every array that `f` makes. The first
+    `repeats` arrays, or all, are repeated if they are not mapped. The others get an axis of size 1.
     """
     whole = jax.custom_batching.custom_vmap(f)
 
@@ -34,13 +35,13 @@ def with_vmap_as_batch(f: Callable[..., Any]) -> Callable[..., Any]:
     def join_the_batch(size: int, batched: list[bool], *arrays: Array) -> tuple[Any, Any]:
         mapped = arrays[batched.index(True)]
 
-        def repeated(x: Array) -> Array:
+        def joined(i: int, x: Array) -> Array:
+            if repeats is not None and i >= repeats:
+                return x[None]
             axis = jnp.zeros_like(mapped, bool).any(range(1, mapped.ndim))
             return broadcast_like(x[None], jnp.expand_dims(axis, range(1, x.ndim + 1)))
 
-        result = whole(
-            *(x if has_axis else repeated(x) for x, has_axis in zip(arrays, batched, strict=True))
-        )
+        result = whole(*(x if batched[i] else joined(i, x) for i, x in enumerate(arrays)))
         return result, jax.tree.map(lambda _: True, result)
 
     return whole
@@ -71,21 +72,23 @@ def in_tiles(f: Callable[..., Any], size: int, *arrays: Array) -> Any:
 
 def batch_last(a: Array) -> Array:
     """`[n, n, ...]`, or one size larger where rows would evict each other from the cache."""
-    spare = int(a.shape[-1] % 16 == 0)
-    padded = jnp.pad(a, [(0, 0)] * (a.ndim - 2) + [(0, spare)] * 2) if spare else a
-    return barrier(jnp.moveaxis(padded, (-2, -1), (0, 1)))
+    unpadded = [(0, 0)] * (a.ndim - 2)
+    if a.shape[-1] % 16 == 0:
+        a = barrier(jnp.pad(a, [*unpadded, (0, 1), (0, 1)]))
+    # Without a padded row, XLA would only relabel the axes, and leave the batch first in memory.
+    return barrier(jnp.pad(jnp.moveaxis(a, (-2, -1), (0, 1)), [(0, 1), (0, 0), *unpadded]))[:-1]
 
 
 def if_any(flags: Array, update: Callable[..., Array], x: Array, *others: Array) -> Array:
     """`update(x, *others)`, which must leave `x` as it is where no flag is set.
 
-    All the arrays lead with one batch shape. The result has no derivative.
+    The others' batch broadcasts to that of `x`. The result has no derivative.
     """
 
     def always(_: Array, *arrays: Array) -> Array:
         return update(*arrays)
 
-    @with_vmap_as_batch
+    @functools.partial(with_vmap_as_batch, repeats=2)
     def skipping(flags: Array, x: Array, *others: Array) -> Array:
         # A loop of one step or none works in place, where a `cond` would copy `x`.
         def step(state: tuple[Array, Array]) -> tuple[Array, Array]:

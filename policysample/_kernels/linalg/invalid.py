@@ -22,12 +22,12 @@ _Result = TypeVar("_Result")
 
 
 def is_invalid(marked: Array) -> Array:
-    """For matrices that are NaN throughout if they are invalid."""
+    """Which matrices are invalid, given that such a matrix is NaN throughout."""
     return jnp.isnan(marked[..., :1, :1].sum((-2, -1)))
 
 
 def with_placeholder(marked: Array) -> tuple[Array, Array]:
-    """Put the identity for each invalid matrix, to keep derivatives finite. Also says which."""
+    """Replace invalid matrices by the identity, for finite derivatives. Also returns `invalid`."""
     invalid = is_invalid(marked)
     return where_rows(invalid, identity_like(marked), marked), invalid
 
@@ -60,17 +60,17 @@ def result_tangent(invalid: Array, tangent: Array, axes: tuple[int, ...]) -> Arr
     In either mode, an invalid result gets NaN if its tangent or cotangent is nonzero anywhere along
     `axes`. `invalid` broadcasts to the tangent.
     """
-    forward, backward = _markers(invalid, axes)
-    return with_transpose(forward, backward, tangent)[0]
+    return with_transpose(*_markers(invalid, axes), tangent)[0]
 
 
 def result_cotangent(invalid: Array, cotangent: Array, axes: tuple[int, ...]) -> Array:
     """The transpose of `result_tangent`, as the first step of a VJP rule."""
-    forward, backward = _markers(invalid, axes)
-    return with_transpose(backward, forward, cotangent)[0]
+    return with_transpose(*reversed(_markers(invalid, axes)), cotangent)[0]
 
 
 def _markers(invalid: Array, axes: tuple[int, ...]) -> list[Callable[[Array], list[Array]]]:
+    """The functions that mark a tangent, and a cotangent."""
+
     def marker(is_nonzero: Callable[[Array], Array]) -> Callable[[Array], list[Array]]:
         def mark(x: Array, invalid: Array) -> Array:
             used = is_nonzero(x).any(axes, keepdims=True)

@@ -41,7 +41,7 @@ def lower_matvec(lower: Array, x: Array) -> Array:
     """`tril(lower) @ x` for vectors `[..., n]`, whose batch has as many axes as that of `lower`."""
     if lower.shape[:-1] != x.shape or x.size == 0:
         return _library_lower_matvec(lower, x)
-    cpu = _sum_of_columns if _MATVEC_UNROLLED_ON_CPU(x) else _library_lower_matvec
+    cpu = _unless_shared if _MATVEC_UNROLLED_ON_CPU(x) else _library_lower_matvec
     gpu = _sum_of_columns if _UNROLLED_ON_GPU(x) else _library_lower_matvec
     return by_backend(lower, x, cpu=cpu, gpu=gpu)
 
@@ -56,6 +56,17 @@ def _sum_of_columns(lower: Array, x: Array) -> Array:
     rows = indices_along(x, -1)
     columns = [jnp.where(rows >= k, lower[..., k], 0) * x[..., k, None] for k in range(x.shape[-1])]
     return functools.reduce(lax.add, columns)
+
+
+_unless_shared = jax.custom_batching.custom_vmap(_sum_of_columns)
+
+
+@_unless_shared.def_vmap
+def _mapped_matvec(_: int, is_mapped: list[bool], *arrays: Array) -> tuple[Array, bool]:
+    """Vectors that share a matrix under `vmap` take one product, as they do in a batch."""
+    if all(is_mapped):
+        return _unless_shared(*arrays), True
+    return jax.vmap(_library_lower_matvec, [0 if x else None for x in is_mapped])(*arrays), True
 
 
 def _library_lower_matvec(lower: Array, x: Array) -> Array:

@@ -50,6 +50,10 @@ def crossover(
     return is_default
 
 
+def either(*conditions: Callable[..., bool]) -> Callable[..., bool]:
+    return lambda *arrays, **options: any(holds(*arrays, **options) for holds in conditions)
+
+
 def kernels(package: str, function: str, fits: Callable[..., bool]) -> list[Implementation]:
     """The rows of a Mosaic kernel: reading its arrays directly, or through shared memory."""
     return [

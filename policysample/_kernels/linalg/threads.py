@@ -111,7 +111,7 @@ def per_thread(
     return [x.reshape(like.shape) for x, like in zip(flat, results, strict=True)]
 
 
-def settled(flag: Array) -> Array:
+def materialized(flag: Array) -> Array:
     """Compute a flag now. Left to the end, it would keep all that it reads in registers."""
     return barrier(flag.astype(jnp.int32)) != 0
 

@@ -17,6 +17,9 @@ from policysample._kernels.linalg.entries import Matrix, any_of, entries_of, off
 from policysample._kernels.xla.backend import materialize
 from policysample._kernels.xla.unrolling import pairwise
 
+# A GPU fuses a test of this size's entries with its neighbours, and launches a reduction alone.
+_FUSED = 8
+
 
 def diagonal_reference(a: Array) -> Array:
     return jnp.diagonal(a, axis1=-2, axis2=-1)
@@ -34,13 +37,9 @@ def diagonal(a: Array) -> Array:
 diagonal.defjvps(lambda tangent, _, a: jnp.where(identity_like(a) == 1, tangent, 0).sum(-1))
 
 
-# A GPU fuses a test of this size's entries with its neighbours, and launches a reduction alone.
-_FUSED = 8
-
-
 def _allowance(diagonal: Array) -> Array:
     """`a[i, j]` mirrors `a[j, i]` to within the product of these: 1% of `sqrt(a_ii * a_jj)`."""
-    return 0.1 * jnp.sqrt(jnp.abs(diagonal))
+    return 0.1 * jnp.sqrt(diagonal)
 
 
 def _differ(x: Array, y: Array, allowance: Array) -> Array:
@@ -65,9 +64,9 @@ def is_mirrored_with_batch_last(a: Array) -> Array:
 
 
 def mirrored_and_general(
-    a: Matrix, n: int, settled: Callable[[Array], Array] = lambda flag: flag
+    a: Matrix, n: int, materialized: Callable[[Array], Array] = lambda flag: flag
 ) -> tuple[Array, Array]:
-    """`is_mirrored` and `is_general` for entries. A kernel passes `threads.settled`."""
+    """`is_mirrored` and `is_general` for entries. A kernel passes `threads.materialized`."""
     allowance: list[Array] = []
     differs = has_upper = jnp.zeros_like(a(0, 0), bool)
     for i in range(n):
@@ -75,7 +74,7 @@ def mirrored_and_general(
         for j in range(i):
             differs |= _differ(a(i, j), a(j, i), allowance[i] * allowance[j])
             has_upper |= a(j, i) != 0
-        differs, has_upper = settled(differs), settled(has_upper)
+        differs, has_upper = materialized(differs), materialized(has_upper)
     return ~differs, differs & has_upper
 
 
@@ -100,22 +99,23 @@ def nan_if_upper(a: Array) -> Array:
     """Zeros `[..., n]` to add to a product with `a`, or NaN if it `has_only_upper`."""
     a, n = lax.stop_gradient(a), a.shape[-1]
 
-    def for_each_row(flags: Array) -> Array:
-        return jnp.repeat(flags[..., None], n, -1)
+    def marked(flags: Array) -> Array:
+        return jnp.where(flags, jnp.nan, jnp.zeros((), a.dtype))
 
     def on_cpu(a: Array) -> Array:
-        return for_each_row(_among(may_be_upper(a), has_only_upper, a))
+        return jnp.repeat(
+            barrier(marked(_among(may_be_upper(a), has_only_upper, a)))[..., None], n, -1
+        )
 
     def on_gpu(a: Array) -> Array:
         if n > _FUSED:
-            return for_each_row(has_only_upper(a))
+            return jnp.repeat(marked(has_only_upper(a))[..., None], n, -1)
         # Tested again for each row, it fuses with the product, and the matrices are read once.
-        return entries_are_upper_factor(entries_of(jnp.repeat(a[..., None, :, :], n, -3)), n)
+        return marked(
+            entries_are_upper_factor(entries_of(jnp.repeat(a[..., None, :, :], n, -3)), n)
+        )
 
-    zeros = jnp.zeros_like(a.sum(-1))
-    if n < 2:
-        return zeros
-    return materialize(jnp.where(by_backend(a, cpu=on_cpu, gpu=on_gpu), jnp.nan, zeros))
+    return by_backend(a, cpu=on_cpu, gpu=on_gpu) if n > 1 else jnp.zeros_like(a.sum(-1))
 
 
 def entries_are_upper_factor(a: Matrix, n: int) -> Array:

@@ -47,7 +47,7 @@ def marked_value(value: Array, failed_pivot: Array, general: Array) -> tuple[Arr
 
 
 def marked_gradient(inverse: Array, value: Array, mirrored: Array) -> Array:
-    """From the symmetric inverse, and the value that `marked_value` gave."""
+    """The gradient, from the symmetric inverse and the value that `marked_value` gave."""
     invalid, mirrored = materialize((jnp.isnan(value), mirrored))
     return where_rows(invalid, used_nan(value.dtype), fold_unless_mirrored(mirrored, inverse))
 
@@ -75,7 +75,7 @@ def _eliminate(n: int, step: Array, state: _State) -> _State:
 def sweep(
     a: Matrix, n: int, mirrored: Array, general: Array, *, unroll: bool
 ) -> tuple[Array, Array, Matrix]:
-    """The fields of `Logdet`, by the arithmetic of `cpu.by_sweeping`."""
+    """The fields of `Logdet`, by the arithmetic of `matrices.by_sweeping`."""
     # A kernel's loop must start with the layout that it keeps, and a constant has none.
     start = lower_entries(a, n), 0 * a(0, 0), first_failed([a(0, 0)])
     rest, total, failed_pivot = lax.fori_loop(

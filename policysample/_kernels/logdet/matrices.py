@@ -17,7 +17,7 @@ from policysample._kernels.linalg.batches import (
     in_tiles,
     with_vmap_as_batch,
 )
-from policysample._kernels.linalg.entries import entries_of
+from policysample._kernels.linalg.entries import entries_of, is_finite
 from policysample._kernels.linalg.matmul import matmul
 from policysample._kernels.linalg.sizes import batch_size
 from policysample._kernels.linalg.triangles import (
@@ -34,16 +34,28 @@ _LONG_BATCH, _LONG_ROW = 48, 32
 
 
 def by_the_adjugate(a: Array) -> Logdet:
-    """It works with the determinant's root, since the determinant itself may overflow."""
+    """For 2 x 2. It works with the determinant's root, since the determinant may overflow."""
     entry = entries_of(a)
     first, mixed, second = entry(0, 0), entry(1, 0), entry(1, 1)
     root = jnp.sqrt(first)
-    root = barrier(root * jnp.sqrt(second - (mixed / root) ** 2))
-    scale = (1 / root)[..., None, None]
-    adjugate = jnp.stack([jnp.stack(row, -1) for row in ([second, -mixed], [-mixed, first])], -2)
+    root *= jnp.sqrt(second - (mixed / root) ** 2)
     mirrored, general = mirrored_and_general(entry, 2)
-    value, failure = marked_value(2 * jnp.log(root), first_failed([first, root]), general)
-    return Logdet(value, failure, marked_gradient(adjugate * scale * scale, value, mirrored))
+    # One pass stores all three: the root's sign says whether the matrix is mirrored.
+    signed = barrier(jnp.where(general, jnp.nan, jnp.where(mirrored, root, -root)))
+    value = jnp.where(is_finite(log := 2 * jnp.log(jnp.abs(signed))), log, jnp.nan)
+    _, failure = marked_value(value, first_failed([first, root]), general)
+
+    # A CPU vectorizes these selects along a flat row, and neither a stack nor two short axes.
+    index, scale = indices_along(lax.collapse(a, -2), -1), (1 / signed)[..., None]
+    adjugate = jnp.where(index == 3, first[..., None], -mixed[..., None])
+    inverse = jnp.where(index == 0, second[..., None], adjugate) * scale * scale
+
+    def mark(inverse: Array, value: Array, signed: Array) -> Array:
+        matrices = inverse.reshape(*value.shape, 2, 2)
+        return marked_gradient(matrices, value, signed > 0).reshape(inverse.shape)
+
+    is_unusual = ~((signed > 0) & (signed < jnp.inf))
+    return Logdet(value, failure, if_any(is_unusual, mark, inverse, value, signed).reshape(a.shape))
 
 
 @with_vmap_as_batch

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 
 from policysample._core.types import Array
 from policysample._kernels.cholesky.entries import factor
-from policysample._kernels.linalg.threads import Slot, per_thread, scalars, settled
+from policysample._kernels.linalg.threads import Slot, materialized, per_thread, scalars
 from policysample._kernels.linalg.triangles import mirrored_and_general
 from policysample._kernels.logdet import entries
 from policysample._kernels.logdet.entries import Logdet, marked_value
@@ -15,7 +15,7 @@ def logdet(a: Array, *, staged: bool) -> tuple[Array, Array]:
 
     def body(a: Slot, value: Slot, failure: Slot) -> None:
         matrix = a.matrix()
-        _, general = mirrored_and_general(matrix, n, settled)
+        _, general = mirrored_and_general(matrix, n, materialized)
         value[()], failure[()] = marked_value(*factor(matrix, n)[1:], general)
 
     value, failure = per_thread(body, [a], scalars(a, a.dtype, jnp.int32), staged)
@@ -27,7 +27,7 @@ def with_gradient(a: Array, *, staged: bool) -> Logdet:
 
     def body(a: Slot, value: Slot, failure: Slot, gradient: Slot) -> None:
         matrix = a.matrix()
-        flags = mirrored_and_general(matrix, n, settled)
+        flags = mirrored_and_general(matrix, n, materialized)
         value[()], failure[()], entry = entries.sweep(matrix, n, *flags, unroll=False)
         gradient.fill(entry)
 

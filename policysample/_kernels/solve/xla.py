@@ -21,6 +21,7 @@ from policysample._kernels.linalg.triangles import (
 def _chained(solve_once: Callable[[Array, Array, bool], Array]) -> Callable[..., Array]:
     """An implementation of `solve`, from a function of `lower`, `b` and one `transpose`."""
 
+    @jax.jit(static_argnames=("transposes", "marked"))  # A gradient traces each solve many times.
     def solve(lower: Array, x: Array, *, transposes: tuple[bool, ...], marked: bool) -> Array:
         for transpose in transposes:
             x = solve_once(lower, x, transpose)
