@@ -79,7 +79,7 @@ def _lm() -> list["Case"]:
 
 def _sampling() -> list["Case"]:
     from benchmarks.filtering import top_p
-    from benchmarks.sampling import categorical, normal
+    from benchmarks.sampling import categorical
 
     return [
         *(categorical(8192, classes) for classes in (2, 6, 18, 256)),
@@ -87,7 +87,6 @@ def _sampling() -> list["Case"]:
         *(categorical(*shape) for shape in [(1, 6), (1, 50257), (512, 4096)]),
         categorical(32, 131072, "bfloat16"),
         *_batched(categorical(64, 1024, draws=256)),
-        normal(2**20),
         *(top_p(*shape) for shape in [(4096, 2), (4096, 33), (1, 362), (1, 50257)]),
         *_batched(top_p(4096, 12), top_p(4096, 362), top_p(32, 131072)),
     ]

@@ -29,6 +29,7 @@ from policysample._core.types import Array, ArrayLike, PyTree, Shape, ShapeLike
 from policysample._kernels.random.elements import Elements, elements_in_order
 from policysample._kernels.random.noise import (
     gumbel32,
+    gumbel32_in_order,
     normal32,
     normal32_in_order,
     open_uniform32,
@@ -70,7 +71,7 @@ class DrawRequest:
 
     def gumbels(self, shape: Shape) -> Array:
         """float32 standard Gumbel numbers, of shape `samples + shape`."""
-        return self._numbers(shape, gumbel32)
+        return self._numbers(shape, gumbel32, gumbel32_in_order)
 
     def normals(self, shape: Shape) -> Array:
         """float32 standard normal numbers, of shape `samples + shape`."""

@@ -14,7 +14,7 @@ from policysample._core.arrays import broadcast_like, indices_along, upcast
 from policysample._core.autodiff import with_gradient_of
 from policysample._core.checks import check, check_logits
 from policysample._core.errors import public, value_error
-from policysample._core.sharding import with_whole_rows
+from policysample._core.sharding import rows_are_split, with_whole_rows
 from policysample._core.types import Array, ArrayLike, Shape, ShapeLike
 from policysample._kernels.random.noise import open_uniform32
 from policysample._kernels.sample import categorical_quantile
@@ -42,7 +42,9 @@ def greedy(logits: Array) -> Array:
     """The first most likely class, or -1."""
     check_logits(logits)
     action = row_argmax(logits)
-    return jnp.where((action > 0) | (upcast(logits[..., 0]) > -jnp.inf), action, -1)
+    # An action above 0 is legal, so only the first class is in doubt. A shard cannot be sliced.
+    in_doubt = logits if rows_are_split(logits) else logits[..., :1]
+    return jnp.where((action > 0) | (upcast(in_doubt) > -jnp.inf).any(-1), action, -1)
 
 
 @public
