@@ -146,10 +146,15 @@ def _expand(
     return _marked(symmetrize(matmul(vectors, series, vectors.mT)), invalid).astype(a.dtype)
 
 
+def _zeros_from(like: Array, *others: Array) -> Array:
+    """Zeros that `vmap` maps if it maps any of these, as JAX needs of a result whose tangent is."""
+    return jnp.where(False, sum((x.astype(like.dtype) for x in others), like), 0)
+
+
 @jax.custom_jvp
 def _change(a: Array, vectors: Array, bad_first: Array) -> Array:
     """The series' `d`, whose `bad_first` entries meet an infinite derivative of `f`."""
-    return jnp.where(False, a, 0)  # Under `vmap`, JAX needs the zeros mapped if their tangent is.
+    return _zeros_from(a, vectors, bad_first)
 
 
 @_change.defjvp
@@ -220,7 +225,7 @@ def _second_differences(points: _Points, bad_second: Array) -> tuple[Array, Arra
 @jax.custom_jvp
 def _second_term(change: Array, points: _Points, bad_second: Array) -> Array:
     """The series' quadratic term. Its value and its first derivative are zero."""
-    return jnp.zeros_like(change)
+    return _zeros_from(change, *(x[..., None] for x in (*points, bad_second)))
 
 
 @_second_term.defjvp

@@ -111,8 +111,8 @@ def test_derivatives(n):
 
 
 def test_the_gradient_is_symmetric():
-    slopes = gradient(linalg.cholesky, easy_batch(n=3))
-    assert_close(slopes, slopes.T)
+    gradients = gradient(linalg.cholesky, easy_batch(n=3))
+    assert_close(gradients, gradients.T)
 
 
 def test_scale():
@@ -132,7 +132,7 @@ def test_two_large_library_calls_do_not_hang():
     def loss(a, b):
         return linalg.cholesky(a).sum() + linalg.logdet(b).sum() + linalg.eigh(a + b)[0].sum()
 
-    slopes = jax.jit(jax.grad(loss, (0, 1)))
+    gradients = jax.jit(jax.grad(loss, (0, 1)))
     for _ in range(3):
-        _, to_b = slopes(a, 2 * a)
+        _, to_b = gradients(a, 2 * a)
         assert_close(to_b[-1], np.linalg.inv(2 * as_float64(a[0])) + np.eye(len(a[0])), 1e-5)

@@ -28,6 +28,17 @@ def test_the_square_at_any_gap():
     assert_close(gradient(lambda a: W * linalg.funm(a, jnp.square), A), W @ A + A @ W, 1e-5)
 
 
+@pytest.mark.parametrize("axis", [0, pytest.param(None, marks=pytest.mark.slow)])
+def test_the_gradient_of_a_mapped_call(axis):
+    """Each call has its own factor in `f`, and its own matrix or the same."""
+    factors, a, w = np.float32([1, 2, 3]), A[:3] if axis == 0 else A[0], W[:3]
+    mapped = jax.vmap(lambda a, t: linalg.funm(a, lambda x: t * x * x), (axis, 0))
+    to_a, to_factors = quick_jit(jax.grad(lambda *x: (w * mapped(*x)).sum(), (0, 1)))(a, factors)
+    expected = factors[:, None, None] * (w @ a + a @ w)
+    assert_close(to_a, expected if axis == 0 else expected.sum(0), 1e-5)
+    assert_close(to_factors, (w * (a @ a)).sum((1, 2)), 1e-5)
+
+
 @pytest.mark.slow
 def test_the_exponential_at_any_gap():
     result = jax.jit(lambda a, w: jax.jvp(lambda a: linalg.funm(a, jnp.exp), [a], [w]))(A, W)
@@ -38,8 +49,8 @@ def test_the_exponential_at_any_gap():
 @pytest.mark.slow
 def test_a_function_that_cancels_inside():
     a = np.float32([np.diag(w) for w in ([1e-3, 1.00001e-3, 1], [0, 1e-8, 1])])
-    slopes = gradient(lambda a: 2 * linalg.funm(a, lambda w: jnp.log(1 + w))[:, 0, 1], a)
-    assert_close(slopes[:, 0, 1], [1 / 1.001, 1])
+    gradients = gradient(lambda a: 2 * linalg.funm(a, lambda w: jnp.log(1 + w))[:, 0, 1], a)
+    assert_close(gradients[:, 0, 1], [1 / 1.001, 1])
 
 
 @pytest.mark.slow
@@ -50,8 +61,8 @@ def test_no_nan_reaches_what_f_closes_over():
 
 @pytest.mark.slow
 def test_a_kink_between_two_eigenvalues():
-    slopes = gradient(lambda a: linalg.funm(a, lambda w: w.clip(0, 1)), np.diag([-5.0, 3, 3]))
-    assert_close(slopes, np.array([[0, 1, 1], [1, 0, 0], [1, 0, 0]]) / 8)
+    gradients = gradient(lambda a: linalg.funm(a, lambda w: w.clip(0, 1)), np.diag([-5.0, 3, 3]))
+    assert_close(gradients, np.array([[0, 1, 1], [1, 0, 0], [1, 0, 0]]) / 8)
 
 
 def test_a_bad_matrix_marks_nothing_else():
@@ -61,9 +72,9 @@ def test_a_bad_matrix_marks_nothing_else():
         logs = linalg.funm(a, jnp.log)
         return linalg.trace(logs)[0], logs
 
-    slopes, logs = jax.jit(jax.grad(loss, has_aux=True))(a)
+    gradients, logs = jax.jit(jax.grad(loss, has_aux=True))(a)
     assert_equal(np.isnan(logs).mean((1, 2)), [0, 1, 1])
-    assert_close(slopes, [np.linalg.inv(a[0]), 0 * a[0], 0 * a[0]])
+    assert_close(gradients, [np.linalg.inv(a[0]), 0 * a[0], 0 * a[0]])
 
 
 @pytest.mark.slow

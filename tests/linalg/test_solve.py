@@ -73,8 +73,8 @@ def test_batches_broadcast(batch, shape, are_vectors):
 
 def test_a_shared_matrix_is_not_copied():
     lower, b = jnp.eye(64)[None], jnp.ones((4096, 64))
-    slopes = jax.jit(jax.grad(lambda *system: linalg.cho_solve(*system).sum(), (0, 1)))
-    assert slopes.lower(lower, b).compile().memory_analysis().temp_size_in_bytes < 10 * b.nbytes
+    gradients = jax.jit(jax.grad(lambda *system: linalg.cho_solve(*system).sum(), (0, 1)))
+    assert gradients.lower(lower, b).compile().memory_analysis().temp_size_in_bytes < 10 * b.nbytes
 
 
 @both_paths
@@ -97,10 +97,10 @@ def test_bad_systems_spoil_nothing_else(n):
         x = linalg.cho_solve(lower, b)
         return (x**2)[0, 0].sum(), x
 
-    slopes = jax.jit(jax.grad(loss, (0, 1), has_aux=True))
-    (to_lower, to_b), x = slopes(lower, b)
+    gradients = jax.jit(jax.grad(loss, (0, 1), has_aux=True))
+    (to_lower, to_b), x = gradients(lower, b)
     assert_close(np.isnan(x).mean(-1), [[0, 1], [1, 1], [1, 1], [1, 1]])
-    alone, _ = slopes(lower[:1], b[:, :1])
+    alone, _ = gradients(lower[:1], b[:, :1])
     assert_close(to_lower, np.pad(alone[0], [(0, 3), (0, 0), (0, 0), (0, 0)]))
     assert_close(to_b, np.pad(alone[1], [(0, 0), (0, 1), (0, 0)]))
 

@@ -103,11 +103,11 @@ def logarithm(a):
 
 @pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])
 def test_a_matrix_function_through_a_repeated_eigenvalue_is_marked(derivative):
-    a, slopes = np.float32([np.diag([1, 2]), np.diag([2, 2])]), quick_jit(derivative(logarithm))
-    assert_close(slopes(a)[0], np.log(2) / 2 * (1 - np.eye(2)))
-    assert np.isnan(slopes(a)[1, 0, 1])
+    a, gradients = np.float32([np.diag([1, 2]), np.diag([2, 2])]), quick_jit(derivative(logarithm))
+    assert_close(gradients(a)[0], np.log(2) / 2 * (1 - np.eye(2)))
+    assert np.isnan(gradients(a)[1, 0, 1])
     with raises(ps.CheckError, "linalg.eigh: ", "use linalg.funm, at batch index 1"):
-        ps.checked(slopes)(a)
+        ps.checked(gradients)(a)
 
 
 def test_losses_that_are_right_at_a_repeated_eigenvalue_are_not_marked():
@@ -150,8 +150,8 @@ def test_the_projector_onto_a_repeated_eigenvalue_has_the_right_gradient(n):
 
 @pytest.mark.parametrize("scale", [1e8, 1e-10])
 def test_scale(scale):
-    slopes = gradient(lambda a: linalg.eigh(a)[1][:, -1].prod(), scale * np.diag([1.0, 3.0]))
-    assert_close(scale * slopes, [[0, 0.25], [0.25, 0]])
+    gradients = gradient(lambda a: linalg.eigh(a)[1][:, -1].prod(), scale * np.diag([1.0, 3.0]))
+    assert_close(scale * gradients, [[0, 0.25], [0.25, 0]])
 
 
 @both_paths
@@ -171,12 +171,12 @@ def test_a_bad_matrix_marks_nothing_else(n):
         results = *linalg.eigh(a), linalg.sqrtm(a)
         return sum((x**3)[0].sum() for x in results), results
 
-    slopes, results = jax.jit(jax.grad(loss, has_aux=True))(a)
+    gradients, results = jax.jit(jax.grad(loss, has_aux=True))(a)
     nan_shares = [np.isnan(x).reshape(4, -1).mean(1) for x in results]
     assert_equal(nan_shares, [[0, 1, 1, 0], [0, 1, 1, 0], [0, 1, 1, 1]])
-    assert np.isfinite(slopes).all()
-    assert slopes[0].any()
-    assert not slopes[1:].any()
+    assert np.isfinite(gradients).all()
+    assert gradients[0].any()
+    assert not gradients[1:].any()
 
 
 def test_a_singular_matrix_has_a_root():
@@ -197,13 +197,13 @@ def test_the_gradient_at_a_singular_matrix(n):
     x = normals(100, n) * np.float32(10) ** np.random.default_rng(0).integers(-1, 2, (100, n))
     x[0], x[1:20, 1] = [7, 7, 3] + [0] * (n - 3), 0
     x = x.astype("f4")
-    slopes = gradient(lambda x: linalg.trace(linalg.sqrtm(x[..., None] * x[:, None])), x)
-    assert_close(slopes, x / np.linalg.norm(as_float64(x), axis=1, keepdims=True), 1e-4)
+    gradients = gradient(lambda x: linalg.trace(linalg.sqrtm(x[..., None] * x[:, None])), x)
+    assert_close(gradients, x / np.linalg.norm(as_float64(x), axis=1, keepdims=True), 1e-4)
 
 
 def test_an_exact_small_eigenvalue_is_not_taken_for_zero():
-    slopes = gradient(lambda a: linalg.trace(linalg.sqrtm(a)), np.diag(np.float32([1e-8, 1, 4])))
-    assert_close(slopes, np.diag([5000, 0.5, 0.25]))
+    gradients = gradient(lambda a: linalg.trace(linalg.sqrtm(a)), np.diag(np.float32([1e-8, 1, 4])))
+    assert_close(gradients, np.diag([5000, 0.5, 0.25]))
 
 
 @pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])
