@@ -21,10 +21,10 @@ from policysample._core.arguments import as_array, as_count, as_flags
 from policysample._core.arrays import upcast_half
 from policysample._core.checks import check
 from policysample._core.errors import public, type_error, value_error
-from policysample._core.sharding import partitioned_by_xla, spec_of
+from policysample._core.sharding import partitioned_by_xla, spec_of, varying_together
 from policysample._core.types import Array, ArrayLike, PyTree
 from policysample._kernels.replay import priority_tree
-from policysample._kernels.replay.rings import read_step, wrap
+from policysample._kernels.replay.rings import wrap
 
 CONTINUES, TERMINATED, TRUNCATED = range(3)
 # A truncation's final observation takes a row of its own. This many steps share one spare row.
@@ -333,11 +333,14 @@ def _rewrite(buffer: Buffer, where: Array) -> Buffer:
     """Write the last two steps again, with an open last one replaced by the one before it."""
     length, first = len(buffer.steps.reward), jnp.maximum(buffer.added - 2, 0)
 
+    def read(rings: PyTree, row: Array) -> PyTree:
+        return jax.tree.map(lambda x: x[row, jnp.arange(x.shape[1])], rings)
+
     def stored(number: Array) -> tuple[_Step, Array]:
-        action, reward, ending, spares = read_step(buffer.steps, number % length)
+        action, reward, ending, spares = read(buffer.steps, number % length)
         row, rings = row_of(buffer, number, spares), (buffer.obs, buffer.extras)
-        obs, extras = read_step(rings, row)
-        final_obs, final_extras = read_step(rings, wrap(row, 1, count_rows(buffer)))
+        obs, extras = read(rings, row)
+        final_obs, final_extras = read(rings, wrap(row, 1, count_rows(buffer)))
         ended, cut = ((ending == kind).astype(ending.dtype) for kind in (TERMINATED, TRUNCATED))
         return _Step(obs, action, reward, ended, cut, final_obs, extras, final_extras), spares
 
@@ -348,7 +351,9 @@ def _rewrite(buffer: Buffer, where: Array) -> Buffer:
     is_open = where & (buffer.added > 1) & (last.terminated + last.truncated == 0)
     before = before._replace(truncated=if_open(jnp.ones_like(last.truncated), before.truncated))
     rewound = buffer._replace(added=first, spares=spares, priorities=None)
-    after = _write(_write(rewound, before), jax.tree.map(if_open, before, last))
+    steps = jax.tree.map(lambda x, y: jnp.stack([x, if_open(x, y)]), before, last)
+    # A loop starts once all is read. Writes that fused with the reads would copy the whole buffer.
+    after, _ = lax.scan(lambda x, y: (_write(x, y), None), *varying_together((rewound, steps)))
     # A lone step has none before it.
     empties = where & (buffer.added == 1)
     return after._replace(

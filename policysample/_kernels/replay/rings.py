@@ -36,11 +36,6 @@ def read_rings(rings: PyTree, row: Array, env: Array, present: Array) -> PyTree:
     return jax.tree.map(lambda ring: take(ring, ids, present), rings)
 
 
-def read_step(rings: PyTree, row: Array) -> PyTree:
-    """Each environment's entry at its row. It is stored, or a later write would copy the ring."""
-    return materialize(jax.tree.map(lambda x: x[row, jnp.arange(x.shape[1])], rings))
-
-
 def read_runs_reference(
     ring: Array, row: Array, next_row: Array, env: Array, present: Array
 ) -> tuple[Array, ...]:
