@@ -15,7 +15,7 @@ from policysample._core.arrays import broadcast_like, promote, round_to, upcast,
 from policysample._core.autodiff import nan_safe
 from policysample._core.errors import names_errors, public, value_error
 from policysample._core.types import Array, ArrayLike
-from policysample._kernels.special.tanh import log_tanh_slope
+from policysample._kernels.special.tanh import log_tanh_derivative
 from policysample._kernels.xla.elementwise import elementwise
 from policysample.distrax_compat._node import Node, aligned, as_floats, check_kind, with_rank
 
@@ -106,7 +106,7 @@ class Tanh(Bijector):
     @public
     def forward_and_log_det(self, x: ArrayLike) -> tuple[Array, Array]:
         (x,) = as_floats(x=x)
-        y, log_det = elementwise(lambda x: (tanh(x), log_tanh_slope(x)), x)
+        y, log_det = elementwise(lambda x: (tanh(x), log_tanh_derivative(x)), x)
         return y.astype(x.dtype), log_det
 
     @public

@@ -13,6 +13,7 @@ from policysample._core.arguments import as_float, per_row
 from policysample._core.arrays import broadcast_like, promote_and_broadcast, round_to, upcast
 from policysample._core.checks import check
 from policysample._core.types import Array, ArrayLike, Shape
+from policysample._kernels.xla.elementwise import sum_entries
 
 _Params = TypeVar("_Params")
 _FromOutput = Callable[[Array, int, Any, Any], _Params]
@@ -85,7 +86,7 @@ class Bounded(NamedTuple):
         outside = (x < low - slack * jnp.abs(low)) | (x > high + slack * jnp.abs(high))
         beyond = outside.any(-1) & (low < high).all(-1)
         check("the action lies beyond the bounds", lambda: beyond)
-        return jnp.where(beyond, -jnp.inf, log_densities.sum(-1))
+        return jnp.where(beyond, -jnp.inf, sum_entries(log_densities))
 
 
 def as_bounded(params: Any, base: Any, *, default_low: float = -1.0) -> Bounded:
@@ -116,17 +117,17 @@ def jit_with_bounds(from_output: _FromOutput[_Params]) -> _FromOutput[_Params]:
 
     @functools.wraps(from_output)
     def call(flat: Array, size: int, low: Any, high: Any) -> _Params:
-        given = (("low", low), ("high", high))
-        bounds = (None if x is None else _as_bound(name, x, flat.dtype) for name, x in given)
+        named = (("low", low), ("high", high))
+        bounds = (None if x is None else _as_bound(name, x, flat.dtype) for name, x in named)
         return jitted(flat, size, *bounds)
 
     return call
 
 
-def with_given_bounds(params: Any, bounds: Bounds) -> Any:
-    """`params`, with the bounds that it was given replaced by their validated arrays."""
-    given = {name: x for name, x in bounds._asdict().items() if getattr(params, name) is not None}
-    return params._replace(**given)
+def with_validated_bounds(params: Any, bounds: Bounds) -> Any:
+    """`params`, with each bound that is not None replaced by its validated array."""
+    arrays = {name: x for name, x in bounds._asdict().items() if getattr(params, name) is not None}
+    return params._replace(**arrays)
 
 
 def coarser(*dtypes: Any) -> Any:

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from policysample._core.arguments import as_float, common_shape
-from policysample._core.arithmetic import HALF_LOG_TWO_PI, non_negative, tanh
+from policysample._core.arithmetic import HALF_LOG_TWO_PI, exp_remainder, tanh
 from policysample._core.arrays import promote_and_broadcast, upcast
 from policysample._core.autodiff import nan_safe
 from policysample._core.checks import check_no_nan
 from policysample._core.errors import value_error
 from policysample._core.types import Array, Shape
-from policysample._kernels.xla.elementwise import halves
+from policysample._kernels.xla.backend import materialize
+from policysample._kernels.xla.elementwise import elementwise_sum, halves
 from policysample.heads._kit import DrawRequest
 
 # `from_output` keeps log_std within the range that SAC implementations commonly clip it to.
@@ -21,7 +22,7 @@ _LOG_STD_RANGE = (-20.0, 2.0)
 
 
 class Gaussian(NamedTuple):
-    """Validated parameters, as the caller gave them: not yet broadcast or upcast."""
+    """Validated parameters, not yet broadcast or upcast."""
 
     mean: Array
     log_std: Array
@@ -94,16 +95,27 @@ def entropy(gaussian: Gaussian) -> Array:
     return gaussian.computed().log_std + (0.5 + HALF_LOG_TWO_PI)
 
 
+@jax.custom_jvp
+def _scale_term(log_ratio: Array) -> Array:
+    """`ratio - 1 - log(ratio)`, for a ratio of variances."""
+    return exp_remainder(log_ratio)
+
+
+# The derivative is stored, since a CPU does not vectorise so long a formula over short rows.
+_scale_term.defjvps(
+    lambda tangent, term, x: tangent * materialize(jnp.where(x > -1, term + x, jnp.exp(x) - 1))
+)
+
+
 @jax.jit
 def kl(p: Gaussian, q: Gaussian) -> Array:
     """KL(p || q), summed over the dimensions."""
 
     def terms(p: Gaussian, q: Gaussian) -> Array:
         distance = standardize(p.mean - q.mean, q.log_std)
-        log_ratio = 2 * (p.log_std - q.log_std)
-        return jnp.expm1(log_ratio) - log_ratio + distance * distance
+        return 0.5 * (_scale_term(2 * (p.log_std - q.log_std)) + distance * distance)
 
-    return non_negative(0.5 * nan_safe(terms, p, q).sum(-1))
+    return elementwise_sum(terms, p, q)
 
 
 @jax.jit

@@ -11,10 +11,11 @@ import numpy as np
 from jax import lax
 
 from policysample._core.arguments import as_count, as_logits, check_same_shape, per_row
-from policysample._core.arrays import broadcast_like, upcast, where_rows
+from policysample._core.arrays import broadcast_like, upcast
 from policysample._core.autodiff import in_either_mode, nan_safe
 from policysample._core.errors import public, type_error, user_code, value_error
 from policysample._core.types import Array, ArrayLike, PyTree, ShapeLike
+from policysample._kernels.xla.backend import materialize
 from policysample.heads import categorical
 from policysample.heads._composite import check_depth
 from policysample.heads._estimators import batch_shape, log_prob_of_draws, no_closed_form
@@ -242,8 +243,11 @@ def _select(choice: Array, actions: list[PyTree]) -> PyTree:
         check_same_shape(**{f"the action of component {k}": x for k, x in enumerate(each)})
         is_float = jnp.issubdtype(each[0].dtype, jnp.floating)
         chosen = jnp.full_like(each[0], jnp.nan if is_float else -1)
+        rows = jnp.expand_dims(choice, range(choice.ndim, chosen.ndim))
+        # Stored, since a CPU's loop that broadcast it would run as scalar code.
+        choices = materialize(broadcast_like(rows, each[0]))
         for k, x in enumerate(each):
-            chosen = where_rows(choice == k, x, chosen)
+            chosen = jnp.where(choices == k, x, chosen)
         return chosen
 
     return jax.tree.map(select, *actions)

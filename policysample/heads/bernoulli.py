@@ -15,16 +15,14 @@ from policysample._core.arguments import (
     as_real,
 )
 from policysample._core.arithmetic import negative_abs, non_negative
-from policysample._core.arrays import broadcast_like, promote_and_broadcast, upcast, upcast_half
-from policysample._core.autodiff import nan_safe
+from policysample._core.arrays import broadcast_like, upcast, upcast_half
 from policysample._core.checks import check
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.special.bernoulli_quantile import bernoulli_quantile
-from policysample._kernels.xla.elementwise import elementwise
+from policysample._kernels.xla.elementwise import elementwise, sum_entries
 from policysample._kernels.xla.exp import (
     exp_and_clamped,
     exp_non_positive,
-    log_sigmoids,
     short_log1p,
 )
 from policysample.heads._kit import DrawRequest, LogitsKit
@@ -94,7 +92,7 @@ def log_prob(logits: Array, action: Array) -> Array:
     check("an action is neither 0 nor 1", lambda: ~valid.all(-1))
     logits = broadcast_like(upcast(logits), action)
     log_odds = jnp.where(valid, jnp.where(action == 1, logits, -logits), jnp.nan)
-    return elementwise(_log_sigmoid, log_odds).sum(-1)
+    return sum_entries(elementwise(_log_sigmoid, log_odds))
 
 
 @_kit.entropy
@@ -105,7 +103,7 @@ def entropy(logits: Array) -> Array:
         return short_log1p(odds) - log_odds * odds / (1 + odds) + _zero_or_nan(logits)
 
     _check_logits(logits)
-    return elementwise(entropy, logits).sum(-1)
+    return sum_entries(elementwise(entropy, logits))
 
 
 @_kit.kl
@@ -115,22 +113,10 @@ def kl(p: Array, q: Array) -> Array:
 
     It is `+inf`, with a zero gradient, exactly when `q` rules out a value that `p` allows.
     """
-
-    def term(log_p: Array, log_q: Array) -> Array:
-        probs, log_p = exp_and_clamped(log_p)
-        return probs * (log_p - log_q)
-
-    def both_terms(p: Array, q: Array) -> Array:
-        return jnp.add(*map(term, log_sigmoids(p), log_sigmoids(q)))
-
-    p, q = promote_and_broadcast(p, q)
     _check_logits(p)
     _check_logits(q)
-    unsupported = (jnp.isinf(q) & (p != q)).any(-1)
-    nan_rows = nan_safe(lambda p, q: _zero_or_nan(p) + _zero_or_nan(q), p, q).sum(-1)
-    p, q = (jnp.where(jnp.isinf(q), 0, x) for x in (p, q))
-    total = non_negative(elementwise(both_terms, p, q).sum(-1))
-    return jnp.where(unsupported, jnp.inf, total) + nan_rows
+    total = non_negative(sum_entries(elementwise(_kl, p, q)))
+    return jnp.where(total == jnp.inf, jnp.inf, total)
 
 
 @_kit.mode
@@ -164,9 +150,37 @@ def _zero_or_nan(logits: Array) -> Array:
 
 def _log_sigmoid(log_odds: Array) -> Array:
     """The log-probability of a value with these log-odds. An impossible one has no gradient."""
-    of_larger = -short_log1p(exp_non_positive(negative_abs(log_odds)))
-    log_prob = of_larger + jnp.where(log_odds > 0, 0, log_odds) + _zero_or_nan(log_odds)
+    log_larger = -short_log1p(exp_non_positive(negative_abs(log_odds)))
+    log_prob = log_larger + jnp.where(log_odds > 0, 0, log_odds) + _zero_or_nan(log_odds)
     return jnp.where(log_odds == -jnp.inf, -jnp.inf, log_prob)
+
+
+@jax.custom_jvp
+def _kl(p: Array, q: Array) -> Array:
+    return _kl_and_partials(p, q)[0]
+
+
+@_kl.defjvp
+def _kl_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    kl, by_p, by_q = _kl_and_partials(*primals)
+    return kl, by_p * tangents[0] + by_q * tangents[1]
+
+
+def _kl_and_partials(p: Array, q: Array) -> tuple[Array, Array, Array]:
+    """`sigmoid(p) * (p - q) + softplus(q) - softplus(p)`, and its derivatives in `p` and `q`."""
+    # Negating both logits changes nothing, so take the side on which `sigmoid(p)` keeps its digits.
+    sign = jnp.where(p > 0, -1, jnp.ones_like(p))
+    is_nan, is_certain = jnp.isnan(p) | jnp.isnan(q), jnp.isinf(q)
+    unsupported = is_certain & (p != q)
+    p, q = (jnp.where(is_certain, 0, sign * x) for x in (p, q))
+    (p_odds, p), q_odds = exp_and_clamped(p), exp_non_positive(negative_abs(q))
+    rest = 1 / (1 + p_odds)
+    gap = p_odds * rest * (p - q)
+    kl = gap + jnp.where(q > 0, q, 0) + short_log1p((q_odds - p_odds) * rest)
+    by_q = jnp.where(q > 0, 1, q_odds) * (1 / (1 + q_odds)) - p_odds * rest
+    sign = jnp.where(is_nan, jnp.nan, sign)
+    kl = jnp.where(is_nan, jnp.nan, jnp.where(unsupported, jnp.inf, kl))
+    return kl, sign * gap * rest, sign * by_q
 
 
 @jax.jit(static_argnums=2)
@@ -178,4 +192,4 @@ def _sample(request: DrawRequest, logits: Array, with_log_prob: bool) -> tuple[A
 
     _check_logits(logits)
     action, logs = elementwise(draw, logits, request.uniforms(logits.shape))
-    return action, None if logs is None else logs.sum(-1)
+    return action, None if logs is None else sum_entries(logs)

@@ -18,18 +18,20 @@ from policysample._core.arithmetic import (
     non_negative,
 )
 from policysample._core.arrays import promote, promote_and_broadcast, round_to, upcast, where_rows
-from policysample._core.autodiff import with_gradient_of
+from policysample._core.autodiff import nan_safe, with_gradient_of
 from policysample._core.checks import check
 from policysample._core.errors import public, value_error
 from policysample._core.sharding import with_whole_rows
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.special.beta_density import digamma_minus_log, stirling_remainder
-from policysample._kernels.xla.elementwise import elementwise
+from policysample._kernels.special.beta_quantile import beta_logit_quantile
+from policysample._kernels.xla.elementwise import elementwise, sum_entries
 from policysample._kernels.xla.exp import log_sigmoids
+from policysample._kernels.xla.rows import row_max
 from policysample.heads._bounds import coarser
-from policysample.heads._concentrations import concentration_of, logit_quantile
 from policysample.heads._kit import DrawRequest, Kit
 from policysample.heads._traits import RawActions, Traits
+from policysample.heads.beta import to_concentrations
 from policysample.random import Key
 
 __all__ = [
@@ -46,6 +48,7 @@ __all__ = [
 
 # How far from 1 an action's sum may be, if its dtype is no coarser than this.
 _SUM_TOLERANCE = 1e-4
+_Arrays = tuple[Array, ...]
 
 
 class Params(NamedTuple):
@@ -103,10 +106,10 @@ def sample_and_log_prob(request: DrawRequest, concentration: Array) -> tuple[Arr
     They are those of the rounded actions, as in `log_prob`, with the gradient of the exact draws.
     """
     a, dtype = _computed(concentration), concentration.dtype
-    log_x, density = _log_draws(request, a), _about_mean(a)
+    log_x = _log_draws(request, a)
     action = _as_action(log_x, dtype)
-    rounded = density.log_prob_of_rounded(round_to(action, dtype), dtype)
-    return action, with_gradient_of(density.log_prob(log_x), rounded)
+    rounded = _log_density_of_rounded(a, round_to(action, dtype), dtype)
+    return action, with_gradient_of(_log_density(a, log_x, jnp.zeros_like(a)), rounded)
 
 
 @_kit.log_prob
@@ -121,26 +124,27 @@ def log_prob(concentration: Array, action: Array) -> Array:
     dtype = coarser(concentration.dtype, action.dtype)
     a, x = promote(_computed(concentration), with_whole_rows(action))
     tolerance = max(_SUM_TOLERANCE, 2 * float(jnp.finfo(dtype).eps))
-    outside = is_positive(-x).any(-1) | (jnp.abs(x.sum(-1) - 1) > tolerance)
+    total = sum_entries(jnp.where(is_positive(-x), jnp.inf, x))
+    outside = jnp.abs(total - 1) > tolerance
     check("the action is not on the simplex", lambda: outside)
-    is_nan = jnp.isnan(x).any(-1)
-    logs = _about_mean(a).log_prob_of_rounded(where_rows(outside, 1, x), action.dtype)
-    return jnp.where(is_nan, jnp.nan, jnp.where(outside & ~jnp.isnan(logs), -jnp.inf, logs))
+    logs = _log_density_of_rounded(a, where_rows(outside, 1, x), action.dtype)
+    logs = jnp.where(outside & ~jnp.isnan(logs), -jnp.inf, logs)
+    return jnp.where(jnp.isnan(total), jnp.nan, logs)
 
 
 @_kit.entropy
 @jax.jit
 def entropy(concentration: Array) -> Array:
     a, log_mean, log_peak = _about_mean(_computed(concentration))
-    return (log_mean - (a - 1) * _mean_log_ratios(a)).sum(-1) - log_peak
+    return sum_entries(log_mean - (a - 1) * _mean_log_ratios(a)) - log_peak
 
 
 @_kit.kl
 @jax.jit
-def kl(of_p: Array, of_q: Array) -> Array:
-    p, q = map(_about_mean, promote_and_broadcast(_computed(of_p), _computed(of_q)))
+def kl(first: Array, second: Array) -> Array:
+    p, q = map(_about_mean, promote_and_broadcast(_computed(first), _computed(second)))
     terms = q.a * exp_remainder(p.log_mean - q.log_mean) + (p.a - q.a) * _mean_log_ratios(p.a)
-    return non_negative(p.log_peak - q.log_peak + terms.sum(-1))
+    return non_negative(p.log_peak - q.log_peak + sum_entries(terms))
 
 
 @_kit.mode
@@ -152,9 +156,9 @@ def mode(concentration: Array) -> Array:
     everything, and tied ones share it.
     """
     a = _computed(concentration)
-    largest = a.max(-1, keepdims=True)
+    largest = row_max(a)[..., None]
     weights = jnp.where(largest <= 1, a == largest, jnp.maximum(a - 1, 0))
-    return (weights / weights.sum(-1, keepdims=True)).astype(concentration.dtype)
+    return (weights / sum_entries(weights)[..., None]).astype(concentration.dtype)
 
 
 @_kit.output_size
@@ -176,13 +180,13 @@ def from_output(flat: Array, size: int, low: ArrayLike | None, high: ArrayLike |
             continue
         if isinstance(bound, jax.core.Tracer) or not holds(np.asarray(bound)).all():
             raise value_error(f"{name} must be static, with [0, 1] within the bounds, got {bound}")
-    return Params(concentration_of(flat))
+    return Params(to_concentrations(flat))
 
 
 def _computed(concentration: Array) -> Array:
     """The concentrations in the computing dtype, and NaN throughout an invalid row."""
     a = upcast(concentration)
-    valid = is_positive(a).all(-1) & jnp.isfinite(a.sum(-1))
+    valid = jnp.isfinite(sum_entries(jnp.where(is_positive(a), a, jnp.inf)))
     check("concentration must be positive and finite", lambda: ~valid)
     return where_rows(~valid, jnp.nan, a)
 
@@ -194,44 +198,62 @@ class _AboutMean(NamedTuple):
     log_mean: Array
     log_peak: Array
 
-    def log_prob(self, log_x: Array) -> Array:
-        return self._below_peak(elementwise(_fall, self.a, self.log_mean, log_x).sum(-1))
-
-    def log_prob_of_rounded(self, x: Array, dtype: Any) -> Array:
-        """For shares that were rounded to `dtype`, and that may not quite sum to 1."""
-        least = _least_share(dtype)
-        floor = 1.5 * least if dtype == jnp.float16 else least  # Its steps are `least` long.
-
-        def fall(a: Array, log_mean: Array, x: Array) -> Array:
-            # The mean of `x**(a - 1)` from 0 to the floor is its value there, over `a`.
-            log_power = jnp.log(jnp.where(x > least, 1, a))
-            return _fall(a, log_mean, jnp.log(jnp.where(x > least, x, floor))) + log_power
-
-        log_sum = jnp.log(x.sum(-1))
-        log_mean = jnp.broadcast_to(self.log_mean, x.shape) + log_sum[..., None]
-        falls = elementwise(fall, self.a, log_mean, x).sum(-1)
-        return self._below_peak(falls - x.shape[-1] * log_sum)
-
-    def _below_peak(self, falls: Array) -> Array:
-        return jnp.broadcast_to(self.log_peak, falls.shape) - falls
-
-
-def _fall(a: Array, log_mean: Array, log_x: Array) -> Array:
-    return a * exp_remainder(log_x - log_mean) + log_x
-
 
 def _about_mean(a: Array) -> _AboutMean:
     def rest(x: Array) -> Array:
         """`lgamma(x) - x * log(x) + x`."""
         return HALF_LOG_TWO_PI - 0.5 * jnp.log(x) + stirling_remainder(x)
 
-    total = a.sum(-1)
-    return _AboutMean(a, jnp.log(a / total[..., None]), rest(total) - elementwise(rest, a).sum(-1))
+    total = sum_entries(a)
+    log_mean, rests = elementwise(
+        lambda a, total: (jnp.log(a / total), rest(a)), a, total[..., None]
+    )
+    return _AboutMean(a, log_mean, rest(total) - sum_entries(rests))
 
 
 def _mean_log_ratios(a: Array) -> Array:
     """The mean of each `log(x / mean(x))`."""
-    return elementwise(digamma_minus_log, a) - digamma_minus_log(a.sum(-1))[..., None]
+    shared = digamma_minus_log(sum_entries(a))[..., None]
+    return elementwise(lambda a, shared: digamma_minus_log(a) - shared, a, shared)
+
+
+@jax.custom_jvp
+def _log_density(a: Array, log_x: Array, floored: Array) -> Array:
+    """An entry for which `floored` is 1 gets the mean density from 0 up to it."""
+
+    def fall(a: Array, log_mean: Array, log_x: Array, floored: Array) -> Array:
+        # The mean of `x**(a - 1)` from 0 to the floor is its value there, over `a`.
+        return a * exp_remainder(log_x - log_mean) + log_x + jnp.log(jnp.where(floored, a, 1))
+
+    _, log_mean, log_peak = _about_mean(a)
+    falls = sum_entries(elementwise(fall, a, log_mean, log_x, floored))
+    return jnp.broadcast_to(log_peak, falls.shape) - falls
+
+
+@_log_density.defjvp
+def _log_density_jvp(primals: _Arrays, tangents: _Arrays) -> _Arrays:
+    """d/da = log(x) - mean(log(x)), with both measured from the log of the mean."""
+
+    def partials(a: Array, log_x: Array, floored: Array, log_mean: Array, ratio: Array) -> _Arrays:
+        deviation = log_x - log_mean
+        return deviation - ratio - floored / a, -a * jnp.expm1(deviation) - 1
+
+    def linearized(*arguments: Array) -> Array:
+        # Through `nan_safe`, or a left-out row's NaN partials would reach the gradient.
+        return sum_entries(nan_safe(lambda a, x, u, v: a * u + x * v, *arguments, by_a, by_log_x))
+
+    a = primals[0]
+    by_a, by_log_x = elementwise(partials, *primals, _about_mean(a).log_mean, _mean_log_ratios(a))
+    return _log_density(*primals), jax.jvp(linearized, primals[:2], tangents[:2])[1]
+
+
+def _log_density_of_rounded(a: Array, x: Array, dtype: Any) -> Array:
+    """For shares that were rounded to `dtype`, and that may not quite sum to 1."""
+    least = _least_share(dtype)
+    floor = 1.5 * least if dtype == jnp.float16 else least  # All below it rounds to `least`.
+    log_x = elementwise(lambda x: jnp.log(jnp.where(x > least, x, floor)), x, pad=False)
+    log_x -= jnp.log(sum_entries(x))[..., None]
+    return _log_density(a, log_x, (x <= least).astype(x.dtype))
 
 
 @jax.jit
@@ -239,7 +261,7 @@ def _log_draws(request: DrawRequest, a: Array) -> Array:
     """Stick breaking. Its beta draws are independent, so they are made side by side."""
 
     def break_off(own: Array, later: Array, uniforms: Array) -> tuple[Array, Array]:
-        return log_sigmoids(logit_quantile(own, later, uniforms))
+        return log_sigmoids(beta_logit_quantile(own, later, uniforms))
 
     own, later = a[..., :-1], lax.cumsum(a[..., 1:], a.ndim - 1, reverse=True)
     taken, left = elementwise(break_off, own, later, request.uniforms(own.shape))
@@ -267,7 +289,8 @@ def _to_action(params: Params, raw: Array) -> Array:
 
 
 def _log_prob_raw(params: Params, raw: Array) -> Array:
-    return _about_mean(_computed(_kit.validated(params))).log_prob(with_whole_rows(raw))
+    a = _computed(_kit.validated(params))
+    return _log_density(a, with_whole_rows(raw), jnp.zeros_like(a))
 
 
 traits = Traits(

@@ -106,31 +106,31 @@ _kit = Kit(
 
 
 @_kit.sample
-def sample(request: DrawRequest, given: _Choices) -> Array:
+def sample(request: DrawRequest, choices: _Choices) -> Array:
     """Draw a class for each choice.
 
     Choice `d` is the inverse CDF at one random number: element `(row * samples + sample) * D + d`
     of float32 `ps.random.uniform(key, ...)`, plus `2**-24`. `row` runs over the flattened batch and
     starts at `offset`.
     """
-    return _sample(request, given)
+    return _sample(request, choices)
 
 
 @_kit.sample_and_log_prob
-def sample_and_log_prob(request: DrawRequest, given: _Choices) -> tuple[Array, Array]:
-    action = _sample(request, given)
-    return action, _log_prob(given, action)
+def sample_and_log_prob(request: DrawRequest, choices: _Choices) -> tuple[Array, Array]:
+    action = _sample(request, choices)
+    return action, _log_prob(choices, action)
 
 
 @_kit.log_prob
-def log_prob(given: _Choices, action: Array) -> Array:
+def log_prob(choices: _Choices, action: Array) -> Array:
     """The log-probability of each action, summed over its `D` integer choices."""
-    return _log_prob(given, action)
+    return _log_prob(choices, action)
 
 
 @_kit.entropy
-def entropy(given: _Choices) -> Array:
-    return _total([categorical.entropy(part) for part in given.parts])
+def entropy(choices: _Choices) -> Array:
+    return _total([categorical.entropy(part) for part in choices.parts])
 
 
 @_kit.kl
@@ -139,9 +139,9 @@ def kl(p: _Choices, q: _Choices) -> Array:
 
 
 @_kit.mode
-def mode(given: _Choices) -> Array:
+def mode(choices: _Choices) -> Array:
     """The greedy action: each choice's most likely class, or the first of several that tie."""
-    return jnp.stack([categorical.mode(part) for part in given.parts], -1)
+    return jnp.stack([categorical.mode(part) for part in choices.parts], -1)
 
 
 @_kit.output_size
@@ -161,22 +161,22 @@ def _total(terms: list[Array]) -> Array:
 
 
 @jax.jit
-def _sample(request: DrawRequest, given: _Choices) -> Array:
-    parts = given.parts
-    elements = request.elements(given.shape[:-1], (math.prod(request.shape), len(parts)))
+def _sample(request: DrawRequest, choices: _Choices) -> Array:
+    parts = choices.parts
+    elements = request.elements(choices.shape[:-1], (math.prod(request.shape), len(parts)))
     uniforms = elements.to(open_uniform32)
     for part in parts:
         check_logits(part)
-    choices = [
+    classes = [
         categorical_quantile(x, uniforms[..., d]) for d, x in enumerate(lax.stop_gradient(parts))
     ]
-    return jnp.moveaxis(jnp.stack(choices, -1), -2, 0).reshape(request.shape + given.shape)
+    return jnp.moveaxis(jnp.stack(classes, -1), -2, 0).reshape(request.shape + choices.shape)
 
 
 @in_either_mode
 @jax.jit
-def _log_prob(given: _Choices, action: Array) -> Array:
-    return _total([categorical.log_prob(x, action[..., d]) for d, x in enumerate(given.parts)])
+def _log_prob(choices: _Choices, action: Array) -> Array:
+    return _total([categorical.log_prob(x, action[..., d]) for d, x in enumerate(choices.parts)])
 
 
 def _mask(params: Params, legal: Sequence[ArrayLike | None]) -> Params:

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._core.arrays import is_half, round_to, upcast
-from policysample._core.autodiff import nan_safe
 from policysample._core.types import Array, ArrayLike
+from policysample._kernels.xla.elementwise import elementwise_sum, sum_entries
 from policysample.heads import _gaussian
 from policysample.heads._gaussian import Gaussian, as_gaussian
 from policysample.heads._kit import DrawRequest, Kit
@@ -75,20 +75,20 @@ def sample_and_log_prob(request: DrawRequest, gaussian: Gaussian) -> tuple[Array
         # Use the rounded action that the caller gets, or PPO's first ratio would not be 1.
         mean, log_std = gaussian.computed(request.shape)
         noise = _gaussian.standardize(round_to(action, action.dtype) - mean, log_std)
-    return action, _gaussian.log_density_of_noise(gaussian, lax.stop_gradient(noise)).sum(-1)
+    return action, sum_entries(_gaussian.log_density_of_noise(gaussian, lax.stop_gradient(noise)))
 
 
 @_kit.log_prob
 @jax.jit
 def log_prob(gaussian: Gaussian, action: Array) -> Array:
     """The log-probability (log-density) of each action, summed over its `D` dimensions."""
-    return nan_safe(_gaussian.log_density, gaussian, action).sum(-1)
+    return elementwise_sum(_gaussian.log_density, gaussian, action)
 
 
 @_kit.entropy
 @jax.jit
 def entropy(gaussian: Gaussian) -> Array:
-    return _gaussian.entropy(gaussian).sum(-1)
+    return sum_entries(_gaussian.entropy(gaussian))
 
 
 @_kit.kl

@@ -40,6 +40,18 @@ def test_infinite_logits_are_certain():
     assert_close([to_p, to_q], [[0, 0, 0.3932238665], [0, 0, -0.4621171573]])
 
 
+def test_kl_and_its_gradient_keep_their_digits_at_rare_values():
+    p, q = (x.reshape(-1, 1) for x in np.meshgrid([-30, -8, -1, 0, 2, 40.0], [-31, -7, 0.5, 41]))
+    logs = [special.log_expit(s * p) - special.log_expit(s * q) for s in (1, -1)]
+    kl = special.expit(p) * logs[0] + special.expit(-p) * logs[1]
+    to_q = special.expit(q) * special.expit(-p) - special.expit(p) * special.expit(-q)
+    expected = kl[:, 0], special.expit(p) * special.expit(-p) * (p - q), to_q
+    p, q = np.float32(p), np.float32(q)
+    results = ps.bernoulli.kl(p, q), *gradient(ps.bernoulli.kl, p, q, argnums=(0, 1))
+    for result, exact in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result, exact, 1e-5)
+
+
 def test_support_is_exact():
     assert_close(ps.bernoulli.kl([[-200], [inf], [-inf]], [[-inf], [-inf], [50]]), [inf, inf, 50])
 
@@ -52,8 +64,11 @@ def test_large_and_16_bit_logits():
 
 
 def test_derivatives_at_even_odds():
-    for f, slope in [(ps.bernoulli.entropy, 0), (lambda x: ps.bernoulli.log_prob(x, [1]), 0.5)]:
-        assert_close(gradient(f, [0.0]), [slope])
+    for f, derivative in [
+        (ps.bernoulli.entropy, 0),
+        (lambda x: ps.bernoulli.log_prob(x, [1]), 0.5),
+    ]:
+        assert_close(gradient(f, [0.0]), [derivative])
         assert_close(jax.jit(jax.hessian(f))(np.zeros(1)), [[-0.25]])
 
 

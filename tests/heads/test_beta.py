@@ -5,7 +5,7 @@ import pytest
 from scipy import special, stats
 
 import policysample as ps
-from policysample.heads._concentrations import logit_quantile
+from policysample._kernels.special.beta_quantile import beta_logit_quantile
 from policysample.heads.beta import Params
 from tests.support import as_float64, assert_close, assert_equal, gradient, inf, nan, raises
 
@@ -27,8 +27,8 @@ def test_the_quantile_and_its_gradient_agree_with_scipy():
 
     @jax.jit
     def with_partials(a, b, uniforms):
-        logit, pull_back = jax.vjp(lambda a, b: logit_quantile(a, b, uniforms), a, b)
-        return logit, *pull_back(jnp.ones_like(logit))
+        logit, vjp = jax.vjp(lambda a, b: beta_logit_quantile(a, b, uniforms), a, b)
+        return logit, *vjp(jnp.ones_like(logit))
 
     logit, to_a, to_b = map(as_float64, with_partials(a, b, uniforms))
     lower, upper = (

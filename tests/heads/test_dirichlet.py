@@ -19,8 +19,8 @@ GRID = np.float32(list(itertools.product([0.01, 0.3, 1, 7, 200, 1e4], repeat=3))
 def scores(a, action):
     def total(a):
         head, p = ps.dirichlet, Params(a)
-        found = head.log_prob(p, action), head.entropy(p), head.kl(p, Params(1.25 * GRID))
-        return found[0].sum(), (*found, head.mode(p))
+        results = head.log_prob(p, action), head.entropy(p), head.kl(p, Params(1.25 * GRID))
+        return results[0].sum(), (*results, head.mode(p))
 
     return jax.grad(total, has_aux=True)(a)
 
@@ -30,12 +30,12 @@ def test_scores_stay_right_at_large_and_small_concentrations():
     a, rng = as_float64(GRID), np.random.default_rng(0)
     action = np.float32([rng.dirichlet(row).clip(1e-30) for row in a])
     x = as_float64(action) / as_float64(action).sum(-1, keepdims=True)
-    slopes, (log_prob, entropy, kl, _) = scores(GRID, action)
+    gradients, (log_prob, entropy, kl, _) = scores(GRID, action)
     assert_close(log_prob, list(map(stats.dirichlet.logpdf, x, a)), 1e-4)
     assert_close(entropy, list(map(stats.dirichlet.entropy, a)), 1e-5)
     assert_close(kl, [SUBJECT.kl(Params(row), Params(1.25 * row)) for row in a], 1e-4)
     mean_logs = special.digamma(a) - special.digamma(a.sum(-1, keepdims=True))
-    assert_close(slopes, np.log(x) - mean_logs, 1e-4)
+    assert_close(gradients, np.log(x) - mean_logs, 1e-4)
 
 
 def test_edges_of_the_simplex_and_bad_concentrations():
@@ -44,8 +44,8 @@ def test_edges_of_the_simplex_and_bad_concentrations():
     a[7:11, 1] = [0, -1, inf, nan]
     action[:3] = [1, 0, 0]
     action[3:7] = [[0.5, 0.6, -0.1], [0.33, 0.33, 0.33], [inf, 0, 0], [nan, 0.5, 0.5]]
-    slopes, (log_prob, entropy, kl, mode) = jax.device_get(scores(a, action))
-    assert np.isfinite(slopes).all()
+    gradients, (log_prob, entropy, kl, mode) = jax.device_get(scores(a, action))
+    assert np.isfinite(gradients).all()
     assert np.isfinite(log_prob[:3]).all()
     assert_close(
         log_prob[[0, *range(3, 12)]], [np.log(2), *[-inf] * 3, *[nan] * 5, np.log(120 / 27)], 1e-5
@@ -73,11 +73,11 @@ def test_draws_are_exact_and_score_finitely_at_any_concentration(dtype):
             )
             return action[..., 0].sum() + 1e-3 * log_prob.mean(), (action, log_prob)
 
-        slopes, (action, log_prob) = jax.grad(total, has_aux=True)(a)
-        return action, log_prob, ps.dirichlet.log_prob(Params(a.astype(dtype)), action), slopes
+        gradients, (action, log_prob) = jax.grad(total, has_aux=True)(a)
+        return action, log_prob, ps.dirichlet.log_prob(Params(a.astype(dtype)), action), gradients
 
-    action, log_prob, again, slopes = map(as_float64, draw(GRID))
-    assert all(np.isfinite(x).all() for x in (log_prob, slopes))
+    action, log_prob, again, gradients = map(as_float64, draw(GRID))
+    assert all(np.isfinite(x).all() for x in (log_prob, gradients))
     assert (action > 0).all()
     assert_close(again, log_prob, 1e-5)
     uniforms = as_float64(ps.random.uniform(KEY, (len(GRID), 20, 2))).swapaxes(0, 1) + 2.0**-24

@@ -14,7 +14,7 @@ KEY = ps.random.stream(0)
 Params = tanh_normal.Params
 
 
-def log_slope(raw):
+def log_derivative(raw):
     return 2 * (np.log(2) - np.logaddexp(raw, -raw))
 
 
@@ -28,7 +28,7 @@ def test_a_saturated_sample_is_scored_by_its_raw_value():
     raw = ps.normal.sample(KEY, ps.normal.Params(*params[:2]))
     action, log_prob = tanh_normal.sample_and_log_prob(KEY, params)
     assert_close(action, tanh_normal.squash(params, raw))
-    expected = stats.norm.logpdf(raw, params.mean) - log_slope(as_float64(raw)) - np.log(4)
+    expected = stats.norm.logpdf(raw, params.mean) - log_derivative(as_float64(raw)) - np.log(4)
     assert_close(log_prob, expected[:, 0], 1e-5)
 
 
@@ -64,18 +64,29 @@ def test_rescaling_counts():
 
 
 def test_squashed_entropy():
-    found = tanh_normal.entropy(Params([[0], [0], [3]], np.log([[1], [5], [1]])))
-    assert_close(found, [0.6698041182, -3.693955256, -3.226126302], 1e-4)
+    entropy = tanh_normal.entropy(Params([[0], [0], [3]], np.log([[1], [5], [1]])))
+    assert_close(entropy, [0.6698041182, -3.693955256, -3.226126302], 1e-4)
 
 
 @pytest.mark.slow
-def test_entropy_is_within_1e_3_at_any_width():
+def test_entropy_is_within_1e_5_at_any_width():
     mean, log_std = np.array(list(itertools.product([0, 0.7, -3, 9], np.arange(-8, 5.1, 0.25)))).T
     noise = np.linspace(-8, 8, 100_001)[:, None]
-    slopes = stats.norm.pdf(noise) * log_slope(mean + np.exp(log_std) * noise)
-    expected = stats.norm.entropy(0, np.exp(log_std)) + integrate.trapezoid(slopes, noise, axis=0)
-    found = tanh_normal.entropy(Params(mean[:, None], log_std[:, None]))
-    assert np.abs(as_float64(found) - expected).max() < 1e-3
+    integrand = stats.norm.pdf(noise) * log_derivative(mean + np.exp(log_std) * noise)
+    expected = stats.norm.entropy(0, np.exp(log_std)) + integrate.trapezoid(
+        integrand, noise, axis=0
+    )
+    entropy = tanh_normal.entropy(Params(mean[:, None], log_std[:, None]))
+    assert_close(entropy, expected, 1e-5)
+
+
+def test_entropy_at_widths_whose_squares_overflow():
+    def entropy(log_std):
+        return tanh_normal.entropy(Params([0.0], log_std))
+
+    log_std, expected = np.float32([[-60], [60]]), -np.sqrt(8 / np.pi) * np.exp(60)
+    assert_close(entropy(log_std), [stats.norm.entropy() - 60, expected], 1e-5)
+    assert_close(gradient(entropy, log_std), [[1], [expected]], 1e-5)
 
 
 def test_kl_with_different_bounds():
@@ -84,8 +95,8 @@ def test_kl_with_different_bounds():
 
 
 def test_default_bounds_do_not_break_grad():
-    slopes = jax.grad(lambda params: tanh_normal.mode(params).sum())(Params(jnp.zeros(1), 0.0))
-    assert (slopes.mean, slopes.low) == (1, None)
+    gradients = jax.grad(lambda params: tanh_normal.mode(params).sum())(Params(jnp.zeros(1), 0.0))
+    assert (gradients.mean, gradients.low) == (1, None)
 
 
 def test_bad_bounds():
@@ -95,9 +106,9 @@ def test_bad_bounds():
         tanh_normal.mode(Params(np.zeros((3, 1)), 0.0, low=np.zeros(3)))
 
 
-def test_squash_keeps_its_slope_where_tanh_has_rounded_to_one():
+def test_squash_keeps_its_gradient_where_tanh_has_rounded_to_one():
     raw = np.float32([[0], [0.5], [7], [10], [-10], [30]]).repeat(40, 1)
     # Some of these intervals' centers and radii add up to more than their upper bound.
     low, high = np.float32([np.linspace(-1, 0.3, 40), np.linspace(1, 0.9, 40)])
-    slopes = gradient(lambda raw: tanh_normal.squash(Params(0 * low, 0, low, high), raw), raw)
-    assert_close(slopes * np.cosh(as_float64(raw)) ** 2, np.tile((high - low) / 2, (6, 1)), 1e-5)
+    gradients = gradient(lambda raw: tanh_normal.squash(Params(0 * low, 0, low, high), raw), raw)
+    assert_close(gradients * np.cosh(as_float64(raw)) ** 2, np.tile((high - low) / 2, (6, 1)), 1e-5)

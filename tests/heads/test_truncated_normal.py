@@ -7,10 +7,8 @@ import pytest
 from scipy import integrate, special, stats
 
 import policysample as ps
-from policysample.heads._bounds import Bounds
-from policysample.heads._gaussian import Gaussian
+from policysample._kernels.special.normal_tail import central_quantile
 from policysample.heads.truncated_normal import Params
-from policysample.heads.truncated_normal._central import central
 from tests.support import as_float64, assert_close, assert_derivatives, gradient, inf, raises
 
 KEY = ps.random.stream(10)
@@ -65,25 +63,25 @@ def test_a_draw_is_the_inverse_cdf_and_scores_rightly():
 
 @pytest.mark.parametrize("width", [1e-20, 0.1, 3, 5.2, 40])
 def test_a_central_quantile_keeps_its_digits_out_to_the_last_uniform(width):
-    uniforms = np.float32([2**-24, 3 * 2**-24, 1e-5, 0.01, 0.3, 0.75, 0.9999, 1 - 2**-24])
-    width, zeros = np.full(8, width, np.float32), np.zeros(8, np.float32)
-    found = central(Gaussian(zeros, zeros), Bounds(-width, width)).quantile(uniforms)
-    shares = (2 * as_float64(uniforms) - 1) * special.erf(as_float64(width) / np.sqrt(2))
-    np.testing.assert_allclose(found, np.sqrt(2) * special.erfinv(shares), rtol=1e-6)
+    shares = np.array([2**-23, 3 * 2**-23, 2e-5, 0.02, 0.5, 0.6, 0.9999])
+    mass, widths = special.erf(width / np.sqrt(2)), np.full(7, width, np.float32)
+    nearer, farther = np.float32([1 - shares, shares]) * np.float32(mass * np.sqrt(np.pi / 2))
+    expected = np.sqrt(2) * special.erfinv((1 - shares) * mass)
+    np.testing.assert_allclose(central_quantile(nearer, widths, farther), expected, rtol=1e-6)
 
 
 def test_a_mean_beyond_a_bound_changes_no_bit_of_another_row():
     @jax.jit
-    def results(mean):
+    def with_gradient(mean):
         def draw(mean):
             return head.sample_and_log_prob(KEY, Params(mean, 0.0))
 
-        found, pull_back = jax.vjp(draw, mean)
-        return *found, *pull_back(found)
+        results, vjp = jax.vjp(draw, mean)
+        return *results, *vjp(results)
 
     mean = np.linspace(-1, 1, 40, dtype=np.float32)[:, None]
     for alone, beside in zip(
-        results(mean), results(np.vstack([mean[:-1], [[9]]]).astype("f4")), strict=True
+        with_gradient(mean), with_gradient(np.vstack([mean[:-1], [[9]]]).astype("f4")), strict=True
     ):
         np.testing.assert_array_equal(alone[:-1], beside[:-1])
 
@@ -95,6 +93,18 @@ def test_entropy_and_kl():
         q = Tabulated(*other)
         expected = [p.mean_of(p.logpdf(p.x) - q.logpdf(p.x)) for p in LAWS]
         assert_close(head.kl(PARAMS, Params([other[0]], [other[1]], 0.0, 2.0)), expected, 1e-5)
+
+
+@pytest.mark.slow
+def test_a_very_narrow_interval_is_uniform():
+    def scores(log_std):
+        p, q = Params([0.5], log_std, 0.0, 2.0), Params([0.5], [-1.0], 0.0, 2.0)
+        return head.entropy(p), head.kl(p, q)
+
+    log_std, q = np.float32([[12], [16], [40]]), Tabulated(0.5, -1)
+    kl = integrate.simpson(0.5 * (np.log(0.5) - q.logpdf(q.x)), x=q.x)
+    assert_close(scores(log_std), [[np.log(2)] * 3, [kl] * 3], 1e-5)
+    assert_close(gradient(lambda x: jnp.add(*scores(x)), log_std[:2]), [[0], [0]], 1e-5)
 
 
 def test_sample_gradients_far_out_in_a_tail():
@@ -143,8 +153,8 @@ def test_std_underflows_outside_the_interval():
 
     mean, log_std = np.full((4, 1), 3, np.float32), np.float32([[-20], [-30], [-75], [-110]])
     assert_close(entropy(mean, log_std), 1 + 2 * log_std[:, 0] - np.log(2))
-    slopes = gradient(entropy, mean, log_std, argnums=(0, 1))
-    assert_close(np.hstack(slopes), [[-0.5, 2]] * 4, 1e-5)
+    gradients = gradient(entropy, mean, log_std, argnums=(0, 1))
+    assert_close(np.hstack(gradients), [[-0.5, 2]] * 4, 1e-5)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])

@@ -112,7 +112,7 @@ CASES = {
     "bernoulli_quantile": [case(with_nan(logits(9)), uniforms(4, 9))],
     "beta_about_mean": [case(*beta(9, 300)[:2])],
     "beta_logit_quantile": [case(*beta(9, 300)[:3], tolerance=2e-5)],
-    "beta_quantile_slopes": [case(*beta(9, 30), tolerance=2e-5)],
+    "beta_quantile_partials": [case(*beta(9, 30), tolerance=2e-5)],
     "by_rows": [case(dense, normals(3, 2), normals(rows, 3)) for rows in (5, 256, 2 * 2050)],
     "class_weights": [case(x := with_nan(logits(5)[:2]), np.nanmax(x, 1, keepdims=True))],
     "convolve": [
@@ -185,6 +185,7 @@ CASES = {
     "sum_pair": [
         case(lambda x, s: (x * s, x * x), [uniforms(2, k)], normals(2)) for k in (5, 129, 16400)
     ],
+    "sum_entries": [case(normals(3, d)) for d in (5, 40)],
     "tail_mass": [case(SLOPE, WIDTH)],
     "central_mass": [case(WIDTH)],
     "central_quantile": [case(-0.3 * CENTRAL_MASS, WIDTH, 0.7 * CENTRAL_MASS)],

@@ -20,8 +20,6 @@ _NEARLY_NORMAL = 150.0
 # Enough to reach rounding, for concentrations from 1e-3 to 1e6.
 _STEPS = {"float32": 3, "float64": 4}
 _TERMS = {"float32": 20, "float64": 50}
-
-
 _Pair = tuple[Array, Array]
 
 
@@ -32,19 +30,29 @@ def beta_logit_quantile_reference(a: Array, b: Array, uniforms: Array) -> Array:
     return lax.scan(bisect, jnp.zeros_like(a), 32 * 0.5 ** jnp.arange(60, dtype=a.dtype))[0]
 
 
+@jax.custom_jvp
 def beta_logit_quantile(a: Array, b: Array, uniforms: Array) -> Array:
     """For arrays of one shape and dtype."""
     by_series = _by_series(a, b, _normal_at(uniforms))
     return materialize(jnp.where(_is_nearly_normal(a, b), by_series, _by_search(a, b, uniforms)))
 
 
-def beta_quantile_slopes_reference(a: Array, b: Array, uniforms: Array, logit: Array) -> _Pair:
+@beta_logit_quantile.defjvp
+def _quantile_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> _Pair:
+    """Implicit reparameterization: with the CDF fixed, the logit moves by `-d cdf / density`."""
+    (a, b, uniforms), (a_dot, b_dot, _) = primals, tangents
+    logit = beta_logit_quantile(a, b, uniforms)
+    along_a, along_b = beta_quantile_partials(a, b, uniforms, logit)
+    return logit, along_a * a_dot + along_b * b_dot
+
+
+def beta_quantile_partials_reference(a: Array, b: Array, uniforms: Array, logit: Array) -> _Pair:
     at, step = functools.partial(beta_logit_quantile_reference, uniforms=uniforms), 1e-4
     along_a, along_b = at(a + step, b) - at(a - step, b), at(a, b + step) - at(a, b - step)
     return along_a / (2 * step), along_b / (2 * step)
 
 
-def beta_quantile_slopes(a: Array, b: Array, uniforms: Array, logit: Array) -> _Pair:
+def beta_quantile_partials(a: Array, b: Array, uniforms: Array, logit: Array) -> _Pair:
     """The partial derivatives in `a` and `b` of `logit = beta_logit_quantile(a, b, uniforms)`."""
     one = jnp.ones_like(a)
     upper = logit > jnp.log((a + 1) / (b + 1))
@@ -55,8 +63,8 @@ def beta_quantile_slopes(a: Array, b: Array, uniforms: Array, logit: Array) -> _
 
     def partial(is_along_a: Array) -> Array:
         along = jnp.where(is_along_a, one, 0), jnp.where(is_along_a, 0, one)
-        (_, _, slope), (series_tangent, log_cdf_tangent, _) = jax.jvp(estimates, (a, b), along)
-        search_tangent = jnp.where(upper, log_cdf_tangent, -log_cdf_tangent) / slope
+        (_, _, rate), (series_tangent, log_cdf_tangent, _) = jax.jvp(estimates, (a, b), along)
+        search_tangent = jnp.where(upper, log_cdf_tangent, -log_cdf_tangent) / rate
         return jnp.where(_is_nearly_normal(a, b), series_tangent, search_tangent)
 
     # Taken forward, the two partials leave nothing of the loop for a backward pass to store.
@@ -94,8 +102,8 @@ def _by_series(a: Array, b: Array, z: Array) -> Array:
 def _by_search(a: Array, b: Array, uniforms: Array) -> Array:
     """Solve for `log(x)`, in which the log of the CDF is nearly linear or quadratic.
 
-    The fraction converges below a pivot near the mean. A draw above it is found in the reflected
-    distribution, in which it lies below.
+    The fraction converges below a pivot near the mean. A draw above that pivot lies below the
+    reflected distribution's, and is solved there.
     """
     beta = beta_about_mean(a, b)
     pivot = -jnp.log1p((b + 1) / (a + 1)), -jnp.log1p((a + 1) / (b + 1))
@@ -108,19 +116,19 @@ def _by_search(a: Array, b: Array, uniforms: Array) -> Array:
     def improve(log_x: Array, _: None) -> tuple[Array, None]:
         """Step to the root of the local quadratic."""
         y = -jnp.expm1(log_x)
-        log_cdf, slope = _log_cdf(beta, log_x, _log_of_rest(log_x))
-        slope /= y
-        newton = (target - log_cdf) / slope
-        bend = beta.a - (beta.b - 1) * jnp.exp(log_x) / y - slope
-        step = 2 * newton / (1 + jnp.sqrt(jnp.maximum(1 + 2 * bend * newton, 0.0625)))
+        log_cdf, rate = _log_cdf(beta, log_x, _log1mexp(log_x))
+        rate /= y
+        newton = (target - log_cdf) / rate
+        curvature = beta.a - (beta.b - 1) * jnp.exp(log_x) / y - rate
+        step = 2 * newton / (1 + jnp.sqrt(jnp.maximum(1 + 2 * curvature * newton, 0.0625)))
         return jnp.minimum(log_x + step, start), None
 
     log_x, _ = lax.scan(improve, start, length=_STEPS[a.dtype.name])
-    logit = log_x - _log_of_rest(log_x)
+    logit = log_x - _log1mexp(log_x)
     return jnp.where(upper, -logit, logit)
 
 
-def _log_of_rest(log_x: Array) -> Array:
+def _log1mexp(log_x: Array) -> Array:
     return jnp.where(log_x < -0.7, jnp.log1p(-jnp.exp(log_x)), jnp.log(-jnp.expm1(log_x)))
 
 
@@ -131,9 +139,9 @@ def _reflected(beta: BetaAboutMean, where: Array) -> BetaAboutMean:
 
 @jax.jit
 def _log_cdf(beta: BetaAboutMean, log_x: Array, log_y: Array) -> _Pair:
-    """The log of the CDF, and its slope in the logit, for `x` below the pivot.
+    """The log of the CDF, and its derivative in the logit, for `x` below the pivot.
 
-    That slope is the continued fraction of DiDonato and Morris (1992), summed from its far end.
+    The latter is the continued fraction of DiDonato and Morris (1992), summed from its far end.
     """
     (a, b, *_), (x, y) = beta, materialize((jnp.exp(log_x), jnp.exp(log_y)))
     lead = a * y - b * x + 1
@@ -147,5 +155,5 @@ def _log_cdf(beta: BetaAboutMean, log_x: Array, log_y: Array) -> _Pair:
         ), None
 
     terms = jnp.arange(_TERMS[a.dtype.name], 0, -1, dtype=a.dtype)
-    slope = a / (a + 1) * lead + lax.scan(prepend, jnp.zeros_like(lead), terms)[0]
-    return beta.log_density_of_logit(log_x, log_y) - jnp.log(slope), slope
+    rate = a / (a + 1) * lead + lax.scan(prepend, jnp.zeros_like(lead), terms)[0]
+    return beta.log_density_of_logit(log_x, log_y) - jnp.log(rate), rate

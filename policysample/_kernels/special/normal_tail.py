@@ -1,8 +1,8 @@
-"""Integrals of `exp(-slope * d - d**2 / 2)` from 0: a normal tail, relative to its start.
+"""Integrals of `exp(-rate * d - d**2 / 2)` from 0: a normal tail, relative to its start.
 
 The hazard at `t` is `pdf(t) / (1 - cdf(t))`, the excess is `hazard - t`, and the decay over a
 distance is the integral of the hazard: the tail's mass falls by `exp(-decay)`. The references
-underflow for a large slope and cancel for a small width, and the kernels do neither.
+underflow for a large rate and cancel for a small width, and the kernels do neither.
 """
 
 import functools
@@ -22,58 +22,61 @@ from policysample._kernels.xla.exp import exp_non_positive
 
 # The fit of the excess maps [0, inf) onto [-1, 1), with this point in the middle.
 _PIVOT = 4.0
-# The integral up to infinity, with no slope.
+# The integral up to infinity, at a `rate` of 0.
 _HALF_MASS = math.sqrt(math.pi / 2)
 # The quantile's fit is in sqrt(1 - log(1 - share**2)), from 1 up to this.
 _LARGEST_ROOT = 4.25
 
 
-def relative_log_density(slope: Array, distance: Array) -> Array:
+def relative_log_density(rate: Array | float, distance: Array) -> Array:
     """The log of the integrand."""
-    return -distance * (slope + 0.5 * distance)
+    return -distance * (rate + 0.5 * distance)
 
 
-def tail_mass_reference(slope: Array, width: Array) -> Array:
-    between = lax.erfc(slope / math.sqrt(2)) - lax.erfc((slope + width) / math.sqrt(2))
-    return math.sqrt(math.pi / 2) * jnp.exp(slope * slope / 2) * between
+def tail_mass_reference(rate: Array, width: Array) -> Array:
+    between = lax.erfc(rate / math.sqrt(2)) - lax.erfc((rate + width) / math.sqrt(2))
+    return math.sqrt(math.pi / 2) * jnp.exp(rate * rate / 2) * between
 
 
-def tail_mass(slope: Array, width: Array) -> Array:
+def tail_mass(rate: Array, width: Array) -> Array:
     """The integral up to `width`."""
-    start = _excess(slope)
-    decay = _decay(slope, width, start, _excess(slope + width))
-    return materialize(-jnp.expm1(-decay) / (slope + start))
+    start, end = _excesses(rate, width)
+    decay = materialize(_decay(rate, width, start, end))
+    return materialize(-jnp.expm1(-decay) / (rate + start))
 
 
-def tail_moment_reference(slope: Array, width: Array, total: Array, edge: Array) -> Array:
-    return 1 - edge - slope * total
+def tail_moment_reference(rate: Array, width: Array, total: Array, edge: Array) -> Array:
+    return 1 - edge - rate * total
 
 
-def tail_moment(slope: Array, width: Array, total: Array, edge: Array) -> Array:
+def tail_moment(rate: Array, width: Array, total: Array, edge: Array) -> Array:
     """The integral of `d` times the density, given the mass and the density at `width`."""
-    start, end = _excess(slope), _excess(slope + width)
-    return start * total - edge * (width + end - start) / (slope + width + end)
+    start, end = _excesses(rate, width)
+    return start * total - edge * (width + end - start) / (rate + width + end)
 
 
-def tail_quantile_reference(slope: Array, width: Array, nearer: Array, farther: Array) -> Array:
-    share = nearer / (math.sqrt(math.pi / 2) * jnp.exp(slope * slope / 2))
-    return math.sqrt(2) * lax.erf_inv(lax.erf(slope / math.sqrt(2)) + share) - slope
+def tail_quantile_reference(rate: Array, width: Array, nearer: Array, farther: Array) -> Array:
+    share = nearer / (math.sqrt(math.pi / 2) * jnp.exp(rate * rate / 2))
+    return math.sqrt(2) * lax.erf_inv(lax.erf(rate / math.sqrt(2)) + share) - rate
 
 
-def tail_quantile(slope: Array, width: Array, nearer: Array, farther: Array) -> Array:
-    """The distance that parts `tail_mass(slope, width)` into `nearer` and `farther`."""
-    start, end = _excess(slope), _excess(slope + width)
-    hazard = slope + start
-    tail = exp_non_positive(relative_log_density(slope, width)) / (slope + width + end) + farther
+def tail_quantile(rate: Array, width: Array, nearer: Array, farther: Array) -> Array:
+    """The distance that parts `tail_mass(rate, width)` into `nearer` and `farther`."""
+    start, end = _excesses(rate, width)
+    hazard = rate + start
+    tail = exp_non_positive(relative_log_density(rate, width)) / (rate + width + end) + farther
     spent = nearer * hazard
     target = jnp.where(spent < 0.5, -jnp.log1p(-spent), -jnp.log(tail * hazard))
+    # A CPU runs these stages faster as loops of their own than as one long dependent chain.
+    start, hazard, target = materialize((start, hazard, target))
     # The decay's curvature grows from `hazard * start` to 1 along the way.
     curvature = 1 - (1 - hazard * start) / (1 + jnp.sqrt(target) * target / (8 * hazard + target))
     distance = _step(target, hazard, curvature)
-    for _ in range(3 if slope.dtype == jnp.float64 else 1):
-        here = _excess(slope + distance)
-        hazard = slope + distance + here
-        distance += _step(target - _decay(slope, distance, start, here), hazard, hazard * here)
+    for _ in range(3 if rate.dtype == jnp.float64 else 1):
+        distance = materialize(distance)
+        here = materialize(_excess(rate + distance))
+        hazard, miss = rate + distance + here, target - _decay(rate, distance, start, here)
+        distance += _step(materialize(miss), hazard, hazard * here)
     return materialize(jnp.clip(distance, 0, width))
 
 
@@ -82,7 +85,7 @@ def central_mass_reference(width: Array) -> Array:
 
 
 def central_mass(width: Array) -> Array:
-    """`tail_mass` with no slope."""
+    """`tail_mass` at a `rate` of 0."""
     return materialize(_HALF_MASS * lax.erf(width / math.sqrt(2)))
 
 
@@ -91,7 +94,7 @@ def central_quantile_reference(nearer: Array, width: Array, farther: Array) -> A
 
 
 def central_quantile(nearer: Array, width: Array, farther: Array) -> Array:
-    """`tail_quantile` with no slope and a signed `nearer`, for a `farther` of at least 2**-25."""
+    """`tail_quantile` at a `rate` of 0, for a signed `nearer` and `farther` of at least 2**-25."""
     if width.dtype != jnp.float32:
         return jnp.sign(nearer) * tail_quantile(jnp.zeros_like(width), width, abs(nearer), farther)
     cut_off = exp_non_positive(-0.5 * width * width) / (width + _excess(width))
@@ -131,13 +134,18 @@ def _step(decay: Array, hazard: Array, curvature: Array) -> Array:
     return 2 * linear / (1 + jnp.sqrt(jnp.maximum(1 + 2 * curvature * linear / hazard, 0)))
 
 
-def _decay(slope: Array, distance: Array, start: Array, end: Array) -> Array:
+def _decay(rate: Array, distance: Array, start: Array, end: Array) -> Array:
     """`start` and `end` are the excess at both ends."""
-    near, far = slope + start, slope + distance + end
+    near, far = rate + start, rate + distance + end
     # Over a short distance the log of a ratio loses its digits, and Hermite's rule is exact.
     short = distance < 8 * float(jnp.finfo(distance.dtype).eps) ** 0.2
     by_hermite = distance * (0.5 * (start + end) + distance / 12 * (near * start - far * end))
-    return jnp.where(short, by_hermite, jnp.log(far / near)) - relative_log_density(slope, distance)
+    return jnp.where(short, by_hermite, jnp.log(far / near)) - relative_log_density(rate, distance)
+
+
+def _excesses(rate: Array, width: Array) -> tuple[Array, Array]:
+    """The excess at both ends."""
+    return materialize((_excess(rate), _excess(rate + width)))
 
 
 @jax.jit
@@ -167,7 +175,7 @@ def _to_unit(root: Array) -> Array:
 
 @functools.cache
 def _quantile_series() -> tuple[float, ...]:
-    """Of the distance over the mass that lies nearer."""
+    """The polynomial in `root` that gives the quantile divided by `nearer`."""
 
     def ratio(points: np.ndarray) -> Any:
         shares = np.sqrt(-np.expm1(1 - (1 + (points + 1) * (_LARGEST_ROOT - 1) / 2) ** 2))

@@ -1,4 +1,4 @@
-"""The log of `tanh`'s slope, and where XLA's `tanh` stops telling its inputs apart."""
+"""The log of `tanh`'s derivative, and where XLA's `tanh` stops telling its inputs apart."""
 
 import math
 
@@ -11,13 +11,13 @@ from policysample._kernels.xla.exp import exp_non_positive, short_log1p
 
 
 @jax.custom_jvp
-def log_tanh_slope(x: Array) -> Array:
+def log_tanh_derivative(x: Array) -> Array:
     """`log(1 - tanh(x)**2)`, exact even where tanh saturates."""
     size = negative_abs(x)
     return 2 * (size - short_log1p(0.5 * exp_non_positive(2 * size) - 0.5))
 
 
-log_tanh_slope.defjvps(lambda tangent, _, x: -2 * tanh(x) * tangent)
+log_tanh_derivative.defjvps(lambda tangent, _, x: -2 * tanh(x) * tangent)
 
 
 def tanh_saturation(dtype: DTypeLike) -> tuple[float, float]:

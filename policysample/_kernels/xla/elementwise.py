@@ -3,18 +3,26 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from policysample._core.arrays import promote_and_broadcast
 from policysample._core.autodiff import nan_safe
 from policysample._core.types import Array, PyTree
 from policysample._kernels.dispatch import barrier, by_backend
-from policysample._kernels.xla.backend import CPU_KEEPS_BARRIERS, LANES, materialize, may_be_sharded
+from policysample._kernels.xla.backend import (
+    CPU_KEEPS_BARRIERS,
+    LANES,
+    materialize,
+    may_be_sharded,
+    rows_may_be_split,
+)
+from policysample._kernels.xla.unrolling import across_columns
 
 _Result = TypeVar("_Result")
 
@@ -33,6 +41,35 @@ def elementwise_reference(f: Callable[..., _Result], *arguments: PyTree) -> _Res
 def elementwise(f: Callable[..., _Result], *arguments: PyTree, pad: bool = True) -> _Result:
     """An elementwise `f(*arguments)`, once all arrays have one dtype, shape and sharding."""
     return nan_safe(functools.partial(in_whole_vectors, f, pad=pad), *arguments)
+
+
+def elementwise_sum(f: Callable[..., Array], *arguments: PyTree) -> Array:
+    """`elementwise(f, *arguments).sum(-1)` for a short formula, which repays no padding.
+
+    A CPU vectorises such a formula over short rows as they are, so long as it reads no broadcast.
+    """
+    size = jnp.broadcast_shapes(*(x.shape for x in jax.tree.leaves(arguments)))[-1]
+    return sum_entries((nan_safe if size < 2 * LANES else elementwise)(f, *arguments))
+
+
+def sum_entries_reference(x: Array) -> Array:
+    return x.sum(-1)
+
+
+def sum_entries(x: Array) -> Array:
+    """The sum of floats over the last axis. A CPU adds a short one's columns, ten times faster."""
+    if CPU_KEEPS_BARRIERS and 1 < x.shape[-1] < _LONG_ROW and not rows_may_be_split(x):
+        return by_backend(x, cpu=_sum_columns, gpu=sum_entries_reference)
+    return x.sum(-1)
+
+
+@jax.custom_jvp
+def _sum_columns(x: Array) -> Array:
+    return barrier(across_columns(lax.add, barrier(x)))
+
+
+# The broadcast cotangent is stored, since a loop that broadcast it would run as scalar code.
+_sum_columns.defjvps(lambda tangent, _, __: barrier(barrier(tangent).sum(-1)))
 
 
 def in_whole_vectors(f: Callable[..., _Result], *arguments: PyTree, pad: bool = True) -> _Result:
@@ -81,26 +118,54 @@ def where_rare(
 ) -> _Result:
     """An elementwise `f(*arguments)` where flagged, which a CPU skips if nothing is.
 
-    All the arrays have one shape. Unlike `elementwise`, it lets a left-out row's NaN reach the
-    gradient.
+    All the arrays have one shape and `f` closes over none. What `f` gives elsewhere, even NaN,
+    reaches neither the result nor its gradient.
     """
-
-    def always(flags: Array, arguments: tuple[PyTree, ...]) -> _Result:
-        return in_whole_vectors(f, *arguments)
-
-    on_cpu = always if may_be_sharded(flags, arguments) else functools.partial(_if_any, f)
-    rare = by_backend(flags, arguments, cpu=on_cpu, gpu=always)
-    return jax.tree.map(functools.partial(jnp.where, flags), rare, otherwise)
+    return jax.tree.map(functools.partial(jnp.where, flags), _rare(f, flags, arguments), otherwise)
 
 
-def _if_any(f: Callable[..., _Result], flags: Array, arguments: tuple[PyTree, ...]) -> _Result:
-    # Recomputed for the gradient, or the unused branch would have to fill in all its residuals.
-    rare = jax.checkpoint(jax.jit(functools.partial(in_whole_vectors, f)), prevent_cse=False)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _rare(f: Callable[..., Any], flags: Array, arguments: tuple[PyTree, ...]) -> Any:
+    run = jax.jit(functools.partial(in_whole_vectors, f))
 
-    def zeros(*arguments: Array) -> _Result:
-        return jax.tree.map(jnp.zeros_like, jax.eval_shape(rare, *arguments))
+    def always(flags: Array, arguments: tuple[PyTree, ...]) -> Any:
+        return run(*arguments)
 
-    return lax.cond(_any_at_all(flags), rare, zeros, *arguments)
+    def if_any(flags: Array, arguments: tuple[PyTree, ...]) -> Any:
+        def zeros(*arguments: PyTree) -> Any:
+            return jax.tree.map(jnp.zeros_like, jax.eval_shape(run, *arguments))
+
+        return lax.cond(_any_at_all(flags), run, zeros, *arguments)
+
+    on_cpu = always if may_be_sharded(flags, arguments) else if_any
+    return by_backend(flags, arguments, cpu=on_cpu, gpu=always)
+
+
+@functools.partial(_rare.defjvp, symbolic_zeros=True)
+def _rare_jvp(f: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    """The partials are taken with the values, so the backward pass needs no branch of its own."""
+    flags, arguments = primals
+    dots = jax.tree.leaves(tangents[1])
+    moving = [i for i, dot in enumerate(dots) if not isinstance(dot, SymbolicZero)]
+
+    def with_partials(*arguments: PyTree) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+
+        def call(chosen: dict[int, Array]) -> Any:
+            return f(*structure.unflatten([chosen.get(i, x) for i, x in enumerate(leaves)]))
+
+        results, vjp = jax.vjp(call, {i: leaves[i] for i in moving})
+
+        def partials(result: Array) -> dict[int, Array]:
+            return vjp(jax.tree.map(lambda x: jnp.full_like(x, x is result), results))[0]
+
+        return results, jax.tree.map(partials, results)
+
+    def tangent(_: Array, partials: dict[int, Array]) -> Array:
+        return sum(jnp.where(flags, partials[i], 0) * dots[i] for i in moving)
+
+    results, jacobian = _rare(with_partials, flags, arguments)
+    return results, jax.tree.map(tangent, results, jacobian)
 
 
 @jax.custom_batching.custom_vmap

@@ -4,6 +4,7 @@ It stays accurate when the mean lies thousands of standard deviations outside th
 the interval is as narrow as 1e-30 standard deviations.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from policysample._core.types import Array, ArrayLike
 from policysample._kernels.xla.elementwise import (
     elementwise,
     for_each_sample,
-    in_whole_vectors,
+    sum_entries,
     where_rare,
 )
 from policysample.heads import _gaussian
@@ -29,13 +30,16 @@ from policysample.heads._bounds import (
     as_bounded,
     both_intervals,
     jit_with_bounds,
-    with_given_bounds,
+    with_validated_bounds,
 )
 from policysample.heads._gaussian import Gaussian, as_gaussian
 from policysample.heads._kit import DrawRequest, Kit
 from policysample.heads._traits import Traits
-from policysample.heads.truncated_normal._central import Central, central
-from policysample.heads.truncated_normal._distribution import TruncatedNormal, truncate
+from policysample.heads.truncated_normal._distribution import (
+    TruncatedNormal,
+    truncate,
+    truncate_central,
+)
 
 __all__ = [
     "Params",
@@ -48,6 +52,9 @@ __all__ = [
     "sample",
     "sample_and_log_prob",
 ]
+
+# In an interval of fewer standard deviations, the central moments could underflow.
+_NARROWEST = 1e-6
 
 
 class Params(NamedTuple):
@@ -79,68 +86,65 @@ def _validate(params: Params, name: str = "params") -> Bounded:
     return as_bounded(params, as_gaussian(params, name))
 
 
-_Truncated = Central | TruncatedNormal
 _kit = Kit(__name__, Params, _validate, "the `Params`, with a mean `[..., D]` and optional bounds")
 
 
 @_kit.sample
-def sample(request: DrawRequest, given: Bounded) -> Array:
+def sample(request: DrawRequest, valid: Bounded) -> Array:
     """Draw actions within the bounds, which are differentiable in the parameters.
 
     Entry `d` is the inverse CDF at one random number: element `(row * samples + sample) * D + d` of
     float32 `ps.random.uniform(key, ...)`, plus `2**-24`. `row` runs over the flattened batch and
     starts at `offset`.
     """
-    return _sample(request, given, False)[0]
+    return _sample(request, valid, False)[0]
 
 
 @_kit.sample_and_log_prob
-def sample_and_log_prob(request: DrawRequest, given: Bounded) -> tuple[Array, Array]:
+def sample_and_log_prob(request: DrawRequest, valid: Bounded) -> tuple[Array, Array]:
     """Draw the same actions as `sample`, and compute their log-probabilities.
 
     A float16 or bfloat16 action gets the log-probability of its rounded value, as in `log_prob`.
     """
-    return _sample(request, given, True)
+    return _sample(request, valid, True)
 
 
 @_kit.log_prob
 @jax.jit
-def log_prob(given: Bounded, action: Array) -> Array:
+def log_prob(valid: Bounded, action: Array) -> Array:
     """The log-density of each action, summed over its `D` dimensions, or `-inf` beyond a bound."""
 
-    def log_density(truncated: _Truncated, interval: Bounds, action: Array) -> Array:
-        return truncated.log_density(truncated.distance_to(interval.clip(action)))
+    def log_density(truncated: TruncatedNormal, action: Array) -> Array:
+        return truncated.log_density(truncated.distance_to(truncated.interval.clip(action)))
 
-    interval = given.interval(action, allow_infinite=True)
-    logs = _of_truncated(log_density, for_each_sample(given.base, action), interval, action)
-    return given.log_prob(action, logs)
+    pair = for_each_sample(valid.base, action), valid.interval(action, allow_infinite=True)
+    return valid.log_prob(action, _map_truncated(log_density, [pair], action))
 
 
 @_kit.entropy
 @jax.jit
-def entropy(given: Bounded) -> Array:
-    truncated = elementwise(truncate, given.base, _interval(given))
-    return nan_safe(TruncatedNormal.entropy, truncated).sum(-1)
+def entropy(valid: Bounded) -> Array:
+    pair = valid.base, _interval(valid)
+    return sum_entries(_map_truncated(lambda truncated: truncated.entropy(), [pair]))
 
 
 @_kit.kl
 @jax.jit
 def kl(p: Bounded, q: Bounded) -> Array:
     """The KL divergence KL(p || q) in nats, or `+inf` where `p` reaches beyond `q`'s bounds."""
-    pairs = ((given.base, _interval(given)) for given in (p, q))
-    first, second = elementwise(lambda p, q: (truncate(*p), truncate(*q)), *pairs)
-    terms = nan_safe(TruncatedNormal.kl, first, second)
+    pairs = [(x.base, _interval(x)) for x in (p, q)]
+    terms = _map_truncated(TruncatedNormal.kl, pairs, narrowest=_NARROWEST)
     inner, outer = both_intervals(p, q, terms, allow_infinite=True)
-    return jnp.where(inner.reaches_beyond(outer), jnp.inf, non_negative(terms.sum(-1)))
+    return jnp.where(inner.reaches_beyond(outer), jnp.inf, non_negative(sum_entries(terms)))
 
 
 @_kit.mode
 @jax.jit
-def mode(given: Bounded) -> Array:
+def mode(valid: Bounded) -> Array:
     """The greedy action, which is the mean clipped to the bounds."""
-    interval = _interval(given)
-    mode = jnp.where(jnp.isnan(interval.low), jnp.nan, interval.clip(given.base.computed().mean))
-    return mode.astype(given.action_dtype)
+    interval = _interval(valid)
+    mode = jnp.where(jnp.isnan(interval.low), jnp.nan, interval.clip(valid.base.computed().mean))
+    return mode.astype(valid.action_dtype)
 
 
 @_kit.output_size
@@ -163,9 +167,9 @@ def from_output(flat: Array, size: int, low: Any, high: Any) -> Params:
         [5.] [5.]
     """
     mean, log_std = _gaussian.from_output(flat)
-    given = _validate(Params(mean, log_std, low, high))
-    mean, log_std = _fit_to_bounds(given)
-    return with_given_bounds(Params(mean, log_std, low, high), given.bounds)
+    valid = _validate(Params(mean, log_std, low, high))
+    mean, log_std = _fit_to_bounds(valid)
+    return with_validated_bounds(Params(mean, log_std, low, high), valid.bounds)
 
 
 def _fit_to_bounds(unit: Bounded) -> Gaussian:
@@ -177,49 +181,60 @@ def _fit_to_bounds(unit: Bounded) -> Gaussian:
     return Gaussian(mean.astype(unit.action_dtype), log_std.astype(unit.action_dtype))
 
 
-def _interval(given: Bounded) -> Bounds:
-    return given.interval(given.base.computed().mean, allow_infinite=True)
+def _interval(valid: Bounded) -> Bounds:
+    return valid.interval(valid.base.computed().mean, allow_infinite=True)
 
 
-def _of_truncated(f: Callable[..., Any], gaussian: Gaussian, interval: Bounds, x: Array) -> Any:
-    """An elementwise `f(truncated, interval, x)`. Each entry takes the form that its mean needs."""
+def _map_truncated(
+    f: Callable[..., Any], pairs: list[tuple[Gaussian, Bounds]], *more: Array, narrowest: float = 0
+) -> Any:
+    """An elementwise `f(*distributions, *more)`, with each Gaussian truncated to its interval.
 
-    def usual(gaussian: Gaussian, interval: Bounds, x: Array) -> Any:
-        return f(central(gaussian, interval), interval, x)
+    An entry takes the central formulas, unless its mean lies beyond a bound or its interval is
+    under `narrowest` standard deviations wide.
+    """
 
-    def rare(gaussian: Gaussian, interval: Bounds, x: Array) -> Any:
-        return f(truncate(gaussian, interval), interval, x)
+    def call(
+        truncate: Callable[..., Any], lows: Any, gaussians: Any, highs: Any, *more: Array
+    ) -> Any:
+        return f(*map(truncate, gaussians, map(Bounds, lows, highs)), *more)
+
+    def is_rare(low: Array, gaussian: Gaussian, high: Array) -> Array:
+        beyond = (gaussian.mean < low) | (gaussian.mean > high)
+        return (
+            beyond | (high - low < narrowest * jnp.exp(gaussian.log_std)) if narrowest else beyond
+        )
 
     def either(*arguments: Any) -> Any:
-        (mean, _), interval, _ = arguments
-        outside = (mean < interval.low) | (mean > interval.high)
+        rare = functools.reduce(jnp.logical_or, map(is_rare, *arguments[:3]))
+        # In a rare entry, the central formulas' gradient may be 0 * inf.
+        usual = jax.tree.map(lambda x: jnp.where(rare, lax.stop_gradient(x), x), arguments)
+        general = functools.partial(call, truncate)
+        return where_rare(rare, general, arguments, call(truncate_central, *usual))
 
-        def only_where(flags: Array) -> Any:  # The other form's gradient may be 0 * inf.
-            return jax.tree.map(lambda x: jnp.where(flags, x, lax.stop_gradient(x)), arguments)
-
-        inside = in_whole_vectors(usual, *only_where(~outside))
-        return where_rare(outside, rare, only_where(outside), inside)
-
-    return nan_safe(either, gaussian, interval, x)
+    gaussians, intervals = zip(*pairs, strict=True)
+    lows, highs = zip(*intervals, strict=True)
+    # In this order the rising fillers of a padded row put its mean between its bounds.
+    return elementwise(either, lows, gaussians, highs, *more)
 
 
 @jax.jit(static_argnums=2)
 def _sample(
-    request: DrawRequest, given: Bounded, with_log_prob: bool
+    request: DrawRequest, valid: Bounded, with_log_prob: bool
 ) -> tuple[Array, Array | None]:
-    dtype = given.action_dtype
+    dtype = valid.action_dtype
 
-    def draw(truncated: _Truncated, interval: Bounds, uniforms: Array) -> tuple[Array, Any]:
+    def draw(truncated: TruncatedNormal, uniforms: Array) -> tuple[Array, Any]:
         distance = truncated.quantile(uniforms)
-        action = interval.clip(truncated.mode + jnp.exp(truncated.log_std) * distance)
+        action = truncated.interval.clip(truncated.mode + jnp.exp(truncated.log_std) * distance)
         if is_half(dtype):
             distance = with_gradient_of(distance, truncated.distance_to(round_to(action, dtype)))
         return action, truncated.log_density(distance) if with_log_prob else None
 
-    uniforms = request.uniforms(given.shape)
-    gaussian = for_each_sample(given.base, uniforms)
-    action, logs = _of_truncated(draw, gaussian, _interval(given), uniforms)
-    return action.astype(dtype), None if logs is None else logs.sum(-1)
+    uniforms = request.uniforms(valid.shape)
+    gaussian = for_each_sample(valid.base, uniforms)
+    action, logs = _map_truncated(draw, [(gaussian, _interval(valid))], uniforms)
+    return action.astype(dtype), None if logs is None else sum_entries(logs)
 
 
 def _initial_output(size: int, *, low: Any = -1.0, high: Any = 1.0) -> np.ndarray:

@@ -5,6 +5,7 @@ cannot be recovered from it. `log_prob` then scores the whole tail that the boun
 `sample_and_log_prob`, `squash` and `log_prob_raw` work from the raw value.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -13,12 +14,12 @@ from jax import lax
 
 from policysample._core.arithmetic import tanh
 from policysample._core.arrays import broadcast_like, half_step, promote_and_broadcast, round_to
-from policysample._core.autodiff import nan_safe, with_gradient_of
+from policysample._core.autodiff import with_gradient_of
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.special.normal_tail import log_tail
-from policysample._kernels.special.tanh import log_tanh_slope, tanh_saturation
-from policysample._kernels.xla.elementwise import elementwise, where_rare
+from policysample._kernels.special.tanh import log_tanh_derivative, tanh_saturation
+from policysample._kernels.xla.elementwise import elementwise, sum_entries, where_rare
 from policysample.heads import _gaussian, normal
 from policysample.heads._bounds import (
     Bounded,
@@ -28,12 +29,11 @@ from policysample.heads._bounds import (
     coarser,
     jit_with_bounds,
     kl_if_equal,
-    with_given_bounds,
+    with_validated_bounds,
 )
 from policysample.heads._gaussian import Gaussian, as_gaussian
 from policysample.heads._kit import DrawRequest, Kit
 from policysample.heads._traits import RawActions, Traits
-from policysample.heads.tanh_normal._jacobian import mean_log_tanh_slope
 from policysample.random import Key
 
 __all__ = [
@@ -49,6 +49,10 @@ __all__ = [
     "sample_and_log_prob",
     "squash",
 ]
+
+# The weights and scales of centered Gaussians whose mixture has the CDF (1 + tanh(x)) / 2, to 1e-6.
+_LOGISTIC_WEIGHTS = (0.05078791, 0.31479205, 0.4267112, 0.18907127, 0.01863757)
+_LOGISTIC_SCALES = (0.45135845, 0.63328788, 0.88676674, 1.24500196, 1.75272101)
 
 
 class Params(NamedTuple):
@@ -83,26 +87,26 @@ _kit = Kit(__name__, Params, _validate, "the `Params`, with a mean `[..., D]` an
 
 
 @_kit.sample
-def sample(request: DrawRequest, given: Bounded) -> Array:
+def sample(request: DrawRequest, valid: Bounded) -> Array:
     """Draw `squash` of what `ps.normal.sample` draws, which is differentiable in the parameters.
 
     `low <= action <= high` holds exactly.
     """
-    return _sample(request, given)[0]
+    return _sample(request, valid)[0]
 
 
 @_kit.sample_and_log_prob
-def sample_and_log_prob(request: DrawRequest, given: Bounded) -> tuple[Array, Array]:
+def sample_and_log_prob(request: DrawRequest, valid: Bounded) -> tuple[Array, Array]:
     """Draw the same actions as `sample`, and compute their log-probabilities.
 
     The log-probabilities come from the raw values, so they are exact even where tanh saturates.
     """
-    return _sample(request, given)
+    return _sample(request, valid)
 
 
 @_kit.log_prob
 @jax.jit
-def log_prob(given: Bounded, action: Array) -> Array:
+def log_prob(valid: Bounded, action: Array) -> Array:
     """The log-probability (log-density) of each action, summed over its `D` dimensions.
 
     An action beyond a bound gives `-inf`. One on a bound stands for every raw value that lands
@@ -117,11 +121,13 @@ def log_prob(given: Bounded, action: Array) -> Array:
             0.5 * jnp.log(below / above) - gaussian.mean, gaussian.log_std
         )
         inside = _gaussian.log_density_of_noise(gaussian, noise)
-        slope = jnp.where(on_low, below, jnp.where(on_high, above, 2 * below * (above / width)))
+        derivative = jnp.where(
+            on_low, below, jnp.where(on_high, above, 2 * below * (above / width))
+        )
         outward = jnp.where(on_low, -noise, noise)
-        return where_rare(on_low | on_high, log_tail, (outward,), inside) - jnp.log(slope)
+        return where_rare(on_low | on_high, log_tail, (outward,), inside) - jnp.log(derivative)
 
-    return given.log_prob(action, elementwise(log_density, given.base, *_gaps(given, action)))
+    return valid.log_prob(action, elementwise(log_density, valid.base, *_gaps(valid, action)))
 
 
 @public
@@ -135,8 +141,8 @@ def squash(params: Params, raw: ArrayLike) -> Array:
     Returns:
         The actions, in the shape of `raw` and the parameters' dtype.
     """
-    given = _kit.validated(params)
-    return _squash(given, _kit.action("raw", raw, given))
+    valid = _kit.validated(params)
+    return _squash(valid, _kit.action("raw", raw, valid))
 
 
 @public
@@ -154,18 +160,18 @@ def log_prob_raw(params: Params, raw: ArrayLike) -> Array:
         >>> print(f"{ps.tanh_normal.log_prob_raw(ps.tanh_normal.Params([12.0], 0.0), [12.0]):.4f}")
         21.6948
     """
-    given = _kit.validated(params)
-    return _log_prob_raw(given, _kit.action("raw", raw, given))
+    valid = _kit.validated(params)
+    return _log_prob_raw(valid, _kit.action("raw", raw, valid))
 
 
 @_kit.entropy
 @jax.jit
-def entropy(given: Bounded) -> Array:
-    """The entropy of the squashed action in nats, computed by quadrature to 1e-3 or better."""
-    mean, log_std = given.base.computed()
-    log_slope = nan_safe(mean_log_tanh_slope, mean, log_std)
-    log_jacobian = log_slope + jnp.log(given.interval(mean).radius)
-    return (_gaussian.entropy(given.base) + log_jacobian).sum(-1)
+def entropy(valid: Bounded) -> Array:
+    """The entropy of the squashed action in nats, to 1e-5 a dimension besides rounding."""
+    mean, log_std = valid.base.computed()
+    log_radius = jnp.log(valid.interval(mean).radius)
+    log_jacobian = elementwise(_mean_log_tanh_derivative, mean, log_std) + log_radius
+    return sum_entries(_gaussian.entropy(valid.base) + log_jacobian)
 
 
 @_kit.kl
@@ -181,12 +187,12 @@ def kl(p: Bounded, q: Bounded) -> Array:
 
 
 @_kit.mode
-def mode(given: Bounded) -> Array:
+def mode(valid: Bounded) -> Array:
     """The greedy action, `squash(params, mean)`.
 
     Strictly this is the median, since the density may peak near the bounds.
     """
-    return _squash(given, jnp.broadcast_to(given.base.mean, given.shape))
+    return _squash(valid, jnp.broadcast_to(valid.base.mean, valid.shape))
 
 
 @_kit.output_size
@@ -201,7 +207,7 @@ def from_output(flat: Array, size: int, low: Any, high: Any) -> Params:
     """Split a network's output as `ps.normal.from_output` does, and attach the bounds."""
     mean, log_std = _gaussian.from_output(flat)
     params = Params(mean, log_std, low, high)
-    return with_given_bounds(params, _validate(params).bounds)
+    return with_validated_bounds(params, _validate(params).bounds)
 
 
 def _squashed(interval: Bounds, raw: Array) -> Array:
@@ -210,14 +216,14 @@ def _squashed(interval: Bounds, raw: Array) -> Array:
     return with_gradient_of(action, interval.clip(action))
 
 
-def _gaps(given: Bounded, action: Array) -> tuple[Array, Array]:
+def _gaps(valid: Bounded, action: Array) -> tuple[Array, Array]:
     """The action's distances to both bounds.
 
     A saturated action is moved to where saturation begins, and that distance is made negative.
     """
-    dtype = coarser(given.action_dtype, action.dtype)
-    saturated, rest = tanh_saturation(given.action_dtype)
-    low, high, action = promote_and_broadcast(*given.interval(action), action)
+    dtype = coarser(valid.action_dtype, action.dtype)
+    saturated, rest = tanh_saturation(valid.action_dtype)
+    low, high, action = promote_and_broadcast(*valid.interval(action), action)
     fixed = lax.stop_gradient(Bounds(low, high))
 
     def saturation(sign: float, bound: Array) -> tuple[Array, Array]:
@@ -226,7 +232,7 @@ def _gaps(given: Bounded, action: Array) -> tuple[Array, Array]:
         return first, jnp.maximum(gap, fixed.radius * rest)
 
     (bottom, low_gap), (top, high_gap) = saturation(-1, fixed.low), saturation(1, fixed.high)
-    tiny = jnp.finfo(action.dtype).tiny  # A GPU keeps subnormal gaps, whose slope overflows.
+    tiny = jnp.finfo(action.dtype).tiny  # A GPU keeps subnormal gaps, whose gradient overflows.
     on_low, on_high = action - bottom < tiny, top - action < tiny
     return (
         jnp.where(on_low, -low_gap, jnp.where(on_high, high - low - high_gap, action - low)),
@@ -236,7 +242,25 @@ def _gaps(given: Bounded, action: Array) -> tuple[Array, Array]:
 
 def _log_jacobian(interval: Bounds, raw: Array) -> Array:
     """The log of the action's derivative with respect to the raw value."""
-    return log_tanh_slope(raw) + jnp.log(interval.radius)
+    return log_tanh_derivative(raw) + jnp.log(interval.radius)
+
+
+def _mean_log_tanh_derivative(mean: Array, log_std: Array) -> Array:
+    """The mean of `log(1 - tanh(x)**2) = 2 * (log(2) - log(2 * cosh(x)))` under a Gaussian.
+
+    `log(2 * cosh(x))` is the mean of `|x + y|` over a logistic `y`. With a mixture of Gaussians for
+    `y`, each `|x + y|` is a folded normal, whose mean has a closed form.
+    """
+    # Lengths are in units of max(std, 1), so that their squares do not overflow.
+    log_unit = jnp.where(log_std > 0, log_std, 0)
+    variance, per_unit = jnp.exp(2 * (log_std - log_unit)), jnp.exp(-log_unit)
+    mean_sign = spread = jnp.zeros_like(mean)
+    for weight, scale in zip(_LOGISTIC_WEIGHTS, _LOGISTIC_SCALES, strict=True):
+        width = jnp.sqrt(2 * (variance + (scale * per_unit) ** 2))
+        z = mean * per_unit / width
+        mean_sign += weight * lax.erf(z)
+        spread += weight / math.sqrt(math.pi) * width * jnp.exp(-z * z)
+    return 2 * (math.log(2) - mean * mean_sign - jnp.exp(log_unit) * spread)
 
 
 def _log_density(gaussian: Gaussian, interval: Bounds, raw: Array) -> Array:
@@ -244,24 +268,24 @@ def _log_density(gaussian: Gaussian, interval: Bounds, raw: Array) -> Array:
 
 
 @jax.jit
-def _sample(request: DrawRequest, given: Bounded) -> tuple[Array, Array]:
+def _sample(request: DrawRequest, valid: Bounded) -> tuple[Array, Array]:
     def transform(interval: Bounds, raw: Array) -> tuple[Array, Array]:
         return _squashed(interval, raw), _log_jacobian(interval, raw)
 
-    raw, noise = _gaussian.draw(request, given.base)
-    action, log_jacobian = elementwise(transform, given.interval(raw), raw)
-    log_density = _gaussian.log_density_of_noise(given.base, noise) - log_jacobian
-    return action.astype(given.action_dtype), log_density.sum(-1)
+    raw, noise = _gaussian.draw(request, valid.base)
+    action, log_jacobian = elementwise(transform, valid.interval(raw), raw)
+    log_density = _gaussian.log_density_of_noise(valid.base, noise) - log_jacobian
+    return action.astype(valid.action_dtype), sum_entries(log_density)
 
 
 @jax.jit
-def _squash(given: Bounded, raw: Array) -> Array:
-    return elementwise(_squashed, given.interval(raw), raw).astype(given.action_dtype)
+def _squash(valid: Bounded, raw: Array) -> Array:
+    return elementwise(_squashed, valid.interval(raw), raw, pad=False).astype(valid.action_dtype)
 
 
 @jax.jit
-def _log_prob_raw(given: Bounded, raw: Array) -> Array:
-    return elementwise(_log_density, given.base, given.interval(raw), raw).sum(-1)
+def _log_prob_raw(valid: Bounded, raw: Array) -> Array:
+    return sum_entries(elementwise(_log_density, valid.base, valid.interval(raw), raw))
 
 
 def _sample_raw(key: Key, params: Params, **options: Any) -> Array:

@@ -9,13 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample._core.arguments import as_float, common_shape
-from policysample._core.arithmetic import is_positive, non_negative
+from policysample._core.arithmetic import is_positive, non_negative, tanh
 from policysample._core.arrays import half_step, is_half, promote_and_broadcast, round_to
 from policysample._core.autodiff import with_gradient_of
 from policysample._core.checks import check
 from policysample._core.errors import public, value_error
 from policysample._core.types import Array, ArrayLike, Shape
-from policysample._kernels.xla.elementwise import elementwise
+from policysample._kernels.special.beta_density import beta_about_mean, digamma_minus_log
+from policysample._kernels.special.beta_quantile import beta_logit_quantile
+from policysample._kernels.xla.elementwise import elementwise, halves, sum_entries
 from policysample._kernels.xla.exp import log_sigmoids
 from policysample.heads._bounds import (
     Bounded,
@@ -25,12 +27,10 @@ from policysample.heads._bounds import (
     coarser,
     jit_with_bounds,
     kl_if_equal,
-    with_given_bounds,
+    with_validated_bounds,
 )
-from policysample.heads._concentrations import concentration_of, logit_quantile
 from policysample.heads._kit import DrawRequest, Kit
 from policysample.heads._traits import RawActions, Traits
-from policysample.heads.beta import _distribution
 from policysample.random import Key
 
 __all__ = [
@@ -44,6 +44,10 @@ __all__ = [
     "sample",
     "sample_and_log_prob",
 ]
+
+# `from_output` keeps the log of a concentration below this, so that float16 still holds it.
+_LOG_LIMIT = 11.0
+_Arrays = tuple[Array, ...]
 
 
 class Params(NamedTuple):
@@ -97,46 +101,46 @@ _kit = Kit(
 
 
 @_kit.sample
-def sample(request: DrawRequest, given: Bounded) -> Array:
+def sample(request: DrawRequest, valid: Bounded) -> Array:
     """Draw actions within the bounds, which are differentiable in the parameters.
 
     Entry `d` is the inverse CDF at one random number: element `(row * samples + sample) * D + d` of
     float32 `ps.random.uniform(key, ...)`, plus `2**-24`. `row` runs over the flattened batch and
     starts at `offset`.
     """
-    return _sample(request, given, False)[0]
+    return _sample(request, valid, False)[0]
 
 
 @_kit.sample_and_log_prob
-def sample_and_log_prob(request: DrawRequest, given: Bounded) -> tuple[Array, Array]:
+def sample_and_log_prob(request: DrawRequest, valid: Bounded) -> tuple[Array, Array]:
     """Draw the same actions as `sample`, and compute their log-probabilities.
 
     They are exact even for an action that rounds onto a bound, except that a float16 or bfloat16
     action gets the log-probability of its rounded value, as in `log_prob`.
     """
-    return _sample(request, given, True)
+    return _sample(request, valid, True)
 
 
 @_kit.log_prob
 @jax.jit
-def log_prob(given: Bounded, action: Array) -> Array:
+def log_prob(valid: Bounded, action: Array) -> Array:
     """The log-probability (log-density) of each action, summed over its `D` dimensions.
 
     An action beyond a bound gives `-inf`. One on a bound stands for every draw that rounds to it,
     and gets their mean density.
     """
-    dtype = coarser(given.action_dtype, action.dtype)
-    logs = elementwise(functools.partial(_log_density, dtype), *_computed(given), action)
-    return given.log_prob(action, logs)
+    dtype = coarser(valid.action_dtype, action.dtype)
+    logs = elementwise(functools.partial(_log_density, dtype), *_computed(valid), action)
+    return valid.log_prob(action, logs)
 
 
 @_kit.entropy
 @jax.jit
-def entropy(given: Bounded) -> Array:
+def entropy(valid: Bounded) -> Array:
     def entropy(a: Array, b: Array, interval: Bounds) -> Array:
-        return _distribution.entropy(a, b) + _log_width(interval)
+        return _unit_entropy(a, b) + _log_width(interval)
 
-    return elementwise(entropy, *_computed(given)).sum(-1)
+    return sum_entries(elementwise(entropy, *_computed(valid)))
 
 
 @_kit.kl
@@ -147,22 +151,22 @@ def kl(p: Bounded, q: Bounded) -> Array:
     It is `+inf` where `p` reaches beyond the bounds of `q`. Bounds that differ in any other way
     have no closed form, and give NaN.
     """
-    terms = elementwise(_distribution.kl, *_computed(p)[:2], *_computed(q)[:2])
-    return kl_if_equal(*both_intervals(p, q, terms), non_negative(terms.sum(-1)))
+    terms = elementwise(_kl, *_computed(p)[:2], *_computed(q)[:2])
+    return kl_if_equal(*both_intervals(p, q, terms), non_negative(sum_entries(terms)))
 
 
 @_kit.mode
 @jax.jit
-def mode(given: Bounded) -> Array:
+def mode(valid: Bounded) -> Array:
     """The greedy action, which is the peak of the density.
 
     If neither concentration is above 1, it is the bound with more mass near it, or the midpoint if
     the two concentrations are equal.
     """
-    a, b, interval = _computed(given)
+    a, b, interval = _computed(valid)
     no_peak = (a <= 1) & (b <= 1)
     up, down = (jnp.where(no_peak, x >= y, jnp.maximum(x - 1, 0)) for x, y in ((a, b), (b, a)))
-    return _between(interval, up / (up + down), down / (up + down)).astype(given.action_dtype)
+    return _between(interval, up / (up + down), down / (up + down)).astype(valid.action_dtype)
 
 
 @_kit.output_size
@@ -179,17 +183,24 @@ def from_output(flat: Array, size: int, low: Any, high: Any) -> Params:
     Each is `1 + exp(x)`, with a scaled tanh on `x` that keeps it below 60000. The density then has
     one peak, and narrows exponentially with the output, as a Gaussian does with its `log_std`.
     """
-    both = concentration_of(flat)
-    params = Params(both[..., :size], both[..., size:], low, high)
-    return with_given_bounds(params, _validate(params).bounds)
+    alpha, beta = map(to_concentrations, halves(flat))
+    params = Params(alpha, beta, low, high)
+    return with_validated_bounds(params, _validate(params).bounds)
 
 
-def _computed(given: Bounded) -> tuple[Array, Array, Bounds]:
+@jax.jit
+def to_concentrations(flat: Array) -> Array:
+    """A concentration above 1 for each of a network's outputs, in their dtype."""
+    excess = elementwise(lambda x: jnp.exp(_LOG_LIMIT * tanh(x / _LOG_LIMIT)), flat, pad=False)
+    return (1 + excess).astype(flat.dtype)
+
+
+def _computed(valid: Bounded) -> tuple[Array, Array, Bounds]:
     """Both concentrations in the computing dtype, NaN where they are invalid, and the interval."""
-    a, b = promote_and_broadcast(*given.base)
-    valid = is_positive(a) & is_positive(b) & jnp.isfinite(a + b)
-    check("alpha and beta must be positive and finite", lambda: ~valid.all(-1))
-    return jnp.where(valid, a, jnp.nan), jnp.where(valid, b, jnp.nan), given.interval(a)
+    a, b = promote_and_broadcast(*valid.base)
+    usable = is_positive(a) & is_positive(b) & jnp.isfinite(a + b)
+    check("alpha and beta must be positive and finite", lambda: ~usable.all(-1))
+    return jnp.where(usable, a, jnp.nan), jnp.where(usable, b, jnp.nan), valid.interval(a)
 
 
 def _log_width(interval: Bounds) -> Array:
@@ -200,6 +211,57 @@ def _between(interval: Bounds, x: Array, y: Array) -> Array:
     """The action a fraction `x = 1 - y` of the way up, measured from the nearer bound."""
     low, high = interval
     return jnp.where(x < y, low + interval.radius * (2 * x), high - interval.radius * (2 * y))
+
+
+@jax.custom_jvp
+def _unit_log_density(a: Array, b: Array, log_x: Array, log_y: Array) -> Array:
+    """The log-density on (0, 1), from the logs of `x` and of `y = 1 - x`."""
+    return beta_about_mean(a, b).log_density_of_logit(log_x, log_y) - log_x - log_y
+
+
+@_unit_log_density.defjvp
+def _unit_log_density_jvp(primals: _Arrays, tangents: _Arrays) -> _Arrays:
+    """d/da = log(x) - mean(log(x)), with both measured from the log of the mean."""
+    (a, b, log_x, log_y), (a_dot, b_dot, x_dot, y_dot) = primals, tangents
+    about, (x_ratio, y_ratio) = beta_about_mean(a, b), _mean_log_ratios(a, b)
+    x, y = log_x - about.log_mean, log_y - about.log_rest
+    by_parameters = (x - x_ratio) * a_dot + (y - y_ratio) * b_dot
+    by_action = (a * jnp.expm1(x) + 1) * x_dot + (b * jnp.expm1(y) + 1) * y_dot
+    return _unit_log_density(*primals), by_parameters - by_action
+
+
+@jax.custom_jvp
+def _unit_entropy(a: Array, b: Array) -> Array:
+    """The entropy on (0, 1), expanded around the mean to avoid cancellation."""
+    _, _, log_mean, log_rest, log_peak = beta_about_mean(a, b)
+    x_ratio, y_ratio = _mean_log_ratios(a, b)
+    return log_mean + log_rest - log_peak - (a - 1) * x_ratio - (b - 1) * y_ratio
+
+
+@_unit_entropy.defjvp
+def _unit_entropy_jvp(primals: _Arrays, tangents: _Arrays) -> _Arrays:
+    """d/da = g(a + b, 2) - g(a, 1), where g(x, k) = (x - k) trigamma(x) - 1."""
+
+    def g(x: Array, k: int) -> Array:
+        return (x - k) * jax.jvp(digamma_minus_log, [x], [jnp.ones_like(x)])[1] - k / x
+
+    (a, b), (a_dot, b_dot) = primals, tangents
+    shared = g(a + b, 2)
+    return _unit_entropy(a, b), (shared - g(a, 1)) * a_dot + (shared - g(b, 1)) * b_dot
+
+
+def _kl(p_a: Array, p_b: Array, q_a: Array, q_b: Array) -> Array:
+    """KL(p || q), with the log-ratio of the densities expanded around the mean of `p`."""
+    p, q = beta_about_mean(p_a, p_b), beta_about_mean(q_a, q_b)
+    x_ratio, y_ratio = _mean_log_ratios(p_a, p_b)
+    at_the_mean = p.log_peak - q.log_density_of_logit(p.log_mean, p.log_rest)
+    return at_the_mean + (p_a - q_a) * x_ratio + (p_b - q_b) * y_ratio
+
+
+def _mean_log_ratios(a: Array, b: Array) -> _Arrays:
+    """The means of `log(x / mean(x))` and of `log(y / mean(y))`."""
+    shared = digamma_minus_log(a + b)
+    return digamma_minus_log(a) - shared, digamma_minus_log(b) - shared
 
 
 def _log_density(dtype: Any, a: Array, b: Array, interval: Bounds, action: Array) -> Array:
@@ -215,18 +277,18 @@ def _log_density(dtype: Any, a: Array, b: Array, interval: Bounds, action: Array
     log_x, log_y = jnp.log(jnp.where(on_high, 1 - y, x)), jnp.log(jnp.where(on_low, 1 - x, y))
     # The mean of `x**(a - 1)` from 0 to a share is its value there, over `a`.
     power = jnp.where(on_low, a, jnp.where(on_high, b, 1))
-    log_density = _distribution.log_density(a, b, log_x, log_y)
+    log_density = _unit_log_density(a, b, log_x, log_y)
     return log_density - jnp.log(power * interval.radius) - math.log(2)
 
 
 @jax.jit(static_argnums=2)
 def _sample(
-    request: DrawRequest, given: Bounded, with_log_prob: bool
+    request: DrawRequest, valid: Bounded, with_log_prob: bool
 ) -> tuple[Array, Array | None]:
-    dtype = given.action_dtype
+    dtype = valid.action_dtype
 
     def draw(a: Array, b: Array, interval: Bounds, uniforms: Array) -> tuple[Array, Array | None]:
-        logit = logit_quantile(a, b, uniforms)
+        logit = beta_logit_quantile(a, b, uniforms)
         action = _at_logit(interval, logit)
         if not with_log_prob:
             return action.astype(dtype), None
@@ -236,8 +298,8 @@ def _sample(
             logs = with_gradient_of(logs, _log_density(dtype, *rounded))
         return action.astype(dtype), logs
 
-    action, logs = elementwise(draw, *_computed(given), request.uniforms(given.shape))
-    return action, None if logs is None else logs.sum(-1)
+    action, logs = elementwise(draw, *_computed(valid), request.uniforms(valid.shape))
+    return action, None if logs is None else sum_entries(logs)
 
 
 def _at_logit(interval: Bounds, logit: Array) -> Array:
@@ -245,7 +307,7 @@ def _at_logit(interval: Bounds, logit: Array) -> Array:
 
 
 def _log_density_at_logit(a: Array, b: Array, interval: Bounds, logit: Array) -> Array:
-    return _distribution.log_density(a, b, *log_sigmoids(logit)) - _log_width(interval)
+    return _unit_log_density(a, b, *log_sigmoids(logit)) - _log_width(interval)
 
 
 def _sample_raw(key: Key, params: Params, **options: Any) -> Array:
@@ -253,17 +315,17 @@ def _sample_raw(key: Key, params: Params, **options: Any) -> Array:
 
 
 @jax.jit
-def _logits(request: DrawRequest, given: Bounded) -> Array:
-    return elementwise(logit_quantile, *_computed(given)[:2], request.uniforms(given.shape))
+def _logits(request: DrawRequest, valid: Bounded) -> Array:
+    return elementwise(beta_logit_quantile, *_computed(valid)[:2], request.uniforms(valid.shape))
 
 
 def _to_action(params: Params, raw: Array) -> Array:
-    given = _kit.validated(params)
-    return elementwise(_at_logit, given.interval(raw), raw).astype(given.action_dtype)
+    valid = _kit.validated(params)
+    return elementwise(_at_logit, valid.interval(raw), raw).astype(valid.action_dtype)
 
 
 def _log_prob_raw(params: Params, raw: Array) -> Array:
-    return elementwise(_log_density_at_logit, *_computed(_kit.validated(params)), raw).sum(-1)
+    return sum_entries(elementwise(_log_density_at_logit, *_computed(_kit.validated(params)), raw))
 
 
 traits = Traits(
