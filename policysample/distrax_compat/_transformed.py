@@ -17,7 +17,7 @@ from policysample._core.arrays import (
 from policysample._core.checks import check
 from policysample._core.errors import names_errors, public, value_error
 from policysample._core.types import Array, ArrayLike, Shape
-from policysample._kernels.special.normal_tail import log_tail
+from policysample._kernels.special.normal import log_tail
 from policysample._kernels.special.tanh import tanh_saturation
 from policysample._kernels.xla.elementwise import elementwise, where_rare
 from policysample._kernels.xla.exp import short_log1p

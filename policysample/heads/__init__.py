@@ -15,8 +15,7 @@ from policysample.heads._composite import Composite
 from policysample.heads._define import define
 from policysample.heads._estimators import estimate_entropy, estimate_kl
 from policysample.heads._mixture import Mixture
-from policysample.heads._protocol import Head
-from policysample.heads._traits import RawActions, Traits, traits_of
+from policysample.heads._protocol import Head, RawActions, Traits, traits_of
 
 __all__ = [
     "Composite",

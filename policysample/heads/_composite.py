@@ -14,9 +14,9 @@ from policysample._core.arguments import check_same_shape
 from policysample._core.errors import names_errors, public, type_error, user_code, value_error
 from policysample._core.types import Array, ArrayLike, PyTree, ShapeLike
 from policysample.heads._kit import as_output
-from policysample.heads._protocol import Head
-from policysample.heads._traits import (
+from policysample.heads._protocol import (
     FUNCTIONS,
+    Head,
     RawActions,
     Traits,
     initial_output,
@@ -125,16 +125,16 @@ class Composite(Head):
         self, key: Key, params: PyTree, *, shape: ShapeLike = (), offset: int | Array = 0
     ) -> PyTree:
         """Return an action from each part, nested as `heads` is."""
-        return self._joint(params, self._draw(lambda head: head.sample, key, params, shape, offset))
+        draws = self._draw(lambda head: head.sample, key, params, shape=shape, offset=offset)
+        return self._joint(params, draws)
 
     @public
     def sample_and_log_prob(
         self, key: Key, params: PyTree, *, shape: ShapeLike = (), offset: int | Array = 0
     ) -> tuple[PyTree, Array]:
         """Return the same actions as `sample`, and their joint log-probabilities."""
-        draws = self._draw(lambda head: head.sample_and_log_prob, key, params, shape, offset)
-        actions, log_probs = zip(*draws, strict=True)
-        return self._structure.unflatten(actions), self._total(list(log_probs))
+        options = {"shape": shape, "offset": offset}
+        return self._draw_and_score(lambda head: head.sample_and_log_prob, key, params, **options)
 
     @public
     def log_prob(self, params: PyTree, action: PyTree) -> Array:
@@ -219,20 +219,15 @@ class Composite(Head):
 
         return mask((), legal, self._structure.unflatten(self._traits), params)
 
-    def _sample_raw(
-        self, key: Key, params: PyTree, *, shape: ShapeLike = (), offset: int | Array = 0
-    ) -> PyTree:
-        draws = self._draw(lambda head: raw_actions(head).sample, key, params, shape, offset)
+    def _sample_raw(self, key: Key, params: PyTree, **options: Any) -> PyTree:
+        draws = self._draw(lambda head: raw_actions(head).sample, key, params, **options)
         return self._structure.unflatten(draws)
 
-    def _sample_raw_and_log_prob(
-        self, key: Key, params: PyTree, *, shape: ShapeLike = (), offset: int | Array = 0
-    ) -> tuple[PyTree, Array]:
+    def _sample_raw_and_log_prob(self, key: Key, params: PyTree, **options: Any) -> Any:
         def method(head: Head) -> Callable[..., Any]:
             return functools.partial(sample_raw_and_log_prob, head)
 
-        draws, log_probs = zip(*self._draw(method, key, params, shape, offset), strict=True)
-        return self._structure.unflatten(draws), self._total(list(log_probs))
+        return self._draw_and_score(method, key, params, **options)
 
     def _to_action(self, params: PyTree, raw: PyTree) -> PyTree:
         actions = self._each(lambda head: raw_actions(head).to_action, params=params, raw=raw)
@@ -261,16 +256,14 @@ class Composite(Head):
         with user_code():
             return [method(head)(*arguments) for head, *arguments in parts]
 
-    def _draw(
-        self, method: _Method, key: Key, params: PyTree, shape: ShapeLike, offset: int | Array
-    ) -> list[Any]:
-        stream = as_stream(key)
-        parts = zip(self._parts, self._split("params", params), strict=True)
+    def _draw(self, method: _Method, key: Key, params: PyTree, **options: Any) -> list[Any]:
+        stream, parts = as_stream(key), zip(self._parts, self._split("params", params), strict=True)
         with user_code():
-            return [
-                method(head)(fold_in(stream, i), part, shape=shape, offset=offset)
-                for i, (head, part) in enumerate(parts)
-            ]
+            return [method(x)(fold_in(stream, i), p, **options) for i, (x, p) in enumerate(parts)]
+
+    def _draw_and_score(self, method: _Method, key: Key, params: PyTree, **options: Any) -> Any:
+        actions, log_probs = zip(*self._draw(method, key, params, **options), strict=True)
+        return self._structure.unflatten(actions), self._total(list(log_probs))
 
     def _joint(self, params: PyTree, actions: list[Any]) -> PyTree:
         """Nest the parts' actions, and check by tracing `log_prob` that they share one batch."""

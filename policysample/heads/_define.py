@@ -27,8 +27,7 @@ from policysample._core.types import Array, ArrayLike, PyTree, Shape
 from policysample.heads._bounds import representable_bounds
 from policysample.heads._estimators import no_closed_form
 from policysample.heads._kit import DrawRequest, Kit
-from policysample.heads._protocol import Head
-from policysample.heads._traits import Traits
+from policysample.heads._protocol import Head, Traits
 
 # How each kind of noise is drawn, and its median.
 _NOISES = {

@@ -13,8 +13,7 @@ from policysample._core.arrays import upcast_half
 from policysample._core.autodiff import with_gradient_of
 from policysample._core.errors import public, value_error, with_caller
 from policysample._core.types import Array, PyTree, Shape
-from policysample.heads._protocol import Head
-from policysample.heads._traits import raw_actions, sample_raw_and_log_prob, traits_of
+from policysample.heads._protocol import Head, raw_actions, sample_raw_and_log_prob, traits_of
 from policysample.random import Key
 
 
@@ -58,21 +57,11 @@ def estimate_entropy(
 def estimate_kl(
     head: Head, key: Key, p: PyTree, q: PyTree, *, samples: int = 1, offset: int | Array = 0
 ) -> Array:
-    """Estimate KL(p || q) as the mean of `log p - log q` over draws from `p`.
+    """As `estimate_entropy`, for KL(`p` || `q`): the mean of `log p - log q` over draws from `p`.
 
-    The estimate and its gradients in `p` and `q` are unbiased, as in `estimate_entropy`. So, unlike
-    the divergence, an estimate can be negative. It is `+inf` if `q` rules out a draw.
-
-    Args:
-        head: any head.
-        key: as in `estimate_entropy`.
-        p: the first distributions' parameters, with batch axes `[...]`.
-        q: the second distributions' parameters, with the same batch axes or none.
-        samples: the number of draws for each row.
-        offset: the global index of the first row, if this batch is a shard of a larger one.
-
-    Returns:
-        The estimates in nats, `[...]`, in float32 or wider.
+    It takes the same `head`, `key`, `samples` and `offset`. `q` has the batch axes of `p`, or none.
+    The estimate and its gradients in both are unbiased. So, unlike the divergence, an estimate can
+    be negative. It is `+inf` if `q` rules out a draw.
 
     Examples:
         >>> p, q = jnp.array([0.0, -jnp.inf]), jnp.zeros(2)

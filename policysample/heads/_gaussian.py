@@ -1,19 +1,18 @@
 """The diagonal Gaussian that the `normal`, `tanh_normal` and `truncated_normal` heads share."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from policysample._core.arguments import as_float, common_shape
-from policysample._core.arithmetic import HALF_LOG_TWO_PI, exp_remainder, tanh
+from policysample._core.arithmetic import HALF_LOG_TWO_PI, tanh
 from policysample._core.arrays import promote_and_broadcast, upcast
 from policysample._core.autodiff import nan_safe
 from policysample._core.checks import check_no_nan
 from policysample._core.errors import value_error
 from policysample._core.types import Array, Shape
-from policysample._kernels.xla.backend import materialize
+from policysample._kernels.special.normal import standardize, variance_term
 from policysample._kernels.xla.elementwise import elementwise_sum, halves
 from policysample.heads._kit import DrawRequest
 
@@ -73,38 +72,9 @@ def log_density_of_noise(gaussian: Gaussian, noise: Array) -> Array:
     return -0.5 * noise * noise - log_std - HALF_LOG_TWO_PI
 
 
-@jax.custom_jvp
-def standardize(distance: Array, log_std: Array) -> Array:
-    """`distance / std`, in two factors so that a distance of 0 gives 0 when std underflows."""
-    half = _inverse_root(log_std)
-    return distance * half * half
-
-
-def _inverse_root(log_std: Array) -> Array:
-    return jnp.exp(jnp.minimum(-0.5 * log_std, math.log(jnp.finfo(log_std.dtype).max) - 1))
-
-
-@standardize.defjvp
-def _standardize_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
-    result, half = standardize(*primals), _inverse_root(primals[1])
-    return result, tangents[0] * half * half - result * tangents[1]
-
-
 def entropy(gaussian: Gaussian) -> Array:
     """The entropy of each dimension."""
     return gaussian.computed().log_std + (0.5 + HALF_LOG_TWO_PI)
-
-
-@jax.custom_jvp
-def _scale_term(log_ratio: Array) -> Array:
-    """`ratio - 1 - log(ratio)`, for a ratio of variances."""
-    return exp_remainder(log_ratio)
-
-
-# The derivative is stored, since a CPU does not vectorise so long a formula over short rows.
-_scale_term.defjvps(
-    lambda tangent, term, x: tangent * materialize(jnp.where(x > -1, term + x, jnp.exp(x) - 1))
-)
 
 
 @jax.jit
@@ -113,7 +83,7 @@ def kl(p: Gaussian, q: Gaussian) -> Array:
 
     def terms(p: Gaussian, q: Gaussian) -> Array:
         distance = standardize(p.mean - q.mean, q.log_std)
-        return 0.5 * (_scale_term(2 * (p.log_std - q.log_std)) + distance * distance)
+        return 0.5 * (variance_term(2 * (p.log_std - q.log_std)) + distance * distance)
 
     return elementwise_sum(terms, p, q)
 

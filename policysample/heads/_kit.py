@@ -77,12 +77,12 @@ class DrawRequest:
         """float32 standard normal numbers, of shape `samples + shape`."""
         return self._numbers(shape, normal32, normal32_in_order)
 
-    def _numbers(self, shape: Shape, convert: _Convert, in_order: _Convert | None = None) -> Array:
+    def _numbers(self, shape: Shape, convert: _Convert, in_order: _Convert) -> Array:
         """Numbers `samples + shape` for draws of `shape = batch + (D,)`, numbered batch first."""
         batch, row = shape[:-1], (*self.shape, shape[-1])
         elements = self.elements(batch, row)
         starts_even = self.offset is None or math.prod(row) % 2 == 0
-        numbers = in_order(elements) if in_order and starts_even else elements.to(convert)
+        numbers = in_order(elements) if starts_even else elements.to(convert)
         sample_axes = range(len(self.shape))
         return jnp.moveaxis(numbers, [len(batch) + i for i in sample_axes], sample_axes)
 

@@ -15,13 +15,19 @@ from policysample._core.arrays import broadcast_like, upcast
 from policysample._core.autodiff import in_either_mode, nan_safe
 from policysample._core.errors import public, type_error, user_code, value_error
 from policysample._core.types import Array, ArrayLike, PyTree, ShapeLike
-from policysample._kernels.xla.backend import materialize
+from policysample._kernels.xla.elementwise import for_each_entry
 from policysample.heads import categorical
 from policysample.heads._composite import check_depth
 from policysample.heads._estimators import batch_shape, log_prob_of_draws, no_closed_form
 from policysample.heads._kit import as_output
-from policysample.heads._protocol import Head
-from policysample.heads._traits import RawActions, Traits, initial_output, raw_actions, traits_of
+from policysample.heads._protocol import (
+    Head,
+    RawActions,
+    Traits,
+    initial_output,
+    raw_actions,
+    traits_of,
+)
 from policysample.ops import log_softmax
 from policysample.random import Key, as_stream, fold_in
 
@@ -243,9 +249,7 @@ def _select(choice: Array, actions: list[PyTree]) -> PyTree:
         check_same_shape(**{f"the action of component {k}": x for k, x in enumerate(each)})
         is_float = jnp.issubdtype(each[0].dtype, jnp.floating)
         chosen = jnp.full_like(each[0], jnp.nan if is_float else -1)
-        rows = jnp.expand_dims(choice, range(choice.ndim, chosen.ndim))
-        # Stored, since a CPU's loop that broadcast it would run as scalar code.
-        choices = materialize(broadcast_like(rows, each[0]))
+        choices = for_each_entry(choice, each[0])
         for k, x in enumerate(each):
             chosen = jnp.where(choices == k, x, chosen)
         return chosen

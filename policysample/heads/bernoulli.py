@@ -8,37 +8,19 @@ NaN logit gives action -1, and makes its own gradient and its row's log-probabil
 import jax
 import jax.numpy as jnp
 
-from policysample._core.arguments import (
-    as_array,
-    as_index,
-    as_logits,
-    as_real,
-)
+from policysample._core.arguments import as_array, as_index, as_logits, as_real
 from policysample._core.arithmetic import negative_abs, non_negative
 from policysample._core.arrays import broadcast_like, upcast, upcast_half
 from policysample._core.checks import check
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.special.bernoulli_quantile import bernoulli_quantile
 from policysample._kernels.xla.elementwise import elementwise, sum_entries
-from policysample._kernels.xla.exp import (
-    exp_and_clamped,
-    exp_non_positive,
-    short_log1p,
-)
+from policysample._kernels.xla.exp import exp_and_clamped, exp_non_positive, short_log1p
 from policysample.heads._kit import DrawRequest, LogitsKit
-from policysample.heads._traits import Traits
+from policysample.heads._protocol import FUNCTIONS, Traits
 from policysample.logits import mask
 
-__all__ = [
-    "entropy",
-    "from_output",
-    "kl",
-    "log_prob",
-    "mode",
-    "output_size",
-    "sample",
-    "sample_and_log_prob",
-]
+__all__ = [*FUNCTIONS]
 
 
 def _as_action(name: str, action: ArrayLike) -> Array:

@@ -15,35 +15,20 @@ from policysample._core.autodiff import with_gradient_of
 from policysample._core.checks import check
 from policysample._core.errors import public, value_error
 from policysample._core.types import Array, ArrayLike, Shape
-from policysample._kernels.special.beta_density import beta_about_mean, digamma_minus_log
-from policysample._kernels.special.beta_quantile import beta_logit_quantile
+from policysample._kernels.special.beta import (
+    beta_about_mean,
+    beta_logit_quantile,
+    digamma_minus_log,
+)
 from policysample._kernels.xla.elementwise import elementwise, halves, sum_entries
 from policysample._kernels.xla.exp import log_sigmoids
-from policysample.heads._bounds import (
-    Bounded,
-    Bounds,
-    as_bounded,
-    both_intervals,
-    coarser,
-    jit_with_bounds,
-    kl_if_equal,
-    with_validated_bounds,
-)
+from policysample.heads import _bounds
+from policysample.heads._bounds import Bounded, Bounds
 from policysample.heads._kit import DrawRequest, Kit
-from policysample.heads._traits import RawActions, Traits
+from policysample.heads._protocol import FUNCTIONS, RawActions, Traits
 from policysample.random import Key
 
-__all__ = [
-    "Params",
-    "entropy",
-    "from_output",
-    "kl",
-    "log_prob",
-    "mode",
-    "output_size",
-    "sample",
-    "sample_and_log_prob",
-]
+__all__ = [*FUNCTIONS, "Params"]
 
 # `from_output` keeps the log of a concentration below this, so that float16 still holds it.
 _LOG_LIMIT = 11.0
@@ -92,7 +77,7 @@ def _validate(params: Params, name: str = "params") -> Bounded:
     if a.ndim == b.ndim == 0:
         raise value_error("alpha or beta must have shape [..., D], got two scalars")
     common_shape(alpha=a.shape or b.shape, beta=b.shape or a.shape)
-    return as_bounded(params, _Concentrations(a, b), default_low=0.0)
+    return _bounds.as_bounded(params, _Concentrations(a, b), default_low=0.0)
 
 
 _kit = Kit(
@@ -129,7 +114,7 @@ def log_prob(valid: Bounded, action: Array) -> Array:
     An action beyond a bound gives `-inf`. One on a bound stands for every draw that rounds to it,
     and gets their mean density.
     """
-    dtype = coarser(valid.action_dtype, action.dtype)
+    dtype = _bounds.coarser(valid.action_dtype, action.dtype)
     logs = elementwise(functools.partial(_log_density, dtype), *_computed(valid), action)
     return valid.log_prob(action, logs)
 
@@ -152,7 +137,9 @@ def kl(p: Bounded, q: Bounded) -> Array:
     have no closed form, and give NaN.
     """
     terms = elementwise(_kl, *_computed(p)[:2], *_computed(q)[:2])
-    return kl_if_equal(*both_intervals(p, q, terms), non_negative(sum_entries(terms)))
+    return _bounds.kl_if_equal(
+        *_bounds.both_intervals(p, q, terms), non_negative(sum_entries(terms))
+    )
 
 
 @_kit.mode
@@ -176,7 +163,7 @@ def output_size(size: int) -> int:
 
 
 @_kit.from_output_and_bounds
-@jit_with_bounds
+@_bounds.jit_with_bounds
 def from_output(flat: Array, size: int, low: Any, high: Any) -> Params:
     """Turn the two halves of a network's output into `alpha` and `beta`.
 
@@ -185,7 +172,7 @@ def from_output(flat: Array, size: int, low: Any, high: Any) -> Params:
     """
     alpha, beta = map(to_concentrations, halves(flat))
     params = Params(alpha, beta, low, high)
-    return with_validated_bounds(params, _validate(params).bounds)
+    return _bounds.with_validated_bounds(params, _validate(params).bounds)
 
 
 @jax.jit

@@ -11,40 +11,28 @@ import numpy as np
 from jax import lax
 
 from policysample._core.arguments import as_count, as_float
-from policysample._core.arithmetic import (
-    HALF_LOG_TWO_PI,
-    exp_remainder,
-    is_positive,
-    non_negative,
-)
+from policysample._core.arithmetic import HALF_LOG_TWO_PI, exp_remainder, is_positive, non_negative
 from policysample._core.arrays import promote, promote_and_broadcast, round_to, upcast, where_rows
 from policysample._core.autodiff import nan_safe, with_gradient_of
 from policysample._core.checks import check
 from policysample._core.errors import public, value_error
 from policysample._core.sharding import with_whole_rows
 from policysample._core.types import Array, ArrayLike
-from policysample._kernels.special.beta_density import digamma_minus_log, stirling_remainder
-from policysample._kernels.special.beta_quantile import beta_logit_quantile
+from policysample._kernels.special.beta import (
+    beta_logit_quantile,
+    digamma_minus_log,
+    stirling_remainder,
+)
 from policysample._kernels.xla.elementwise import elementwise, sum_entries
 from policysample._kernels.xla.exp import log_sigmoids
 from policysample._kernels.xla.rows import row_max
 from policysample.heads._bounds import coarser
 from policysample.heads._kit import DrawRequest, Kit
-from policysample.heads._traits import RawActions, Traits
+from policysample.heads._protocol import FUNCTIONS, RawActions, Traits
 from policysample.heads.beta import to_concentrations
 from policysample.random import Key
 
-__all__ = [
-    "Params",
-    "entropy",
-    "from_output",
-    "kl",
-    "log_prob",
-    "mode",
-    "output_size",
-    "sample",
-    "sample_and_log_prob",
-]
+__all__ = [*FUNCTIONS, "Params"]
 
 # How far from 1 an action's sum may be, if its dtype is no coarser than this.
 _SUM_TOLERANCE = 1e-4

@@ -16,12 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from policysample._core.arguments import (
-    as_index,
-    as_logits,
-    as_shape,
-    per_row,
-)
+from policysample._core.arguments import as_index, as_logits, as_shape, per_row
 from policysample._core.autodiff import in_either_mode
 from policysample._core.checks import check_logits
 from policysample._core.errors import type_error, value_error
@@ -30,20 +25,10 @@ from policysample._kernels.random.noise import open_uniform32
 from policysample._kernels.sample import categorical_quantile
 from policysample.heads import categorical
 from policysample.heads._kit import DrawRequest, Kit
-from policysample.heads._traits import Traits
+from policysample.heads._protocol import FUNCTIONS, Traits
 from policysample.logits import mask
 
-__all__ = [
-    "Params",
-    "entropy",
-    "from_output",
-    "kl",
-    "log_prob",
-    "mode",
-    "output_size",
-    "sample",
-    "sample_and_log_prob",
-]
+__all__ = [*FUNCTIONS, "Params"]
 
 
 class Params(NamedTuple):

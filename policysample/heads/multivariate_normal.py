@@ -28,7 +28,7 @@ from policysample._kernels.linalg.sizes import quick_when_eager
 from policysample._kernels.linalg.triangles import diagonal, has_only_upper, nan_if_upper
 from policysample.heads import _gaussian
 from policysample.heads._kit import DrawRequest, Kit
-from policysample.heads._traits import Traits
+from policysample.heads._protocol import Traits
 from policysample.linalg import cholesky, solve_triangular
 
 __all__ = [

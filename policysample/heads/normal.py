@@ -8,23 +8,14 @@ from jax import lax
 
 from policysample._core.arrays import is_half, round_to, upcast
 from policysample._core.types import Array, ArrayLike
+from policysample._kernels.special.normal import standardize
 from policysample._kernels.xla.elementwise import elementwise_sum, sum_entries
 from policysample.heads import _gaussian
 from policysample.heads._gaussian import Gaussian, as_gaussian
 from policysample.heads._kit import DrawRequest, Kit
-from policysample.heads._traits import Traits
+from policysample.heads._protocol import FUNCTIONS, Traits
 
-__all__ = [
-    "Params",
-    "entropy",
-    "from_output",
-    "kl",
-    "log_prob",
-    "mode",
-    "output_size",
-    "sample",
-    "sample_and_log_prob",
-]
+__all__ = [*FUNCTIONS, "Params"]
 
 
 class Params(NamedTuple):
@@ -74,7 +65,7 @@ def sample_and_log_prob(request: DrawRequest, gaussian: Gaussian) -> tuple[Array
     if is_half(action.dtype):
         # Use the rounded action that the caller gets, or PPO's first ratio would not be 1.
         mean, log_std = gaussian.computed(request.shape)
-        noise = _gaussian.standardize(round_to(action, action.dtype) - mean, log_std)
+        noise = standardize(round_to(action, action.dtype) - mean, log_std)
     return action, sum_entries(_gaussian.log_density_of_noise(gaussian, lax.stop_gradient(noise)))
 
 

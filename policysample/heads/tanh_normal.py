@@ -17,38 +17,17 @@ from policysample._core.arrays import broadcast_like, half_step, promote_and_bro
 from policysample._core.autodiff import with_gradient_of
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike
-from policysample._kernels.special.normal_tail import log_tail
+from policysample._kernels.special.normal import log_tail, standardize
 from policysample._kernels.special.tanh import log_tanh_derivative, tanh_saturation
 from policysample._kernels.xla.elementwise import elementwise, sum_entries, where_rare
-from policysample.heads import _gaussian, normal
-from policysample.heads._bounds import (
-    Bounded,
-    Bounds,
-    as_bounded,
-    both_intervals,
-    coarser,
-    jit_with_bounds,
-    kl_if_equal,
-    with_validated_bounds,
-)
+from policysample.heads import _bounds, _gaussian, normal
+from policysample.heads._bounds import Bounded, Bounds
 from policysample.heads._gaussian import Gaussian, as_gaussian
 from policysample.heads._kit import DrawRequest, Kit
-from policysample.heads._traits import RawActions, Traits
+from policysample.heads._protocol import FUNCTIONS, RawActions, Traits
 from policysample.random import Key
 
-__all__ = [
-    "Params",
-    "entropy",
-    "from_output",
-    "kl",
-    "log_prob",
-    "log_prob_raw",
-    "mode",
-    "output_size",
-    "sample",
-    "sample_and_log_prob",
-    "squash",
-]
+__all__ = [*FUNCTIONS, "Params", "log_prob_raw", "squash"]
 
 # The weights and scales of centered Gaussians whose mixture has the CDF (1 + tanh(x)) / 2, to 1e-6.
 _LOGISTIC_WEIGHTS = (0.05078791, 0.31479205, 0.4267112, 0.18907127, 0.01863757)
@@ -63,8 +42,7 @@ class Params(NamedTuple):
 
     Attributes:
         mean: the Gaussian's mean, `[..., D]`.
-        log_std: the log of its standard deviation: `[..., D]` for each state, `[D]` shared by all
-            states, or a scalar.
+        log_std: the log of its standard deviation: `[..., D]`, `[D]` or a scalar.
         low: the lower bounds, which must broadcast to `[..., D]`. None means -1.
         high: the upper bounds, which must broadcast to `[..., D]`. None means 1.
 
@@ -80,7 +58,7 @@ class Params(NamedTuple):
 
 
 def _validate(params: Params, name: str = "params") -> Bounded:
-    return as_bounded(params, as_gaussian(params, name))
+    return _bounds.as_bounded(params, as_gaussian(params, name))
 
 
 _kit = Kit(__name__, Params, _validate, "the `Params`, with a mean `[..., D]` and optional bounds")
@@ -117,9 +95,7 @@ def log_prob(valid: Bounded, action: Array) -> Array:
         on_low, on_high = below < 0, above < 0
         below, above = jnp.abs(below), jnp.abs(above)
         width = below + above
-        noise = _gaussian.standardize(
-            0.5 * jnp.log(below / above) - gaussian.mean, gaussian.log_std
-        )
+        noise = standardize(0.5 * jnp.log(below / above) - gaussian.mean, gaussian.log_std)
         inside = _gaussian.log_density_of_noise(gaussian, noise)
         derivative = jnp.where(
             on_low, below, jnp.where(on_high, above, 2 * below * (above / width))
@@ -132,14 +108,9 @@ def log_prob(valid: Bounded, action: Array) -> Array:
 
 @public
 def squash(params: Params, raw: ArrayLike) -> Array:
-    """Turn raw values into actions: `tanh(raw)`, rescaled from [-1, 1] to the bounds.
+    """Return the actions `tanh(raw)`, rescaled from [-1, 1] to the bounds in `params`.
 
-    Args:
-        params: the `Params`, with a mean `[..., D]` and optional bounds.
-        raw: the values before tanh, `[*samples, ..., D]`, with optional leading sample axes.
-
-    Returns:
-        The actions, in the shape of `raw` and the parameters' dtype.
+    `raw` is `[*samples, ..., D]`. The actions have its shape, and the parameters' dtype.
     """
     valid = _kit.validated(params)
     return _squash(valid, _kit.action("raw", raw, valid))
@@ -147,14 +118,9 @@ def squash(params: Params, raw: ArrayLike) -> Array:
 
 @public
 def log_prob_raw(params: Params, raw: ArrayLike) -> Array:
-    """The log-probability of the action `squash(params, raw)`, exact even where tanh saturates.
+    """Return the `log_prob` of the action that `squash` makes of `params` and `raw`.
 
-    Args:
-        params: the `Params`, with a mean `[..., D]` and optional bounds.
-        raw: the values before tanh, `[*samples, ..., D]`, with optional leading sample axes.
-
-    Returns:
-        The log-probabilities, `[*samples, ...]`, in float32 or wider.
+    It is exact even where tanh saturates.
 
     Examples:
         >>> print(f"{ps.tanh_normal.log_prob_raw(ps.tanh_normal.Params([12.0], 0.0), [12.0]):.4f}")
@@ -183,7 +149,7 @@ def kl(p: Bounded, q: Bounded) -> Array:
     have no closed form, and give NaN.
     """
     like = broadcast_like(p.base.computed().mean, q.base.computed().mean)
-    return kl_if_equal(*both_intervals(p, q, like), _gaussian.kl(p.base, q.base))
+    return _bounds.kl_if_equal(*_bounds.both_intervals(p, q, like), _gaussian.kl(p.base, q.base))
 
 
 @_kit.mode
@@ -202,12 +168,12 @@ def output_size(size: int) -> int:
 
 
 @_kit.from_output_and_bounds
-@jit_with_bounds
+@_bounds.jit_with_bounds
 def from_output(flat: Array, size: int, low: Any, high: Any) -> Params:
     """Split a network's output as `ps.normal.from_output` does, and attach the bounds."""
     mean, log_std = _gaussian.from_output(flat)
     params = Params(mean, log_std, low, high)
-    return with_validated_bounds(params, _validate(params).bounds)
+    return _bounds.with_validated_bounds(params, _validate(params).bounds)
 
 
 def _squashed(interval: Bounds, raw: Array) -> Array:
@@ -221,7 +187,7 @@ def _gaps(valid: Bounded, action: Array) -> tuple[Array, Array]:
 
     A saturated action is moved to where saturation begins, and that distance is made negative.
     """
-    dtype = coarser(valid.action_dtype, action.dtype)
+    dtype = _bounds.coarser(valid.action_dtype, action.dtype)
     saturated, rest = tanh_saturation(valid.action_dtype)
     low, high, action = promote_and_broadcast(*valid.interval(action), action)
     fixed = lax.stop_gradient(Bounds(low, high))

@@ -12,7 +12,7 @@ from jax import lax
 
 from policysample._core.types import Array, PyTree, Shape
 from policysample.random import Key, as_stream
-from policysample.testing._masks import is_legal, random_legal
+from policysample.testing import _trial
 from policysample.testing._statistics import Proposal, as_table, bias, from_table
 from policysample.testing._trial import BATCH, SAMPLES, Trial, declares, is_float, quick_jit
 
@@ -224,7 +224,7 @@ def _raw_actions(trial: Trial) -> None:
 
 def _mask(trial: Trial) -> None:
     head, mask, unmasked = trial.head, trial.traits.mask, trial.results["sample"]
-    legal = random_legal(head, trial.size, trial.results["mode"], trial.rng)
+    legal = _trial.random_legal(head, trial.size, trial.results["mode"], trial.rng)
     if mask is None or not jax.tree.leaves(legal):
         return
 
@@ -234,14 +234,16 @@ def _mask(trial: Trial) -> None:
         entropy = head.entropy(params).sum() if trial.traits.has_entropy else 0
         return jnp.where(was_legal, log_prob, 0).sum() + entropy, (params, log_prob)
 
-    was_legal = is_legal(unmasked, legal, SAMPLES + BATCH)
+    was_legal = _trial.is_legal(unmasked, legal, SAMPLES + BATCH)
     (value, (params, logs)), gradient = quick_jit(jax.value_and_grad(total, has_aux=True))(
         trial.flat
     )
     actual = trial.results_of(trial.key, params, params)
     for name in _ACTIONS:
         leading = SAMPLES + BATCH if name in _PER_SAMPLE else BATCH
-        _require(is_legal(actual[name], legal, leading), f"the {name} may be an illegal action")
+        _require(
+            _trial.is_legal(actual[name], legal, leading), f"the {name} may be an illegal action"
+        )
     is_possible = np.asarray(logs) != -np.inf
     _require(is_possible == was_legal, "log_prob must be -inf for just the illegal actions")
     _require(

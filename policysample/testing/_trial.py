@@ -1,4 +1,4 @@
-"""The inputs and the compiled programs that the properties share."""
+"""The inputs, the masks and the compiled programs that the properties share."""
 
 import functools
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from policysample._core.types import Array, PyTree, Shape
-from policysample.heads import Head, traits_of
+from policysample.heads import Composite, Head, Mixture, traits_of
 from policysample.random import Key
 
 BATCH, SAMPLES = (4, 16), (2, 1)
@@ -54,10 +54,8 @@ class Trial:
         self.repeats = min(_MOST_REPEATS, _MOST_ENTRIES >> (width - 1).bit_length())
         self.params = quick_jit(self.from_output)
         self.results_of = quick_jit(self.everything)
-        self._draw, self._score = (
-            jax.jit(self._draw_and_gradient),
-            jax.jit(self._log_prob_and_gradient),
-        )
+        self._draw = jax.jit(self._draw_and_gradient)
+        self._score = jax.jit(self._log_prob_and_gradient)
 
     def from_output(self, flat: Array) -> PyTree:
         return self.head.from_output(flat, self.size, **self.bounds)
@@ -126,3 +124,36 @@ class Trial:
     def _log_prob_and_gradient(self, flat: Array, action: PyTree) -> tuple[Array, Array]:
         value, vjp = jax.vjp(lambda x: self.head.log_prob(self.from_output(x), action), flat)
         return value, vjp(jnp.ones_like(value))[0]
+
+
+def random_legal(head: Head, size: Any, action: PyTree, rng: np.random.Generator) -> PyTree:
+    """Masks `[*BATCH, size]` for the parts that declare a mask and whose actions are integers."""
+
+    def flags(count: int) -> np.ndarray:
+        scores = rng.random((*BATCH, count))
+        return (scores > 0.3) | (scores == scores.max(-1, keepdims=True))
+
+    if isinstance(head, Mixture):
+        return random_legal(head.head, size, action, rng)
+    if isinstance(head, Composite):
+        return jax.tree.map(functools.partial(random_legal, rng=rng), head.heads, size, action)
+    is_discrete = isinstance(action, np.ndarray) and not is_float(action)
+    if not (is_discrete and declares(head) and traits_of(head).mask):
+        return None
+    return tuple(map(flags, size)) if np.ndim(size) else flags(size)
+
+
+def is_legal(action: PyTree, legal: PyTree, leading: Shape) -> np.ndarray:
+    """Whether each action is allowed. An illegal entry of a binary action must stay at 0."""
+    if legal is None:
+        return np.ones(leading, bool)
+    if not isinstance(action, jax.Array | np.ndarray):
+        each = functools.partial(is_legal, leading=leading)
+        parts = jax.tree.map(each, action, legal, is_leaf=lambda x: x is not action)
+        return np.asarray(np.all(jax.tree.leaves(parts), 0))
+    x = np.asarray(action)
+    if isinstance(legal, tuple):
+        return is_legal(tuple(np.moveaxis(x, -1, 0)), legal, leading)
+    if x.shape == leading:
+        return (legal & (x[..., None] == np.arange(legal.shape[-1]))).any(-1)
+    return (legal | (x == 0)).all(-1)

@@ -5,7 +5,7 @@ import pytest
 from scipy import special, stats
 
 import policysample as ps
-from policysample._kernels.special.beta_quantile import beta_logit_quantile
+from policysample._kernels.special.beta import beta_logit_quantile
 from policysample.heads.beta import Params
 from tests.support import as_float64, assert_close, assert_equal, gradient, inf, nan, raises
 

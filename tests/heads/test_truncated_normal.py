@@ -7,7 +7,7 @@ import pytest
 from scipy import integrate, special, stats
 
 import policysample as ps
-from policysample._kernels.special.normal_tail import central_quantile
+from policysample._kernels.special.normal import central_quantile
 from policysample.heads.truncated_normal import Params
 from tests.support import as_float64, assert_close, assert_derivatives, gradient, inf, raises
 

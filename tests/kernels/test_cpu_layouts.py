@@ -7,7 +7,7 @@ import pytest
 from scipy import special, stats
 
 import policysample as ps
-from policysample._kernels.special.normal_tail import log_tail
+from policysample._kernels.special.normal import log_tail
 from policysample._kernels.special.tanh import log_tanh_derivative
 from policysample._kernels.xla.elementwise import elementwise, where_rare
 from policysample._kernels.xla.exp import short_log1p

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from policysample._core.arrays import promote_and_broadcast
+from policysample._core.arrays import broadcast_like, promote_and_broadcast
 from policysample._core.autodiff import nan_safe
 from policysample._core.types import Array, PyTree
 from policysample._kernels.dispatch import barrier, by_backend
@@ -155,11 +155,10 @@ def _rare_jvp(f: Callable[..., Any], primals: Any, tangents: Any) -> Any:
             return f(*structure.unflatten([chosen.get(i, x) for i, x in enumerate(leaves)]))
 
         results, vjp = jax.vjp(call, {i: leaves[i] for i in moving})
-
-        def partials(result: Array) -> dict[int, Array]:
-            return vjp(jax.tree.map(lambda x: jnp.full_like(x, x is result), results))[0]
-
-        return results, jax.tree.map(partials, results)
+        outputs, tree = jax.tree.flatten(results)
+        seeds = np.eye(len(outputs))
+        rows = [vjp(tree.unflatten(map(jnp.full_like, outputs, seed)))[0] for seed in seeds]
+        return results, tree.unflatten(rows)
 
     def tangent(_: Array, partials: dict[int, Array]) -> Array:
         return sum(jnp.where(flags, partials[i], 0) * dots[i] for i in moving)
@@ -189,6 +188,16 @@ def for_each_sample(params: PyTree, samples: Array) -> PyTree:
     if jnp.broadcast_shapes(*(x.shape for x in jax.tree.leaves(params))) == samples.shape:
         return params
     return jax.tree.map(barrier, for_each_sample_reference(params, samples))
+
+
+def for_each_entry(per_row: Array, like: Array) -> Array:
+    """`per_row`, repeated along the axes of `like` that follow its own.
+
+    A CPU stores it, since a loop that broadcast it along a short row would run as scalar code.
+    """
+    return materialize(
+        broadcast_like(jnp.expand_dims(per_row, range(per_row.ndim, like.ndim)), like)
+    )
 
 
 def halves_reference(x: Array) -> list[Array]:

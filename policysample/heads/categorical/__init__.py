@@ -20,7 +20,7 @@ from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike
 from policysample._divergence import divergence
 from policysample.heads._kit import DrawRequest, LogitsKit
-from policysample.heads._traits import Traits
+from policysample.heads._protocol import Traits
 from policysample.heads.categorical import _rules
 from policysample.heads.categorical._draws import (
     draw,

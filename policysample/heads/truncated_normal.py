@@ -4,7 +4,9 @@ It stays accurate when the mean lies thousands of standard deviations outside th
 the interval is as narrow as 1e-30 standard deviations.
 """
 
+import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,44 +19,24 @@ from policysample._core.arithmetic import non_negative, tanh
 from policysample._core.arrays import is_half, promote_and_broadcast, round_to
 from policysample._core.autodiff import nan_safe, with_gradient_of
 from policysample._core.types import Array, ArrayLike
+from policysample._kernels.special import normal
 from policysample._kernels.xla.elementwise import (
     elementwise,
     for_each_sample,
     sum_entries,
     where_rare,
 )
-from policysample.heads import _gaussian
-from policysample.heads._bounds import (
-    Bounded,
-    Bounds,
-    as_bounded,
-    both_intervals,
-    jit_with_bounds,
-    with_validated_bounds,
-)
+from policysample.heads import _bounds, _gaussian
+from policysample.heads._bounds import Bounded, Bounds
 from policysample.heads._gaussian import Gaussian, as_gaussian
 from policysample.heads._kit import DrawRequest, Kit
-from policysample.heads._traits import Traits
-from policysample.heads.truncated_normal._distribution import (
-    TruncatedNormal,
-    truncate,
-    truncate_central,
-)
+from policysample.heads._protocol import FUNCTIONS, Traits
 
-__all__ = [
-    "Params",
-    "entropy",
-    "from_output",
-    "kl",
-    "log_prob",
-    "mode",
-    "output_size",
-    "sample",
-    "sample_and_log_prob",
-]
+__all__ = [*FUNCTIONS, "Params"]
 
 # In an interval of fewer standard deviations, the central moments could underflow.
 _NARROWEST = 1e-6
+_Arrays = tuple[Array, ...]
 
 
 class Params(NamedTuple):
@@ -65,8 +47,7 @@ class Params(NamedTuple):
 
     Attributes:
         mean: the Gaussian's mean, `[..., D]`.
-        log_std: the log of its standard deviation: `[..., D]` for each state, `[D]` shared by all
-            states, or a scalar.
+        log_std: the log of its standard deviation: `[..., D]`, `[D]` or a scalar.
         low: the lower bounds, which must broadcast to `[..., D]`. None means -1.
         high: the upper bounds, which must broadcast to `[..., D]`. None means 1.
 
@@ -82,8 +63,131 @@ class Params(NamedTuple):
     high: ArrayLike | None = None
 
 
+@dataclasses.dataclass
+class _Truncated:
+    """The elementwise distribution, split into the two sides of its mode.
+
+    At `d` standard deviations from a mode that lies `rate` of them above the mean, the density is
+    `exp(-rate * d - d**2 / 2)` times the mode's. Masses are in those units too, so they neither
+    underflow far out in a tail nor cancel in a narrow interval, as differences of the CDF do.
+    """
+
+    interval: Bounds
+    log_std: Array
+    mode: Array
+    rate: Array
+    left_width: Array
+    right_width: Array
+    left_mass: Array
+    right_mass: Array
+
+    def distance_to(self, action: Array) -> Array:
+        """The action's signed distance from the mode, in standard deviations."""
+        return normal.standardize(action - self.mode, self.log_std)
+
+    def log_density(self, distance: Array) -> Array:
+        """The log-density of the action at this distance from the mode."""
+        return normal.relative_log_density(self.rate, distance) - self._log_mass
+
+    def quantile(self, uniforms: Array) -> Array:
+        """The inverse CDF, as a distance from the mode."""
+        past_mode = uniforms * self.right_mass - (1 - uniforms) * self.left_mass
+        to_left = past_mode < 0
+        width = jnp.where(to_left, self.left_width, self.right_width)
+        farther = jnp.where(to_left, uniforms, 1 - uniforms) * (self.left_mass + self.right_mass)
+        return self._distance(past_mode, width, farther)
+
+    def entropy(self) -> Array:
+        mean, square = self._moments()
+        return self._log_mass + self.rate * mean + 0.5 * square
+
+    def kl(self, other: "_Truncated") -> Array:
+        """KL(self || other) of each entry, if `other` covers this interval."""
+        mean, square = self._moments()
+        # A distance `d` from this mode is `shift + ratio * d` from the mode of `other`.
+        shift, ratio = other.distance_to(self.mode), jnp.exp(self.log_std - other.log_std)
+        return (
+            -(self._log_mass + other.log_density(shift))
+            + (ratio * (other.rate + shift) - self.rate) * mean
+            + 0.5 * (ratio * ratio - 1) * square
+        )
+
+    @property
+    def _log_mass(self) -> Array:
+        return jnp.log(self.left_mass + self.right_mass) + self.log_std
+
+    def _distance(self, past_mode: Array, width: Array, farther: Array) -> Array:
+        """The distance up to which the mass is `past_mode`, which has the distance's sign."""
+        sign = jnp.where(past_mode < 0, -1, jnp.ones_like(width))
+        nearer = lax.stop_gradient(sign * past_mode)
+        return sign * normal.tail_quantile(sign * self.rate, width, nearer, farther)
+
+    def _moments(self) -> _Arrays:
+        """The means of `d` and `d**2`, by quadrature, since a tail's closed forms cancel."""
+        rate = self.rate
+        wide = rate.dtype == jnp.float64
+        # Outside the window, the density has fallen by this many nats.
+        fall, count = (40.0, 48) if wide else (20.0, 24)
+        size = jnp.abs(lax.stop_gradient(rate))
+        reach = 2 * fall / (size + jnp.hypot(size, math.sqrt(2 * fall)))
+        left, right = (
+            jnp.where(x < reach, x, reach)[..., None] for x in (self.left_width, self.right_width)
+        )
+        nodes, weights = (
+            jnp.expand_dims(jnp.asarray(x, rate.dtype), range(rate.ndim))
+            for x in np.polynomial.legendre.leggauss(count)
+        )
+        distance = 0.5 * ((right - left) + (right + left) * nodes)
+        shares = weights * normal.relative_density(rate[..., None], distance)
+        total = shares.sum(-1)
+        return (shares * distance).sum(-1) / total, (shares * distance * distance).sum(-1) / total
+
+
+class _Central(_Truncated):
+    """A mean within the bounds has a `rate` of 0, and formulas that cost a third as much."""
+
+    def entropy(self) -> Array:
+        # It needs only the second moment's absolute digits, which the closed form keeps.
+        edges = sum(x * normal.relative_density(0, x) for x in (self.left_width, self.right_width))
+        log_mass = jnp.log(self.left_mass + self.right_mass)
+        return log_mass + self.log_std + 0.5 - 0.5 * edges * jnp.exp(-log_mass)
+
+    def _distance(self, past_mode: Array, width: Array, farther: Array) -> Array:
+        return normal.central_quantile(past_mode, width, farther)
+
+    def _moments(self) -> _Arrays:
+        left, right = map(normal.central_moments, (self.left_width, self.right_width))
+        scale = 1 / (self.left_mass + self.right_mass)
+        return (right[0] - left[0]) * scale, (right[1] + left[1]) * scale
+
+
+def _truncate(gaussian: Gaussian, interval: Bounds) -> _Truncated:
+    """Truncate `gaussian` to `interval`. All the arrays have one shape and dtype."""
+    mean, log_std = gaussian
+    below, above, mode = mean < interval.low, mean > interval.high, interval.clip(mean)
+
+    gap = jnp.where(below, mode - mean, jnp.where(above, mean - mode, 0))
+    rate, log_std = normal.tail_rate(gap, log_std)
+
+    # With a mean beyond a bound, that side has no width, and its gradient could be 0 * inf.
+    left = normal.side_width(jnp.where(below, 0, mode - interval.low), log_std)
+    right = normal.side_width(jnp.where(above, 0, interval.high - mode), log_std)
+    outer = normal.tail_mass(rate, jnp.where(above, left, right))
+    masses = jnp.where(above, outer, normal.central_mass(left)), jnp.where(above, 0, outer)
+    rate = jnp.where(above, -rate, rate)
+    return _Truncated(interval, log_std, mode, rate, left, right, *masses)
+
+
+def _truncate_central(gaussian: Gaussian, interval: Bounds) -> _Truncated:
+    """`_truncate`, for an `interval` that holds the mean."""
+    mean, log_std = gaussian
+    widths = [normal.side_width(x, log_std) for x in (mean - interval.low, interval.high - mean)]
+    rate = jnp.zeros_like(mean)
+    return _Central(interval, log_std, mean, rate, *widths, *map(normal.central_mass, widths))
+
+
 def _validate(params: Params, name: str = "params") -> Bounded:
-    return as_bounded(params, as_gaussian(params, name))
+    return _bounds.as_bounded(params, as_gaussian(params, name))
 
 
 _kit = Kit(__name__, Params, _validate, "the `Params`, with a mean `[..., D]` and optional bounds")
@@ -114,7 +218,7 @@ def sample_and_log_prob(request: DrawRequest, valid: Bounded) -> tuple[Array, Ar
 def log_prob(valid: Bounded, action: Array) -> Array:
     """The log-density of each action, summed over its `D` dimensions, or `-inf` beyond a bound."""
 
-    def log_density(truncated: TruncatedNormal, action: Array) -> Array:
+    def log_density(truncated: _Truncated, action: Array) -> Array:
         return truncated.log_density(truncated.distance_to(truncated.interval.clip(action)))
 
     pair = for_each_sample(valid.base, action), valid.interval(action, allow_infinite=True)
@@ -133,8 +237,8 @@ def entropy(valid: Bounded) -> Array:
 def kl(p: Bounded, q: Bounded) -> Array:
     """The KL divergence KL(p || q) in nats, or `+inf` where `p` reaches beyond `q`'s bounds."""
     pairs = [(x.base, _interval(x)) for x in (p, q)]
-    terms = _map_truncated(TruncatedNormal.kl, pairs, narrowest=_NARROWEST)
-    inner, outer = both_intervals(p, q, terms, allow_infinite=True)
+    terms = _map_truncated(_Truncated.kl, pairs, narrowest=_NARROWEST)
+    inner, outer = _bounds.both_intervals(p, q, terms, allow_infinite=True)
     return jnp.where(inner.reaches_beyond(outer), jnp.inf, non_negative(sum_entries(terms)))
 
 
@@ -154,7 +258,7 @@ def output_size(size: int) -> int:
 
 
 @_kit.from_output_and_bounds
-@jit_with_bounds
+@_bounds.jit_with_bounds
 def from_output(flat: Array, size: int, low: Any, high: Any) -> Params:
     """Split a network's output as `ps.normal.from_output` does, and fit it to the bounds.
 
@@ -169,7 +273,7 @@ def from_output(flat: Array, size: int, low: Any, high: Any) -> Params:
     mean, log_std = _gaussian.from_output(flat)
     valid = _validate(Params(mean, log_std, low, high))
     mean, log_std = _fit_to_bounds(valid)
-    return with_validated_bounds(Params(mean, log_std, low, high), valid.bounds)
+    return _bounds.with_validated_bounds(Params(mean, log_std, low, high), valid.bounds)
 
 
 def _fit_to_bounds(unit: Bounded) -> Gaussian:
@@ -194,23 +298,19 @@ def _map_truncated(
     under `narrowest` standard deviations wide.
     """
 
-    def call(
-        truncate: Callable[..., Any], lows: Any, gaussians: Any, highs: Any, *more: Array
-    ) -> Any:
+    def call(truncate: Any, lows: Any, gaussians: Any, highs: Any, *more: Array) -> Any:
         return f(*map(truncate, gaussians, map(Bounds, lows, highs)), *more)
 
     def is_rare(low: Array, gaussian: Gaussian, high: Array) -> Array:
-        beyond = (gaussian.mean < low) | (gaussian.mean > high)
-        return (
-            beyond | (high - low < narrowest * jnp.exp(gaussian.log_std)) if narrowest else beyond
-        )
+        is_narrow = narrowest > 0 and high - low < narrowest * jnp.exp(gaussian.log_std)
+        return (gaussian.mean < low) | (gaussian.mean > high) | is_narrow
 
     def either(*arguments: Any) -> Any:
         rare = functools.reduce(jnp.logical_or, map(is_rare, *arguments[:3]))
         # In a rare entry, the central formulas' gradient may be 0 * inf.
         usual = jax.tree.map(lambda x: jnp.where(rare, lax.stop_gradient(x), x), arguments)
-        general = functools.partial(call, truncate)
-        return where_rare(rare, general, arguments, call(truncate_central, *usual))
+        general = functools.partial(call, _truncate)
+        return where_rare(rare, general, arguments, call(_truncate_central, *usual))
 
     gaussians, intervals = zip(*pairs, strict=True)
     lows, highs = zip(*intervals, strict=True)
@@ -224,7 +324,7 @@ def _sample(
 ) -> tuple[Array, Array | None]:
     dtype = valid.action_dtype
 
-    def draw(truncated: TruncatedNormal, uniforms: Array) -> tuple[Array, Any]:
+    def draw(truncated: _Truncated, uniforms: Array) -> tuple[Array, Any]:
         distance = truncated.quantile(uniforms)
         action = truncated.interval.clip(truncated.mode + jnp.exp(truncated.log_std) * distance)
         if is_half(dtype):
