@@ -98,18 +98,19 @@ class _Truncated:
         return self._distance(past_mode, width, farther)
 
     def entropy(self) -> Array:
-        mean, square = self._moments()
-        return self._log_mass + self.rate * mean + 0.5 * square
+        unit, mean, square = self._moments()
+        return self._log_mass + unit * (self.rate * mean + 0.5 * unit * square)
 
     def kl(self, other: "_Truncated") -> Array:
         """KL(self || other) of each entry, if `other` covers this interval."""
-        mean, square = self._moments()
+        unit, mean, square = self._moments()
         # A distance `d` from this mode is `shift + ratio * d` from the mode of `other`.
         shift, ratio = other.distance_to(self.mode), jnp.exp(self.log_std - other.log_std)
+        other_unit = ratio * unit
         return (
             -(self._log_mass + other.log_density(shift))
-            + (ratio * (other.rate + shift) - self.rate) * mean
-            + 0.5 * (ratio * ratio - 1) * square
+            + (other_unit * (other.rate + shift) - unit * self.rate) * mean
+            + 0.5 * (other_unit * other_unit - unit * unit) * square
         )
 
     @property
@@ -123,7 +124,10 @@ class _Truncated:
         return sign * normal.tail_quantile(sign * self.rate, width, nearer, farther)
 
     def _moments(self) -> _Arrays:
-        """The means of `d` and `d**2`, by quadrature, since a tail's closed forms cancel."""
+        """A unit of length, in which nothing underflows, and the means of `d` and `d**2` in it.
+
+        They come by quadrature, since a tail's closed forms cancel.
+        """
         rate = self.rate
         wide = rate.dtype == jnp.float64
         # Outside the window, the density has fallen by this many nats.
@@ -139,8 +143,8 @@ class _Truncated:
         )
         distance = 0.5 * ((right - left) + (right + left) * nodes)
         shares = weights * normal.relative_density(rate[..., None], distance)
-        total = shares.sum(-1)
-        return (shares * distance).sum(-1) / total, (shares * distance * distance).sum(-1) / total
+        unit, total = lax.stop_gradient(left + right), shares.sum(-1)
+        return unit[..., 0], *((shares * (distance / unit) ** k).sum(-1) / total for k in (1, 2))
 
 
 class _Central(_Truncated):
@@ -158,7 +162,7 @@ class _Central(_Truncated):
     def _moments(self) -> _Arrays:
         left, right = map(normal.central_moments, (self.left_width, self.right_width))
         scale = 1 / (self.left_mass + self.right_mass)
-        return (right[0] - left[0]) * scale, (right[1] + left[1]) * scale
+        return jnp.ones_like(scale), (right[0] - left[0]) * scale, (right[1] + left[1]) * scale
 
 
 def _truncate(gaussian: Gaussian, interval: Bounds) -> _Truncated:

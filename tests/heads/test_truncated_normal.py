@@ -101,10 +101,10 @@ def test_a_very_narrow_interval_is_uniform():
         p, q = Params([0.5], log_std, 0.0, 2.0), Params([0.5], [-1.0], 0.0, 2.0)
         return head.entropy(p), head.kl(p, q)
 
-    log_std, q = np.float32([[12], [16], [40]]), Tabulated(0.5, -1)
+    log_std, q = np.float32([[12], [40], [69]]), Tabulated(0.5, -1)
     kl = integrate.simpson(0.5 * (np.log(0.5) - q.logpdf(q.x)), x=q.x)
     assert_close(scores(log_std), [[np.log(2)] * 3, [kl] * 3], 1e-5)
-    assert_close(gradient(lambda x: jnp.add(*scores(x)), log_std[:2]), [[0], [0]], 1e-5)
+    assert_close(gradient(lambda x: jnp.add(*scores(x)), log_std), np.zeros((3, 1)), 1e-5)
 
 
 def test_sample_gradients_far_out_in_a_tail():
