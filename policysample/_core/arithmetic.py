@@ -1,7 +1,7 @@
 """Elementwise formulas that keep their digits or their gradients where the obvious ones do not."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -37,13 +37,13 @@ def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
     return total + coefficients[0]
 
 
-def exp_remainder(x: Array) -> Array:
+def exp_remainder(x: Array, exp: Callable[[Array], Array] = jnp.exp) -> Array:
     """`exp(x) - 1 - x`, with all its digits near zero, where it is about `x**2 / 2`."""
     small = jnp.abs(x) < 0.25
     near = jnp.where(small, x, 0)
     orders = range(2, 14 if x.dtype == jnp.float64 else 8)
     series = near * near * polynomial(near, [1 / math.factorial(order) for order in orders])
-    return jnp.where(small, series, jnp.exp(x) - 1 - jnp.where(x == jnp.inf, 0, x))
+    return jnp.where(small, series, exp(x) - 1 - jnp.where(x == jnp.inf, 0, x))
 
 
 def negative_abs(x: Array) -> Array:

@@ -7,8 +7,12 @@ the last axis. In a setting or in `where`, an axis of size 1 is shared.
 
 A term that overflows is infinite, and its gradient is never NaN.
 
-These arguments mean the same in every function that takes them:
+These arguments mean the same in every function that does not describe them itself:
 
+- `log_prob`: the log-probabilities of the actions or tokens, under the policy being trained.
+- `old_log_prob`: their log-probabilities under the policy that drew them.
+- `advantages`: one for each sample. If `log_prob` is `[..., T]`, with tokens last, there may be one
+  for each sequence: `[..., 1]`, or `[...]` unless `T` is 1.
 - `where`: which samples count, in the shape of the terms. The others give 0 and add nothing to any
   gradient, even if they hold NaN.
 - `segment_ids`: for packed rows, integers `[..., T]`. The tokens of a row that share an id, which

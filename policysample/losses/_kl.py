@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from policysample._core.arithmetic import exp_remainder
 from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike
+from policysample._kernels.xla.exp import exp
 from policysample.losses._samples import (
     as_same_shape,
     log_ratio,
@@ -73,4 +74,4 @@ def _k3_derivative(value: Array, x: Array) -> tuple[Array, Array]:
 
 _kl_k1 = masked(log_ratio)
 _kl_k2 = log_ratio_loss(lambda x: 0.5 * x * x, lambda _, x: (x, ~jnp.isnan(x)))
-_kl_k3 = log_ratio_loss(exp_remainder, _k3_derivative)
+_kl_k3 = log_ratio_loss(lambda x: exp_remainder(x, exp), _k3_derivative)

@@ -40,10 +40,6 @@ def ppo_policy(
     is. So has a sample whose loss overflows to infinity.
 
     Args:
-        log_prob: the actions' log-probabilities under the policy being trained, `[...]`.
-        old_log_prob: their log-probabilities under the policy that took them, `[...]`.
-        advantages: the advantage estimates, `[...]`. If `log_prob` is `[..., T]`, with tokens last,
-            there may be one for each sequence: `[..., 1]`, or `[...]` unless `T` is 1.
         clip: how far the ratio may fall below 1; a scalar or `[...]`.
         clip_high: how far the ratio may rise above 1; a scalar or `[...]`. It defaults to `clip`.
         dual_clip: the largest ratio that counts where the advantage is negative, which bounds the
@@ -81,13 +77,10 @@ def gspo(
     Each term passes its gradient to its own token's `log_prob` alone, as in the paper's GSPO-token.
     With one advantage for each sequence, `aggregate(terms, where, mode="sequence_mean")` has the
     value and the gradient of GSPO. This ratio stays much nearer to 1 than a token's does, so the
-    paper's clips, which are the defaults, are far narrower than PPO's.
+    paper's clips, which are the defaults, are far narrower than PPO's. With `segment_ids` there
+    must be an advantage for each token.
 
     Args:
-        log_prob: the tokens' log-probabilities under the policy being trained, `[..., T]`.
-        old_log_prob: their log-probabilities under the policy that drew them, `[..., T]`.
-        advantages: one for each token, `[..., T]`, or for each sequence: `[..., 1]`, or `[...]`
-            unless `T` is 1. With `segment_ids` there must be one for each token.
         clip: how far the ratio may fall below 1; a scalar or `[..., T]`. It defaults to 3e-4.
         clip_high: how far it may rise above 1; a scalar or `[..., T]`. It defaults to `clip` if
             that is given, and else to 4e-4.
@@ -130,10 +123,6 @@ def cispo(
     paper sets no lower limit and gives no value for the upper one, so that has no default here.
 
     Args:
-        log_prob: the tokens' log-probabilities under the policy being trained, `[..., T]`.
-        old_log_prob: their log-probabilities under the policy that drew them, `[..., T]`.
-        advantages: one for each token, `[..., T]`, or for each sequence: `[..., 1]`, or `[...]`
-            unless `T` is 1.
         clip: how far the ratio may fall below 1; a scalar or `[..., T]`. None is no limit.
         clip_high: how far it may rise above 1, so that 4 caps the weight at 5; a scalar or
             `[..., T]`. It is required, unless `clip` is given to set both sides.
@@ -151,9 +140,8 @@ def cispo(
             "weight at 5, or clip=0.2 to keep it within [0.8, 1.2]"
         )
     clip = 1.0 if clip is None else clip
-    return per_sample(
-        _cispo, where, *_arguments(log_prob, old_log_prob, advantages, clip, clip_high)
-    )
+    arrays = _arguments(log_prob, old_log_prob, advantages, clip, clip_high)
+    return per_sample(_cispo, where, *arrays)
 
 
 def _arguments(
@@ -206,32 +194,18 @@ def _surrogate_derivative(
 _surrogate = log_ratio_loss(_surrogate_value, _surrogate_derivative)
 
 
-def _ppo_policy(
-    kept: Array,
-    log_prob: Array,
-    old: Array,
-    advantages: Array,
-    low: Array,
-    high: Array,
-    dual: Array,
-) -> Array:
+def _ppo_policy(kept: Array, log_prob: Array, old: Array, *arrays: Array) -> Array:
+    advantages, low, high, dual = arrays
     check("dual_clip is below 1 or NaN", lambda: kept & ~(dual >= 1))
     weight = _weight(kept, jnp.where(dual >= 1, advantages, jnp.nan), low, high)
     return _surrogate(kept, log_prob, old, weight, low, high, dual)
 
 
-def _gspo(
-    kept: Array,
-    log_prob: Array,
-    old: Array,
-    advantages: Array,
-    low: Array,
-    high: Array,
-    segments: Array | None = None,
-) -> Array:
+def _gspo(kept: Array, log_prob: Array, old: Array, *arrays: Array) -> Array:
+    advantages, low, high, *segments = arrays
     fixed, zeros = lax.stop_gradient(log_prob), jnp.zeros_like(log_prob)
     # The value of the sequence's log-ratio, with the gradient of the token's.
-    x = mean_log_ratio(kept, fixed, old, segments)
+    x = mean_log_ratio(kept, fixed, old, *segments)
     x += jnp.where(jnp.isfinite(fixed), log_prob - fixed, 0)
     weight = _weight(kept, advantages, low, high)
     return _surrogate(kept, x, zeros, weight, low, high, zeros + jnp.inf)

@@ -30,12 +30,7 @@ def per_sample(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _per_sample(
-    formula: _Formula,
-    options: tuple[tuple[str, Hashable], ...],
-    where: Array | None,
-    *arrays: Array,
-) -> Array:
+def _per_sample(formula: _Formula, options: tuple, where: Array | None, *arrays: Array) -> Array:
     kept, *inputs = promote_and_broadcast(jnp.asarray(True) if where is None else where, *arrays)
     return formula(kept != 0, *inputs, **dict(options))
 
@@ -62,9 +57,9 @@ def log_ratio(log_prob: Array, other: Array) -> Array:
 def log_ratio_loss(formula: _Formula, derivative: Callable[..., tuple[Array, Array]]) -> _Formula:
     """Make `loss(kept, log_prob, other, *constants)` from `formula(log_ratio, *constants)`.
 
-    `derivative(value, log_ratio, *constants)` also returns where it applies, which is never at a
-    log-ratio of NaN. It reads the value, so that a gradient takes no second exponential. Elsewhere
-    the gradient is zero, as it is for an infinite term.
+    `derivative(value, log_ratio, *constants)` reads the value, to save a second exponential. It
+    also returns flags, false where the loss is clipped or the log-ratio is NaN. There the gradient
+    is zero, as for an infinite term, unless the value is NaN too.
     """
 
     @jax.custom_jvp

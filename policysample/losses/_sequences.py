@@ -139,24 +139,15 @@ def importance_weights(
     return per_sample(_weights, where, *arrays, *segments, level=level, mode=mode)
 
 
-def _weights(
-    kept: Array,
-    log_prob: Array,
-    other: Array,
-    low: Array,
-    high: Array,
-    segments: Array | None = None,
-    *,
-    level: str,
-    mode: str,
-) -> Array:
+def _weights(kept: Array, *arrays: Array, level: str, mode: str) -> Array:
+    log_prob, other, low, high, *segments = arrays
     valid = (low >= 0) & (low <= high)
     check("the limits must satisfy 0 <= low <= high", lambda: kept & ~valid)
     if level == "token":
         ratio = exp(log_ratio(log_prob, other))
     else:
-        mean = mean_log_ratio(kept, log_prob, other, segments)
-        ratio = exp(mean * _sequence_sums(kept.astype(mean.dtype), segments))
+        mean = mean_log_ratio(kept, log_prob, other, *segments)
+        ratio = exp(mean * _sequence_sums(kept.astype(mean.dtype), *segments))
     if mode == "truncate":
         weights = clamp(ratio, low, high)
     else:
@@ -184,14 +175,16 @@ def as_segments(segment_ids: ArrayLike | None, like: Array) -> list[Array]:
     return [first_positions(ids)] if ids.size else []
 
 
-def _sequence_sums(x: Array, segments: Array | None) -> Array:
+def _sequence_sums(x: Array, segments: Array | None = None) -> Array:
     """The sum over each token's sequence: `[..., T]` in packed rows, and else `[..., 1]`."""
     if segments is None:
         return x.sum(-1, keepdims=True)
     return segment_sums(x, segments.astype(jnp.int32))
 
 
-def mean_log_ratio(kept: Array, log_prob: Array, other: Array, segments: Array | None) -> Array:
+def mean_log_ratio(
+    kept: Array, log_prob: Array, other: Array, segments: Array | None = None
+) -> Array:
     """The mean over the kept tokens of each token's sequence."""
     length = jnp.maximum(_sequence_sums(kept.astype(log_prob.dtype), segments), 1)
     # Halved and divided first, finite inputs cannot sum to `inf - inf`.

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from policysample._core.arguments import as_flags, as_float, check_per_row, per_row
+from policysample._core.arguments import as_flags, as_float, as_scalar_or_like, per_row
 from policysample._core.arrays import promote_and_broadcast
 from policysample._core.autodiff import with_transpose
 from policysample._core.errors import value_error
@@ -51,28 +51,19 @@ def as_steps(
     terminated: ArrayLike,
     truncated: ArrayLike,
     gamma: ArrayLike,
-) -> Steps:
+    stop_gradient: bool,
+    **others: ArrayLike,
+) -> tuple[Any, ...]:
+    """The `Steps`, and then the other numbers for each step, which are not yet broadcast."""
     rewards = as_float("rewards", rewards)
     if rewards.ndim == 0:
         raise value_error("rewards must have shape [T, ...], got a scalar")
-    ends = [
-        per_row(name, as_flags(name, x), rewards.shape)
-        for name, x in (("terminated", terminated), ("truncated", truncated))
-    ]
-    next_values, gamma = as_per_step(rewards, next_values=next_values, gamma=gamma)
+    terminated = per_row("terminated", as_flags("terminated", terminated), rewards.shape)
+    truncated = per_row("truncated", as_flags("truncated", truncated), rewards.shape)
+    numbers = {"next_values": next_values, "gamma": gamma, **others}
+    next_values, gamma, *rest = (as_scalar_or_like(*item, rewards) for item in numbers.items())
     time = np.expand_dims(np.arange(len(rewards)), tuple(range(1, rewards.ndim)))
-    return Steps(rewards, next_values, ends[0], ends[1], gamma, time == len(time) - 1)
-
-
-def as_per_step(rewards: Array, **arguments: ArrayLike) -> list[Array]:
-    """Numbers for each step, not yet broadcast."""
-    arrays = {name: as_float(name, value) for name, value in arguments.items()}
-    for name, x in arrays.items():
-        check_per_row(name, x.shape, rewards.shape)
-    return list(arrays.values())
-
-
-def detached(stop_gradient: bool, *arrays: PyTree) -> PyTree:
+    arrays = Steps(rewards, next_values, terminated, truncated, gamma, time == len(time) - 1), *rest
     return lax.stop_gradient(arrays) if stop_gradient else arrays
 
 

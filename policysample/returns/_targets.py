@@ -15,15 +15,7 @@ from policysample._core.errors import public
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.xla.exp import exp
 from policysample._kernels.xla.recurrence import shifted_back, sum_windows
-from policysample.returns._steps import (
-    Steps,
-    as_per_step,
-    as_steps,
-    detached,
-    scaled,
-    sum_backwards,
-    weighted,
-)
+from policysample.returns._steps import Steps, as_steps, scaled, sum_backwards, weighted
 
 
 class VTrace(NamedTuple):
@@ -73,14 +65,12 @@ def gae(
         ...     terminated=[0, 0, 0], truncated=[0, 1, 0], gamma=0.5, lam=0.5))
         [ 1.25  1.   -6.  ]
     """
-    steps = as_steps(
-        rewards, jnp.nan if next_values is None else next_values, terminated, truncated, gamma
-    )
-    arrays = as_per_step(steps.rewards, values=values, lam=lam)
-    steps, values, lam = detached(stop_gradient, steps, *arrays)
+    has_next, next_values = next_values is not None, jnp.nan if next_values is None else next_values
+    trajectory = rewards, next_values, terminated, truncated, gamma
+    steps, values, lam = as_steps(*trajectory, stop_gradient, values=values, lam=lam)
     if where is not None:
         where = per_row("where", as_flags("where", where), steps.rewards.shape)
-    return _gae(steps, values, lam, where, next_values is not None)
+    return _gae(steps, values, lam, where, has_next)
 
 
 @public
@@ -106,8 +96,8 @@ def discounted(
         ...     gamma=0.5))
         [1.5 1.  5. ]
     """
-    steps = as_steps(rewards, next_values, terminated, truncated, gamma)
-    return _lambda_return(*detached(stop_gradient, steps), 1.0)
+    trajectory = rewards, next_values, terminated, truncated, gamma
+    return _lambda_return(*as_steps(*trajectory, stop_gradient, lam=1.0))
 
 
 @public
@@ -139,9 +129,8 @@ def n_step(
         ...     truncated=[0, 0, 0], gamma=0.5, n=2))
         [2.5 1.5 1. ]
     """
-    steps = as_steps(rewards, next_values, terminated, truncated, gamma)
-    n = as_count("n", n, least=1)
-    return _n_step(*detached(stop_gradient, steps), min(n, max(len(steps.rewards), 1)))
+    (steps,) = as_steps(rewards, next_values, terminated, truncated, gamma, stop_gradient)
+    return _n_step(steps, min(as_count("n", n, least=1), max(len(steps.rewards), 1)))
 
 
 @public
@@ -168,8 +157,8 @@ def lambda_return(
         ...     gamma=0.5, lam=0.5))
         [2.25 3.  ]
     """
-    steps = as_steps(rewards, next_values, terminated, truncated, gamma)
-    return _lambda_return(*detached(stop_gradient, steps, *as_per_step(steps.rewards, lam=lam)))
+    trajectory = rewards, next_values, terminated, truncated, gamma
+    return _lambda_return(*as_steps(*trajectory, stop_gradient, lam=lam))
 
 
 @public
@@ -212,10 +201,10 @@ def vtrace(
         ...     truncated=[0, 0], log_ratios=[0, -jnp.inf], gamma=0.5, lam=1).targets)
         [2. 2.]
     """
-    steps = as_steps(rewards, next_values, terminated, truncated, gamma)
-    rates = as_per_step(steps.rewards, lam=lam, clip_rho=clip_rho, clip_c=clip_c)
-    arrays = as_per_step(steps.rewards, values=values, log_ratios=log_ratios)
-    return _vtrace(*detached(stop_gradient, steps, *arrays, *rates))
+    trajectory = rewards, next_values, terminated, truncated, gamma
+    rates = {"lam": lam, "clip_rho": clip_rho, "clip_c": clip_c}
+    arrays = as_steps(*trajectory, stop_gradient, values=values, log_ratios=log_ratios, **rates)
+    return _vtrace(*arrays)
 
 
 @public
@@ -241,9 +230,8 @@ def retrace(
 
     Args:
         next_values: the expected Q-value, under the learner's policy, at the observation that the
-            action led to, before any reset; `[T, ...]` or a scalar.
-        next_q: the Q-value of the action taken at that observation, which is step `t + 1`'s,
-            `[T, ...]`.
+            action led to, before any reset.
+        next_q: the Q-value of the action taken at that observation, which is step `t + 1`'s.
         next_log_ratios: that action's log-probability under the learner's policy, minus that under
             the behavior policy, `[T, ...]`.
 
@@ -256,9 +244,9 @@ def retrace(
         ...     terminated=[0, 0], truncated=[0, 0], gamma=0.5))
         [3. 3.]
     """
-    steps = as_steps(rewards, next_values, terminated, truncated, gamma)
-    arrays = as_per_step(steps.rewards, next_q=next_q, next_log_ratios=next_log_ratios, lam=lam)
-    return _retrace(*detached(stop_gradient, steps, *arrays))
+    trajectory = rewards, next_values, terminated, truncated, gamma
+    others = {"next_q": next_q, "next_log_ratios": next_log_ratios, "lam": lam}
+    return _retrace(*as_steps(*trajectory, stop_gradient, **others))
 
 
 @functools.partial(jax.jit, static_argnums=4)

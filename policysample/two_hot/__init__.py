@@ -16,12 +16,11 @@ from jax import lax
 
 from policysample._core.arguments import (
     as_count,
-    as_flags,
     as_float,
     as_logits,
-    check_per_row,
+    as_scalar_or_like,
+    as_where,
     common_shape,
-    per_row,
 )
 from policysample._core.arrays import (
     broadcast_like,
@@ -36,7 +35,7 @@ from policysample._core.errors import names_errors, public, type_error, value_er
 from policysample._core.sharding import with_whole_rows
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.xla.indexing import add_to_classes
-from policysample.two_hot import _rules, _targets
+from policysample.two_hot import _rules
 
 __all__ = ["encode", "loss", "mean", "project", "symlog_bins"]
 
@@ -120,7 +119,7 @@ def loss(
         raise value_error(
             f"targets must have the batch shape of logits, {logits.shape[:-1]}, got {targets.shape}"
         )
-    where = None if where is None else per_row("where", as_flags("where", where), targets.shape)
+    where = None if where is None else as_where(where, targets.shape)
     return _loss(logits, targets, bins, _as_sigma(sigma, targets), where)
 
 
@@ -195,16 +194,12 @@ def _as_logits_and_bins(logits: ArrayLike, bins: ArrayLike) -> tuple[Array, Arra
 
 
 def _as_sigma(sigma: ArrayLike | None, like: Array) -> Array | None:
-    if sigma is None:
-        return None
-    sigma = as_float("sigma", sigma)
-    check_per_row("sigma", sigma.shape, like.shape)
-    return sigma
+    return None if sigma is None else as_scalar_or_like("sigma", sigma, like)
 
 
 @jax.jit
 def _encode(values: Array, bins: Array, sigma: Array | None) -> Array:
-    target, valid = _targets.distribution("values", values, bins, sigma)
+    target, valid = _rules.distribution("values", values, bins, sigma)
     return where_rows(~valid, jnp.nan, target.over(bins.size))
 
 
@@ -213,7 +208,7 @@ def _encode(values: Array, bins: Array, sigma: Array | None) -> Array:
 def _mean(logits: Array, bins: Array) -> Array:
     check_logits(logits)
     bins = promote(bins, logits)[0]
-    bins = jnp.where(_targets.are_valid(bins), bins, jnp.nan)
+    bins = jnp.where(_rules.are_valid(bins), bins, jnp.nan)
     return _rules.mean(logits, broadcast_like(bins, logits))
 
 
@@ -228,7 +223,7 @@ def _loss(
         targets = jnp.where(where, targets, 0)
         sigma = None if sigma is None else jnp.where(where, sigma, 1)
     check_logits(logits if where is None else where_rows(~where, 0, logits))
-    target, valid = _targets.distribution("targets", *lax.stop_gradient((targets, bins, sigma)))
+    target, valid = _rules.distribution("targets", *lax.stop_gradient((targets, bins, sigma)))
     terms = _rules.cross_entropy(broadcast_like(logits, targets[..., None]), target, valid)
     return terms if where is None else jnp.where(where, terms, 0)
 
@@ -238,8 +233,8 @@ def _project(probs: Array, atoms: Array, bins: Array) -> Array:
     probs, atoms = map(with_whole_rows, promote_and_broadcast(probs, atoms))
     is_mass = (probs >= 0) & (probs < jnp.inf)
     check("probs must be finite and not negative", lambda: ~is_mass.all(-1))
-    target, valid = _targets.distribution("atoms", atoms, bins, None)
-    assert isinstance(target, _targets.TwoHot)
+    target, valid = _rules.distribution("atoms", atoms, bins, None)
+    assert isinstance(target, _rules.TwoHot)
     masses = jnp.where(is_mass, probs, 0)[..., None] * target.probs
     shape = (*probs.shape[:-1], 2 * probs.shape[-1])
     like = broadcast_like(jnp.zeros(bins.size, masses.dtype), probs[..., :1])

@@ -56,6 +56,8 @@ def _on_cpu(coefficients: _Coefficients, times: _Times, inputs: PyTree) -> Array
         i: x[0] if x.ndim else x for i, x in enumerate(leaves) if x.shape[:1] != terms.shape[:1]
     }
 
+    # Recomputing a step for the gradient is faster than storing all that it made.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(later: Array, own: dict[int, Array]) -> tuple[Array, Array]:
         now = [x for _, x in sorted((shared | own).items())]
         term, decay = coefficients(*jax.tree.unflatten(structure, now))
