@@ -10,6 +10,7 @@ from policysample._core.types import Array, ArrayLike
 from policysample._kernels.xla.exp import exp
 from policysample.losses._samples import (
     as_same_shape,
+    gradient_where,
     log_ratio,
     log_ratio_loss,
     masked,
@@ -67,11 +68,18 @@ def kl_k3(log_p: ArrayLike, log_q: ArrayLike, *, where: ArrayLike | None = None)
     return per_sample(_kl_k3, where, *as_same_shape(log_p=log_p, log_q=log_q)[::-1])
 
 
+@masked
+def _kl_k2(log_p: Array, log_q: Array) -> Array:
+    x = log_ratio(log_p, log_q)
+    finite = ~jnp.isinf(0.5 * x * x)
+    x = gradient_where(finite, x)
+    return gradient_where(finite, 0.5 * x * x)
+
+
 def _k3_derivative(value: Array, x: Array) -> tuple[Array, Array]:
     """`exp(x) - 1`, from the value. Far below 0 that sum would lose the 1."""
     return jnp.where(x < math.log(jnp.finfo(x.dtype).eps), -1, value + x), ~jnp.isnan(x)
 
 
 _kl_k1 = masked(log_ratio)
-_kl_k2 = log_ratio_loss(lambda x: 0.5 * x * x, lambda _, x: (x, ~jnp.isnan(x)))
 _kl_k3 = log_ratio_loss(lambda x: exp_remainder(x, exp), _k3_derivative)
