@@ -1,10 +1,8 @@
 """Validate the output layer's arguments, and those that come with each token."""
 
-import dataclasses
-import functools
 import numbers
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +17,12 @@ from policysample._core.arguments import (
     per_row,
 )
 from policysample._core.arithmetic import is_positive
-from policysample._core.arrays import broadcast_like, upcast, where_rows
+from policysample._core.arrays import broadcast_like, upcast
 from policysample._core.checks import check
 from policysample._core.errors import type_error, value_error
 from policysample._core.types import Array, ArrayLike
 from policysample._kernels.linear_score.layer import Layer
-from policysample._kernels.linear_score.products import low_rank_states
+from policysample._kernels.linear_score.products import adapter_hidden
 from policysample._kernels.xla.bitmask import as_mask_words
 from policysample.logits import Bitmask
 
@@ -45,9 +43,9 @@ def as_layer(
 ) -> Layer:
     """One model's arguments. The names of its `hidden` and `weights` end in `suffix`."""
     hidden, weights = as_float(f"hidden{suffix}", hidden), as_float(f"weights{suffix}", weights)
-    own = suffix.removeprefix("_p")
+    q = suffix.removeprefix("_p")  # The options of `p` have no suffix.
     if vocab_axis not in (0, 1, -1, -2):
-        raise value_error(f"vocab_axis{own} must be 0 or 1, got {vocab_axis!r}")
+        raise value_error(f"vocab_axis{q} must be 0 or 1, got {vocab_axis!r}")
     vocab_axis %= 2
     if (
         weights.ndim != 2
@@ -55,35 +53,33 @@ def as_layer(
         or not weights.size
     ):
         raise value_error(
-            f"with vocab_axis{own}={vocab_axis}, hidden{suffix} must be [..., D] and "
+            f"with vocab_axis{q}={vocab_axis}, hidden{suffix} must be [..., D] and "
             f"weights{suffix} {'[D, V]' if vocab_axis else '[V, D]'}, "
             f"got shapes {hidden.shape} and {weights.shape}"
         )
     classes = weights.shape[vocab_axis]
-    bias = None if bias is None else as_float(f"bias{own}", bias)
+    bias = None if bias is None else as_float(f"bias{q}", bias)
     if bias is not None and bias.shape != (classes,):
-        raise value_error(f"bias{own} must have shape ({classes},), got {bias.shape}")
+        raise value_error(f"bias{q} must have shape ({classes},), got {bias.shape}")
     if isinstance(soft_cap, numbers.Real) and not 0 < float(soft_cap) < np.inf:
-        raise value_error(f"soft_cap{own} must be positive and finite, or None, got {soft_cap}")
+        raise value_error(f"soft_cap{q} must be positive and finite, or None, got {soft_cap}")
     if soft_cap is not None:
-        soft_cap = broadcast_to(f"soft_cap{own}", as_float(f"soft_cap{own}", soft_cap), ())
+        soft_cap = broadcast_to(f"soft_cap{q}", as_float(f"soft_cap{q}", soft_cap), ())
     if isinstance(temperature, numbers.Real) and not 0 <= float(temperature) < np.inf:
-        raise value_error(f"temperature{own} must be finite and not negative, got {temperature}")
-    is_warm = isinstance(temperature, numbers.Real) and float(temperature) >= np.finfo("f4").tiny
-    temperature = as_float(f"temperature{own}", temperature)
+        raise value_error(f"temperature{q} must be finite and not negative, got {temperature}")
+    may_be_greedy = not isinstance(temperature, numbers.Real) or temperature < np.finfo("f4").tiny
+    temperature = as_float(f"temperature{q}", temperature)
     return Layer(
         hidden,
         weights,
-        *_as_adapter(f"adapter{own}", adapter, hidden, classes, precision),
+        *_as_adapter(f"adapter{q}", adapter, hidden, classes, precision),
         bias,
         soft_cap,
-        per_row(f"temperature{own}", temperature, hidden.shape[:-1]),
-        words=None,
-        only=None,
+        per_row(f"temperature{q}", temperature, hidden.shape[:-1]),
         classes=classes,
         vocab_axis=vocab_axis,
         precision=precision,
-        may_be_greedy=not is_warm,
+        may_be_greedy=bool(may_be_greedy),
     )
 
 
@@ -100,31 +96,12 @@ def _as_adapter(
             f"{name} must be a of shape ({hidden.shape[-1]}, r) and b of shape (r, {classes}), "
             f"whatever vocab_axis is, got {a.shape} and {b.shape}"
         )
-    return _low_hidden(hidden, a, precision), b
+    return adapter_hidden(hidden, a, precision), b
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _low_hidden(hidden: Array, a: Array, precision: Precision) -> Array:
-    return low_rank_states(finite_rows(hidden)[0], a, precision)
-
-
-def finite_rows(hidden: Array) -> tuple[Array, Array]:
-    """Zero the non-finite rows, to keep NaN out of the weights' gradient, and flag them."""
-    invalid = ~jnp.isfinite(hidden).all(-1)
-    return _zeroed(hidden, invalid), invalid
-
-
-@jax.custom_jvp
-def _zeroed(hidden: Array, rows: Array) -> Array:
-    return where_rows(rows, 0, hidden)
-
-
-_zeroed.defjvps(lambda tangent, *_: tangent, None)
-
-
-def checked(layer: Layer, where: Array | None = None) -> Layer:
-    """With NaN for the temperature of each token whose temperature or soft cap is out of range."""
-    layer = layer.mapped(("bias", "soft_cap", "temperature"), lambda _, x: upcast(x))
+def with_checked_options(layer: Layer, where: Array | None = None) -> Layer:
+    """Upcast the options. A token for which one is out of range gets a NaN temperature."""
+    layer = layer.map_fields(("bias", "soft_cap", "temperature"), lambda _, x: upcast(x))
     t = broadcast_like(layer.temperature, upcast(layer.hidden).sum(-1))
     if where is not None:
         t = jnp.where(broadcast_like(where, t), t, 1)
@@ -134,11 +111,11 @@ def checked(layer: Layer, where: Array | None = None) -> Layer:
         is_cap = is_positive(cap) & (cap < jnp.inf)
         check("soft_cap must be positive and finite", lambda: ~is_cap)
         valid, cap = valid & is_cap, jnp.where(is_cap, cap, 1)
-    return dataclasses.replace(layer, soft_cap=cap, temperature=jnp.where(valid, t, jnp.nan))
+    return layer.replace(soft_cap=cap, temperature=jnp.where(valid, t, jnp.nan))
 
 
-def check_whole_layer(layer: Layer, batch: Array, name: str) -> None:
-    """Refuse weights that `shard_map` splits, where each device would normalize over its part."""
+def refuse_split_weights(layer: Layer, batch: Array, name: str) -> None:
+    """If `shard_map` split the weights, each device would normalize over its own part."""
     weight_axes, batch_axes = (
         jax.typeof(x).manual_axis_type.varying for x in (layer.weights, batch)
     )
@@ -151,39 +128,22 @@ def check_whole_layer(layer: Layer, batch: Array, name: str) -> None:
 
 
 def as_where(where: ArrayLike | None, layer: Layer) -> Array | None:
-    """Flags for the tokens that count."""
-    return (
-        None
-        if where is None
-        else per_row("where", as_flags("where", where), layer.temperature.shape)
-    )
+    batch = layer.temperature.shape
+    return None if where is None else per_row("where", as_flags("where", where), batch)
 
 
 def as_block_size(block_size: int | None) -> int | None:
-    """The static number of classes in a tile."""
     return None if block_size is None else as_count("block_size", block_size, least=1)
 
 
-def as_tokens(tokens: ArrayLike, layer: Layer) -> Array:
-    """One class for each hidden state."""
-    tokens, batch = as_index("tokens", tokens), layer.temperature.shape
-    if tokens.shape != batch:
-        raise value_error(
-            f"tokens must have the batch shape of hidden, {batch}, got {tokens.shape}"
-        )
-    return tokens
-
-
 def with_support(layer: Layer, support: ArrayLike | Bitmask | None) -> tuple[Layer, Array | None]:
-    """The layer, which takes in a `Bitmask`, and the support if that is class ids."""
+    """Returns `(layer, ids)`. A `Bitmask` goes into the layer, and leaves no ids."""
     batch = layer.temperature.shape
     if support is None:
         return layer, None
     if isinstance(support, Bitmask):
         words = as_mask_words("support", support.words, layer.classes)
-        return dataclasses.replace(
-            layer, words=per_row("support", words, batch, words.shape[-1:])
-        ), None
+        return layer.replace(mask_words=per_row("support", words, batch, words.shape[-1:])), None
     ids = as_index("support", support)
     if ids.shape[:-1] != batch or ids.shape[-1:] in ((), (0,)):
         raise value_error(
@@ -191,3 +151,16 @@ def with_support(layer: Layer, support: ArrayLike | Bitmask | None) -> tuple[Lay
             f"class, got {ids.shape}"
         )
     return layer, ids
+
+
+def as_scored(
+    layer: Layer, tokens: ArrayLike, where: ArrayLike | None, support: Any, block_size: int | None
+) -> tuple[Layer, Array | None, Array, Array | None, int | None]:
+    """Returns `(layer, ids, tokens, where, block_size)`."""
+    tokens, batch = as_index("tokens", tokens), layer.temperature.shape
+    if tokens.shape != batch:
+        raise value_error(
+            f"tokens must have the batch shape of hidden, {batch}, got {tokens.shape}"
+        )
+    refuse_split_weights(layer, tokens, "tokens")
+    return *with_support(layer, support), tokens, as_where(where, layer), as_block_size(block_size)

@@ -87,7 +87,7 @@ def sample(
     if top_k is None and max_top_k is not None:
         raise value_error("max_top_k needs top_k")
     is_filtered = any(x is not None for x in (legal, top_k, top_p, min_p))
-    width = None if top_k is None else _widest(top_k, max_top_k, logits.shape[-1])
+    width = None if top_k is None else _static_bound(top_k, max_top_k, logits.shape[-1])
     if top_k is not None and (width is None or max_top_k is not None or np.ndim(top_k)):
         top_k = per_row("top_k", as_index("top_k", top_k), batch)
     else:
@@ -104,8 +104,8 @@ def sample(
     return Draw(_token(classes, place), log_prob, support)
 
 
-def _widest(top_k: ArrayLike, max_top_k: int | None, classes: int) -> int | None:
-    """A static `k` that serves every row, if there is one."""
+def _static_bound(top_k: ArrayLike, max_top_k: int | None, classes: int) -> int | None:
+    """A static number of classes that holds every row's top-k, if there is one."""
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(top_k)):
         return None if max_top_k is None else as_count("max_top_k", max_top_k, least=1)
     counts = [as_count("top_k", k, least=-1) for k in np.unique(top_k)] or [1]

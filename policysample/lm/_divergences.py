@@ -1,6 +1,5 @@
 """Exact divergences between two language models, from their hidden states."""
 
-import dataclasses
 import functools
 import numbers
 from collections.abc import Sequence
@@ -12,21 +11,24 @@ import jax.numpy as jnp
 from policysample._core.arguments import as_count, as_float, per_row
 from policysample._core.arithmetic import non_negative
 from policysample._core.arrays import broadcast_like, upcast
+from policysample._core.autodiff import is_used, nan_if_used
 from policysample._core.checks import check
 from policysample._core.errors import public, value_error
 from policysample._core.types import Array, ArrayLike
-from policysample._kernels.linear_score.groups import Logits, for_kept_tokens
-from policysample._kernels.linear_score.layer import Layer
+from policysample._kernels.linear_score import linear_score
+from policysample._kernels.linear_score.backward import Cotangent, jsd_cotangent
+from policysample._kernels.linear_score.forward import mixture_kls
+from policysample._kernels.linear_score.layer import Layer, Logits, for_kept_tokens
 from policysample.lm._arguments import (
     Adapter,
     Precision,
     as_block_size,
     as_layer,
     as_where,
-    check_whole_layer,
-    checked,
+    refuse_split_weights,
+    with_checked_options,
 )
-from policysample.lm._rules import jensen_shannon, log_prob_and_divergence, with_greedy_tokens
+from policysample.lm._scores import log_prob_and_divergence, prepared, with_tiled_vjp
 
 _Same: TypeAlias = Literal["same"]
 
@@ -54,28 +56,6 @@ def kl(
     block_size: int | None = None,
 ) -> Array:
     """The exact KL(p || q) of two models at each token, over the whole vocabulary.
-
-    An option of `q` that is left at `"same"` is that of `p`.
-
-    Args:
-        hidden_p: the first model's hidden states, `[..., D]`.
-        weights_p: its output matrix, `[V, D]`, or `[D, V]` with `vocab_axis=1`.
-        hidden_q: the second model's hidden states, `[..., E]`.
-        weights_q: its output matrix, `[V, E]`, or `[E, V]` with `vocab_axis_q=1`.
-        where: as in `log_prob`.
-        bias: as in `log_prob`.
-        bias_q: the bias of `q`. None is no bias.
-        adapter: as in `log_prob`. It belongs to `weights_p` alone.
-        adapter_q: the adapter of `weights_q`.
-        soft_cap: as in `log_prob`.
-        soft_cap_q: the soft cap of `q`. None is no cap.
-        temperature: as in `log_prob`.
-        temperature_q: the temperature of `q`.
-        vocab_axis: as in `log_prob`.
-        vocab_axis_q: the axis of `weights_q` that holds the vocabulary.
-        vocab_size: how many classes are real, if the matrices are padded, perhaps to unequal sizes.
-        precision: as in `log_prob`.
-        block_size: as in `log_prob`.
 
     Returns:
         The divergences in nats, `[...]`, in float32 or wider. They are `+inf`, with a zero
@@ -116,25 +96,7 @@ def jsd(
         jsd = beta * KL(p || m) + (1 - beta) * KL(q || m)
 
     Args:
-        hidden_p: as in `kl`.
-        weights_p: as in `kl`.
-        hidden_q: as in `kl`.
-        weights_q: as in `kl`.
         beta: the weight of `p`, strictly between 0 and 1; a scalar or `[...]`.
-        where: as in `kl`.
-        bias: as in `kl`.
-        bias_q: as in `kl`.
-        adapter: as in `kl`.
-        adapter_q: as in `kl`.
-        soft_cap: as in `kl`.
-        soft_cap_q: as in `kl`.
-        temperature: as in `kl`.
-        temperature_q: as in `kl`.
-        vocab_axis: as in `kl`.
-        vocab_axis_q: as in `kl`.
-        vocab_size: as in `kl`.
-        precision: as in `kl`.
-        block_size: as in `kl`.
 
     Returns:
         The divergences in nats, `[...]`, in float32 or wider. Masks leave them finite.
@@ -159,13 +121,13 @@ def jsd(
 def _as_layers(
     p_arguments: Sequence[Any], q_arguments: Sequence[Any], vocab_size: int | None
 ) -> list[Layer]:
-    own: Any = (
+    resolved: Any = (
         x if isinstance(y, str) and y == "same" else y
         for x, y in zip(p_arguments, q_arguments, strict=True)
     )
-    p, q = as_layer(*p_arguments, suffix="_p"), as_layer(*own, suffix="_q")  # type: ignore[misc]
-    check_whole_layer(p, p.hidden, "hidden_p")
-    check_whole_layer(q, q.hidden, "hidden_q")
+    p, q = as_layer(*p_arguments, suffix="_p"), as_layer(*resolved, suffix="_q")  # type: ignore[misc]
+    refuse_split_weights(p, p.hidden, "hidden_p")
+    refuse_split_weights(q, q.hidden, "hidden_q")
     if p.temperature.shape != q.temperature.shape:
         raise value_error(
             f"p and q must have the same batch shape, "
@@ -179,29 +141,45 @@ def _as_layers(
     classes = p.classes if vocab_size is None else as_count("vocab_size", vocab_size, least=1)
     if classes > min(p.classes, q.classes):
         raise value_error(f"vocab_size must be at most {min(p.classes, q.classes)}, got {classes}")
-    return [dataclasses.replace(layer, classes=classes) for layer in (p, q)]
+    return [layer.replace(classes=classes) for layer in (p, q)]
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _divergence(
-    layers: Sequence[Layer], beta: Array | None, where: Array | None, block_size: int | None
+    layers: list[Layer], beta: Array | None, where: Array | None, block_size: int | None
 ) -> Array:
     """The KL divergence, or with `beta` the Jensen-Shannon one."""
 
     def divergence(logits: Logits, beta: Array | None) -> list[Array]:
-        logits = with_greedy_tokens(logits)
+        logits = prepared(logits)
         if beta is None:
             return [log_prob_and_divergence(logits, None)[1]]
-        return [jensen_shannon(logits, beta.astype(logits.dtype))]
+        return [_jsd(logits, beta.astype(logits.dtype))]
 
-    layers = [checked(layer, where) for layer in layers]
+    layers = [with_checked_options(layer, where) for layer in layers]
     if beta is not None:
         beta = broadcast_like(upcast(beta), layers[0].temperature)
         valid = (beta > 0) & (beta < 1)
         invalid, beta = ~valid & (True if where is None else where), jnp.where(valid, beta, 0.5)
         check("beta must lie strictly between 0 and 1", lambda: invalid)
-        marked = jnp.where(invalid, jnp.nan, layers[0].temperature)
-        layers = [dataclasses.replace(layers[0], temperature=marked), layers[1]]
+        layers[0] = layers[0].replace(
+            temperature=jnp.where(invalid, jnp.nan, layers[0].temperature)
+        )
     (values,) = for_kept_tokens(divergence, layers, beta, where, block_size, [()])
     check("the logits hold NaN or +inf, or no legal class", lambda: jnp.isnan(values))
     return non_negative(values)
+
+
+def _jsd_forward(logits: Logits, beta: Array) -> tuple[Array, Any]:
+    stats = linear_score(logits, None, n=0)
+    kls = mixture_kls(logits, stats, beta)
+    return jnp.where(stats.is_usable, beta * kls[0] + (1 - beta) * kls[1], jnp.nan), (stats, kls)
+
+
+def _jsd_vjp(residuals: Any, beta: Array, d_jsd: Array) -> tuple[Cotangent, Array]:
+    stats, kls = residuals
+    d_jsd = nan_if_used(d_jsd, ~stats.is_usable, is_used(d_jsd))
+    return jsd_cotangent(stats, beta, kls, d_jsd), d_jsd * (kls[0] - kls[1])
+
+
+_jsd = with_tiled_vjp(_jsd_forward, _jsd_vjp)

@@ -1,6 +1,5 @@
 """A sum of token losses, whose gradient needs no second product for the logits."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,14 +15,11 @@ from policysample._core.checks import check, unchecked
 from policysample._core.errors import names_errors, type_error, user_code, value_error
 from policysample._core.sharding import mappable
 from policysample._core.types import Array, ArrayLike, PyTree, Shape
-from policysample._kernels.linear_score import formulas, linear_gradient, linear_loss, linear_score
+from policysample._kernels.linear_score import backward, linear_gradient, linear_loss, linear_score
 from policysample._kernels.linear_score.fused import Term, detached_unless
-from policysample._kernels.linear_score.groups import Logits, for_kept_tokens
-from policysample._kernels.linear_score.layer import Layer
-from policysample._kernels.linear_score.tiles import as_cotangent
-from policysample.lm._arguments import Adapter, Precision, as_layer, checked
-from policysample.lm._rules import with_greedy_tokens
-from policysample.lm._scores import as_scored, invalid_tokens, score
+from policysample._kernels.linear_score.layer import Layer, Logits, for_kept_tokens
+from policysample.lm._arguments import Adapter, Precision, as_layer, as_scored, with_checked_options
+from policysample.lm._scores import invalid_tokens, prepared, score
 from policysample.logits import Bitmask
 
 _Term = Callable[..., Array]
@@ -53,21 +49,9 @@ def fused_loss(
 
     Args:
         term: the loss of one token, `term(log_prob, entropy, *data)`, as a scalar.
-        hidden: the hidden states that predict the tokens, `[..., D]`.
-        weights: the output matrix, `[V, D]`, or `[D, V]` with `vocab_axis=1`.
-        tokens: integer classes, `[...]`.
         *data: arrays with a value for each token, `[...]`, in which an axis of size 1 broadcasts.
             Any further axes belong to that value. They may be keys, or dicts or other pytrees of
             arrays. A weight among them gives any aggregation.
-        where: as in `log_prob`.
-        support: as in `log_prob`.
-        bias: as in `log_prob`.
-        adapter: as in `log_prob`.
-        soft_cap: as in `log_prob`.
-        temperature: as in `log_prob`.
-        vocab_axis: as in `log_prob`.
-        precision: as in `log_prob`.
-        block_size: as in `log_prob`.
 
     Returns:
         `(total, (log_prob, entropy))`, for `jax.grad(..., has_aux=True)`. `total` sums `term` over
@@ -89,16 +73,15 @@ def fused_loss(
     layer = as_layer(hidden, weights, bias, adapter, soft_cap, temperature, vocab_axis, precision)
     layer, ids, tokens, where, block_size = as_scored(layer, tokens, where, support, block_size)
     term, arrays = _with_flat_data(term, data, tokens.shape)
-    untraced = Term.on_mesh_of(layer, tokens, arrays)
+    untraced = Term.untraced(layer, tokens, arrays)
 
-    # It is traced afresh, since what `term` closes over may have changed. Those arrays belong to
-    # the caller's mesh, so `term` runs there, and only the rest is `mappable`.
+    # A new `jit` for each call, since what `term` closes over may have changed. Those arrays are on
+    # the caller's mesh, so `_total` runs outside `mappable`.
     @jax.jit
     def loss(layer: Layer, ids: Any, tokens: Array, where: Any, data: Any) -> tuple[Array, Any]:
         data = list(map(upcast_half, data))
-        carrier, *scores = mappable(_fused)(
-            term, untraced, block_size, layer, ids, tokens, where, data
-        )
+        fused = functools.partial(_fused, term, untraced, block_size)
+        carrier, *scores = mappable(fused)(layer, ids, tokens, where, data)
         return carrier + _total(term, [*scores[2:], *data], where), (scores[0], scores[1])
 
     return loss(layer, ids, tokens, where, arrays)
@@ -142,27 +125,27 @@ def _fused(
 
     def grouped(logits: Logits, per_token: Any) -> Sequence[Array]:
         like = logits.layers[0].temperature.astype(logits.dtype)
+        call = functools.partial(_call_term, f)
         with unchecked():
-            term, constants = untraced.traced(
-                functools.partial(_call_term, f), like, like, *per_token[2]
-            )
-        return _scores_and_carrier(term, with_greedy_tokens(logits), *per_token, constants)
+            term, constants = untraced.traced(call, like, like, *per_token[2])
+        return _scores_and_carrier(term, prepared(logits), *per_token, constants)
 
-    layer, invalid = checked(layer, where), invalid_tokens(layer, ids, tokens, where)
+    layer, invalid = with_checked_options(layer, where), invalid_tokens(layer, ids, tokens, where)
     if ids is None:
         per_token = jnp.where(invalid, -1, tokens), jnp.ones_like(tokens, bool), data
         results = for_kept_tokens(grouped, [layer], per_token, where, block_size, [None, *[()] * 4])
     else:  # A few rows of the weights cost little to read again.
-        marked = jnp.where(invalid, jnp.nan, layer.temperature)
-        layer = dataclasses.replace(layer, temperature=marked)
+        layer = layer.replace(temperature=jnp.where(invalid, jnp.nan, layer.temperature))
         scores = for_kept_tokens(score, [layer], (ids, tokens), where, block_size, [(), ()])
-        # A scorer takes a NaN cotangent for an unused row, so NaN rows get theirs around `term`.
+        # `term` would give a NaN row a NaN cotangent, which a scorer reads as unused. So those rows
+        # reach the total through the carrier.
         is_nan = jnp.isnan(scores[1])
         for_term = [jnp.where(is_nan, jax.lax.stop_gradient(x), x) for x in scores]
         results = [jnp.where(is_nan, scores[1], 0).sum(), *scores, *for_term]
-    check("the logits hold NaN or +inf", lambda: jnp.isnan(results[2]) & ~invalid)
-    results[1::2] = [jnp.where(invalid, jnp.nan, x) for x in results[1::2]]
-    return results
+    carrier, log_prob, entropy, term_log_prob, term_entropy = results
+    check("the logits hold NaN or +inf", lambda: jnp.isnan(entropy) & ~invalid)
+    log_prob, term_log_prob = (jnp.where(invalid, jnp.nan, x) for x in (log_prob, term_log_prob))
+    return [carrier, log_prob, entropy, term_log_prob, term_entropy]
 
 
 def _call_term(term: _Term, *values: Array) -> Array:
@@ -177,7 +160,7 @@ def _call_term(term: _Term, *values: Array) -> Array:
 def _total(term: _Term, arrays: Sequence[Array], where: Array | None) -> Array:
     """The sum of the terms. A left-out token copies the first kept one, and gets a weight of 0.
 
-    On values of its own, its term might pass `0 * NaN` to whatever `term` closes over.
+    On its own values, its term could pass `0 * NaN` to whatever `term` closes over.
     """
     like, mapped = arrays[0], functools.partial(_call_term, term)
     for _ in range(like.ndim):
@@ -207,8 +190,8 @@ def _scores_and_carrier(
 ) -> tuple[Array, ...]:
     """Returns `(carrier, log_prob, entropy, log_prob, entropy)`.
 
-    `carrier` is a zero that has the total's gradient. The first pair of scores is for the caller.
-    The second is for the total, and passes no cotangent back, since `carrier` does that for it.
+    `carrier` is a zero that has the total's gradient by the layer. The first pair of scores is for
+    the caller. The second is for the total, and passes no gradient, which `carrier` already has.
     """
     log_prob, divergence = linear_score(logits, tokens, n=0).scores(logits)
     return _with_carrier(term, data, constants, log_prob, 0 - divergence)
@@ -229,8 +212,8 @@ def _forward(term: Term, *arguments: Any) -> tuple[tuple[Array, ...], Any]:
     return _with_carrier(term, data, constants, *scores), (gradients, logits, tokens)
 
 
-def _backward(_: Term, saved: Any, cotangents: Sequence[Any]) -> tuple[Logits | None, ...]:
-    (gradients, logits, tokens), (d_total, d_log_prob, d_entropy) = saved, cotangents[:3]
+def _backward(_: Term, residuals: Any, cotangents: Sequence[Any]) -> tuple[Logits | None, ...]:
+    (gradients, logits, tokens), (d_total, d_log_prob, d_entropy) = residuals, cotangents[:3]
     factor = 0.0 if isinstance(d_total, SymbolicZero) else d_total
     # A total that the loss leaves out adds nothing, whatever its gradient holds.
     gradients = {
@@ -238,11 +221,11 @@ def _backward(_: Term, saved: Any, cotangents: Sequence[Any]) -> tuple[Logits | 
     }
     if not isinstance(d_log_prob, SymbolicZero) or not isinstance(d_entropy, SymbolicZero):
         d_divergence = d_entropy if isinstance(d_entropy, SymbolicZero) else -d_entropy
-        sums = linear_score(logits, tokens, n=0)
-        cotangent = formulas.from_scores(tokens, sums, (d_log_prob, d_divergence))
+        stats = linear_score(logits, tokens, n=0)
+        cotangent = backward.scores_cotangent(stats, tokens, (d_log_prob, d_divergence))
         (more,) = linear_gradient(logits, cotangent, wanted=[gradients.keys()])
         gradients = {name: x + more[name].astype(x.dtype) for name, x in gradients.items()}
-    return as_cotangent(logits, [gradients]), None, None, None, None
+    return backward.as_cotangent(logits, [gradients]), None, None, None, None
 
 
 _scores_and_carrier.defvjp(_forward, _backward, symbolic_zeros=True)

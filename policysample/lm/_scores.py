@@ -2,40 +2,53 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from policysample._core.arguments import as_count
 from policysample._core.arithmetic import is_positive
 from policysample._core.arrays import indices_along, where_rows
-from policysample._core.autodiff import is_used, nan_if_used, with_transpose
+from policysample._core.autodiff import (
+    nan_if_used,
+    perturbed_fields,
+    values_of,
+    with_transpose,
+)
 from policysample._core.checks import check, unchecked
 from policysample._core.errors import public, value_error
 from policysample._core.sharding import rows_are_split, with_whole_rows
 from policysample._core.types import Array, ArrayLike
-from policysample._kernels.linear_score.chosen import chosen_products
-from policysample._kernels.linear_score.groups import Logits, for_kept_tokens
-from policysample._kernels.linear_score.layer import Layer, capped
-from policysample._kernels.linear_score.products import whole_products
+from policysample._kernels.linear_score import backward, linear_gradient, linear_score
+from policysample._kernels.linear_score.forward import Stats, greedy_classes
+from policysample._kernels.linear_score.layer import Layer, Logits, for_kept_tokens
+from policysample._kernels.linear_score.products import (
+    capped,
+    finite_rows,
+    scaled,
+    stored_if_small,
+    ungrouped_products,
+)
+from policysample._kernels.linear_score.support import products_at
 from policysample._kernels.select import top_k
 from policysample._kernels.xla.bitmask import contains
 from policysample._kernels.xla.indexing import take_classes
+from policysample._kernels.xla.rows import row_nanmax
 from policysample.heads import categorical
 from policysample.lm._arguments import (
     Adapter,
     Precision,
     as_block_size,
     as_layer,
-    as_tokens,
+    as_scored,
     as_where,
-    check_whole_layer,
-    checked,
-    finite_rows,
+    refuse_split_weights,
+    with_checked_options,
     with_support,
 )
-from policysample.lm._rules import best_log_probs, log_prob_and_divergence, with_greedy_tokens
 from policysample.logits import Bitmask
 from policysample.ops import argmax, log_softmax
 
@@ -53,16 +66,6 @@ def logits(
     precision: Precision = None,
 ) -> Array:
     """The logits that the scorers use, for decoding, so that sampler and trainer agree.
-
-    Args:
-        hidden: the hidden states that predict the tokens, `[..., D]`.
-        weights: the output matrix, `[V, D]`, or `[D, V]` with `vocab_axis=1`.
-        bias: as in `log_prob`.
-        adapter: as in `log_prob`.
-        soft_cap: as in `log_prob`.
-        temperature: as in `log_prob`.
-        vocab_axis: as in `log_prob`.
-        precision: as in `log_prob`.
 
     Returns:
         The logits, `[..., V]`, in float32 or wider. A row whose hidden state is not finite is NaN,
@@ -92,26 +95,7 @@ def log_prob(
     precision: Precision = None,
     block_size: int | None = None,
 ) -> Array:
-    """The log-probability of each token, with no `[tokens, V]` array in either pass.
-
-    Every floating-point argument is differentiable, and one that is not differentiated costs no
-    gradient work.
-
-    Args:
-        hidden: the hidden states that predict the tokens, `[..., D]`.
-        weights: the output matrix, `[V, D]`, or `[D, V]` with `vocab_axis=1`.
-        tokens: integer classes, `[...]`.
-        where: which tokens count, `[...]`. The others are skipped, and give 0 and no gradient
-            whatever they hold.
-        support: the classes to normalize over, as `Draw.support` has them: a `ps.logits.Bitmask`,
-            or ids `[..., k]` in any order, padded with -1. Only those rows of `weights` are read.
-        bias: added to the products, `[V]`. `-inf` masks a class.
-        adapter: low-rank factors `(a, b)`, `[D, r]` and `[r, V]`, which add `(hidden @ a) @ b`.
-        soft_cap: a positive scalar `c`, which turns each logit `x` into `c * tanh(x / c)`.
-        temperature: the divisor, applied last; a scalar or `[...]`. 0 is greedy.
-        vocab_axis: the axis of `weights` that holds the vocabulary.
-        precision: JAX's precision for the matrix products. The default is the highest.
-        block_size: how many classes to compute at a time. The default suits the backend.
+    """The log-probability of each token, with no large `[tokens, V]` array in either pass.
 
     Returns:
         The log-probabilities, `[...]`, in float32 or wider. A token that `bias` masks gives `-inf`,
@@ -124,7 +108,7 @@ def log_prob(
         [0.01 1.  ]
     """
     layer = as_layer(hidden, weights, bias, adapter, soft_cap, temperature, vocab_axis, precision)
-    return scores(*as_scored(layer, tokens, where, support, block_size))[0]
+    return _scores(*as_scored(layer, tokens, where, support, block_size))[0]
 
 
 @public
@@ -145,25 +129,11 @@ def log_prob_and_entropy(
 ) -> tuple[Array, Array]:
     """`log_prob`, and the entropy of each token's distribution, at almost no extra cost.
 
-    Args:
-        hidden: the hidden states that predict the tokens, `[..., D]`.
-        weights: the output matrix, `[V, D]`, or `[D, V]` with `vocab_axis=1`.
-        tokens: integer classes, `[...]`.
-        where: as in `log_prob`.
-        support: as in `log_prob`.
-        bias: as in `log_prob`.
-        adapter: as in `log_prob`.
-        soft_cap: as in `log_prob`.
-        temperature: as in `log_prob`.
-        vocab_axis: as in `log_prob`.
-        precision: as in `log_prob`.
-        block_size: as in `log_prob`.
-
     Returns:
         The log-probabilities and the entropies in nats, each `[...]`, in float32 or wider.
     """
     layer = as_layer(hidden, weights, bias, adapter, soft_cap, temperature, vocab_axis, precision)
-    return scores(*as_scored(layer, tokens, where, support, block_size))
+    return _scores(*as_scored(layer, tokens, where, support, block_size))
 
 
 @public
@@ -182,21 +152,10 @@ def top_log_probs(
     precision: Precision = None,
     block_size: int | None = None,
 ) -> tuple[Array, Array]:
-    """The `n` likeliest classes at each token, with no `[tokens, V]` array in either pass.
+    """The `n` likeliest classes at each token, with no large `[tokens, V]` array in either pass.
 
     Args:
-        hidden: the hidden states that predict the tokens, `[..., D]`.
-        weights: the output matrix, `[V, D]`, or `[D, V]` with `vocab_axis=1`.
         n: how many classes to give; a static integer from 1 to `V`.
-        where: as in `log_prob`.
-        support: as in `log_prob`.
-        bias: as in `log_prob`.
-        adapter: as in `log_prob`.
-        soft_cap: as in `log_prob`.
-        temperature: as in `log_prob`.
-        vocab_axis: as in `log_prob`.
-        precision: as in `log_prob`.
-        block_size: as in `log_prob`.
 
     Returns:
         The classes as int32 and their log-probabilities, each `[..., n]`, most likely first. The
@@ -207,57 +166,46 @@ def top_log_probs(
         [1 2]
     """
     layer = as_layer(hidden, weights, bias, adapter, soft_cap, temperature, vocab_axis, precision)
-    check_whole_layer(layer, layer.hidden, "hidden")
+    refuse_split_weights(layer, layer.hidden, "hidden")
     if (n := as_count("n", n, least=1)) > layer.classes:
         raise value_error(f"n must be at most the number of classes, {layer.classes}, got {n}")
     return _top(*with_support(layer, support), as_where(where, layer), n, as_block_size(block_size))
 
 
-def as_scored(
-    layer: Layer, tokens: ArrayLike, where: ArrayLike | None, support: Any, block_size: int | None
-) -> tuple[Layer, Array | None, Array, Array | None, int | None]:
-    """The arguments of `scores`."""
-    tokens, where = as_tokens(tokens, layer), as_where(where, layer)
-    check_whole_layer(layer, tokens, "tokens")
-    return *with_support(layer, support), tokens, where, as_block_size(block_size)
-
-
 @jax.jit
 def _logits(layer: Layer) -> Array:
-    layer, (hidden, invalid) = checked(layer), finite_rows(layer.hidden)
+    layer, (hidden, invalid) = with_checked_options(layer), finite_rows(layer.hidden)
     check("hidden is infinite or NaN", lambda: invalid)
-    products = whole_products(dataclasses.replace(layer, hidden=hidden))
+    products = ungrouped_products(layer.replace(hidden=hidden))
     bias = None if layer.bias is None else jnp.expand_dims(layer.bias, range(products.ndim - 1))
     if bias is not None and not rows_are_split(products):
         bias = with_whole_rows(bias)  # Its mesh axis may be the one that shards the batch.
     x = _tempered(capped(products, bias, layer.soft_cap), layer)
-    return _marked(x, invalid | jnp.isnan(layer.temperature))
+    return _with_nan_rows(x, invalid | jnp.isnan(layer.temperature))
 
 
 @jax.custom_jvp
-def _marked(x: Array, invalid: Array) -> Array:
+def _with_nan_rows(x: Array, invalid: Array) -> Array:
     """NaN in the invalid rows, whose gradient is NaN if the loss uses them, and else zero."""
     return where_rows(invalid, jnp.nan, x)
 
 
-@_marked.defjvp
-def _marked_jvp(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
-    def backward(cotangent: Array) -> list[Array]:
-        return [nan_if_used(cotangent, primals[1], is_used(cotangent).any(-1))]
+@_with_nan_rows.defjvp
+def _with_nan_rows_jvp(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
+    def transposed(cotangent: Array) -> list[Array]:
+        return [nan_if_used(cotangent, primals[1], row_nanmax(cotangent, of=jnp.abs) > 0)]
 
-    return _marked(*primals), with_transpose(lambda x: [x], backward, tangents[0])[0]
+    return _with_nan_rows(*primals), with_transpose(lambda x: [x], transposed, tangents[0])[0]
 
 
 def _tempered(x: Array, layer: Layer) -> Array:
-    """Rows over their temperatures, where one that is NaN counts as 1."""
-    finite, t = jnp.isfinite(x), layer.temperature[..., None].astype(x.dtype)
-    divided = jnp.where(finite, x, 0) / jnp.where(is_positive(t), t, 1)
-    if layer.may_be_greedy:
-        is_best = indices_along(x, -1) == argmax(x)[..., None]
-        divided = jnp.where(
-            is_positive(t) | jnp.isnan(t), divided, jnp.where(is_best, jnp.zeros_like(x), -jnp.inf)
-        )
-    return jnp.where(finite, divided, x)
+    """Divide each row by its temperature. 0 is greedy, and NaN counts as 1."""
+    t = layer.temperature[..., None].astype(x.dtype)
+    divided = scaled(x, 1 / jnp.where(is_positive(t), t, 1))
+    if not layer.may_be_greedy:
+        return divided
+    greedy = jnp.where(indices_along(x, -1) == argmax(x)[..., None], jnp.zeros_like(x), -jnp.inf)
+    return jnp.where((t >= 0) & ~is_positive(t) & jnp.isfinite(x), greedy, divided)
 
 
 def invalid_tokens(layer: Layer, ids: Array | None, tokens: Array, where: Array | None) -> Array:
@@ -269,8 +217,8 @@ def invalid_tokens(layer: Layer, ids: Array | None, tokens: Array, where: Array 
     _check_ids(layer, ids, where)
     if ids is not None:
         outside = (ids != tokens[..., None]).all(-1) & kept
-    elif layer.words is not None:
-        outside = ~contains(layer.words, tokens) & kept
+    elif layer.mask_words is not None:
+        outside = ~contains(layer.mask_words, tokens) & kept
     else:
         return out_of_range
     problem = "token {} is outside its support; tokens and support must come from the same draws"
@@ -285,11 +233,10 @@ def _check_ids(layer: Layer, ids: Array | None, where: Array | None) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=4)
-def scores(
+def _scores(
     layer: Layer, ids: Array | None, tokens: Array, where: Array | None, block_size: int | None
 ) -> tuple[Array, Array]:
-    """The log-probabilities and the entropies."""
-    layer, invalid = checked(layer, where), invalid_tokens(layer, ids, tokens, where)
+    layer, invalid = with_checked_options(layer, where), invalid_tokens(layer, ids, tokens, where)
     log_prob, entropy = for_kept_tokens(score, [layer], (ids, tokens), where, block_size, [(), ()])
     check("the logits hold NaN or +inf", lambda: jnp.isnan(entropy))
     return jnp.where(invalid, jnp.nan, log_prob), entropy
@@ -299,8 +246,8 @@ def score(logits: Logits, per_token: Any) -> tuple[Array, Array]:
     """The log-probabilities and the entropies of grouped tokens, from `(ids, tokens)`."""
     ids, tokens = per_token
     if ids is None:
-        log_prob, divergence = log_prob_and_divergence(with_greedy_tokens(logits), tokens)
-        return log_prob, 0 - divergence
+        log_prob, divergence = log_prob_and_divergence(prepared(logits), tokens)
+        return log_prob, 0 - divergence  # Negation would give an entropy of -0.
     ids, x = _at_ids(logits, ids)
     is_token = ids == tokens[..., None]
     with unchecked():
@@ -313,10 +260,10 @@ def _at_ids(logits: Logits, ids: Array) -> tuple[Array, Array]:
     """The ids in ascending order, with -1 for any repeat, and their tempered logits."""
     (layer,), ids = logits.layers, jnp.sort(ids, stable=False)
     ids = jnp.where((ids == jnp.roll(ids, 1, -1)) & (indices_along(ids, -1) > 0), -1, ids)
-    x = jnp.where(ids == -1, -jnp.inf, capped(chosen_products(logits, ids), None, layer.soft_cap))
+    x = jnp.where(ids == -1, -jnp.inf, capped(products_at(logits, ids), None, layer.soft_cap))
     x = jnp.where((ids < -1) | (ids >= layer.classes), jnp.nan, x)
     # Shifted first, so that the division does not round a large common offset into each logit.
-    largest = jax.lax.stop_gradient(x).max(-1, keepdims=True)
+    largest = lax.stop_gradient(x).max(-1, keepdims=True)
     x = _tempered(x - jnp.where(jnp.isfinite(largest), largest, 0), layer)
     # Added, so that the NaN gradient of a row that is used reaches the products.
     return ids, x + jnp.where(jnp.isnan(layer.temperature), jnp.nan, 0)[..., None].astype(x.dtype)
@@ -326,9 +273,9 @@ def _at_ids(logits: Logits, ids: Array) -> tuple[Array, Array]:
 def _top(
     layer: Layer, ids: Array | None, where: Array | None, n: int, block_size: int | None
 ) -> tuple[Array, Array]:
-    def best(logits: Logits, ids: Array | None) -> tuple[Array, Array]:
+    def top(logits: Logits, ids: Array | None) -> tuple[Array, Array]:
         if ids is None:
-            return best_log_probs(with_greedy_tokens(logits), n)
+            return _top_of_all(prepared(logits), n)
         padding = [(0, 0), (0, 0), (0, max(n - ids.shape[-1], 0))]
         ids, x = _at_ids(logits, jnp.pad(ids, padding, constant_values=-1))
         with unchecked():
@@ -336,8 +283,68 @@ def _top(
         return jnp.where(log_probs > -jnp.inf, take_classes(ids, places), -1), log_probs
 
     _check_ids(layer, ids, where)
-    classes, log_probs = for_kept_tokens(
-        best, [checked(layer, where)], ids, where, block_size, [(n,)] * 2
-    )
+    layer = with_checked_options(layer, where)
+    classes, log_probs = for_kept_tokens(top, [layer], ids, where, block_size, [(n,)] * 2)
     check("the logits hold NaN or +inf", lambda: jnp.isnan(log_probs).any(-1))
     return classes.astype(jnp.int32), log_probs
+
+
+def prepared(logits: Logits) -> Logits:
+    """Store small products, and leave a greedy token one legal class and a temperature of 1."""
+    logits = stored_if_small(logits)
+
+    def with_greedy_class(layer: Layer) -> Layer:
+        t = layer.temperature
+        is_greedy, none = (t >= 0) & ~is_positive(t), jnp.full_like(t, -1, jnp.int32)
+        alone = lax.stop_gradient(dataclasses.replace(logits, layers=(layer,)))
+        best = jnp.where(
+            is_greedy, lax.cond(is_greedy.any(), greedy_classes, lambda _: none, alone), -1
+        )
+        return layer.replace(greedy_class=best, temperature=jnp.where(is_greedy, 1, t))
+
+    return logits.map_layers(lambda x: with_greedy_class(x) if x.may_be_greedy else x)
+
+
+def with_tiled_vjp(forward: Callable[..., Any], vjp: Callable[..., Any]) -> Callable[..., Any]:
+    """A `custom_vjp` of `forward(logits, extra) -> (results, residuals)`.
+
+    `vjp(residuals, extra, cotangents)` returns the logits' `Cotangent`, and that of `extra`.
+    """
+
+    def fwd(*arguments: Any) -> tuple[Any, Any]:
+        logits, extra = values_of(arguments)
+        results, residuals = forward(logits, extra)
+        return results, (list(map(perturbed_fields, arguments[0].layers)), logits, residuals, extra)
+
+    def bwd(saved: Any, cotangents: Any) -> tuple[Logits, Any]:
+        wanted, logits, residuals, extra = saved
+        cotangent, d_extra = vjp(residuals, extra, cotangents)
+        gradients = linear_gradient(logits, cotangent, wanted=wanted)
+        return backward.as_cotangent(logits, gradients), d_extra
+
+    f = jax.custom_vjp(lambda logits, extra: forward(logits, extra)[0])
+    f.defvjp(fwd, bwd, symbolic_zeros=True)
+    return f
+
+
+def _scores_forward(logits: Logits, tokens: Array | None) -> tuple[tuple[Array, Array], Stats]:
+    stats = linear_score(logits, tokens, n=0)
+    return stats.scores(logits), stats
+
+
+log_prob_and_divergence = with_tiled_vjp(
+    _scores_forward, lambda *x: (backward.scores_cotangent(*x), None)
+)
+
+
+def _top_of_all(logits: Logits, n: int) -> tuple[Array, Array]:
+    def forward(logits: Logits, _: None) -> tuple[Any, Stats]:
+        stats = linear_score(logits, None, n=n)
+        assert stats.top is not None
+        classes = jnp.where(stats.invalid[..., None], -1, stats.top.classes)
+        return (classes, stats.log_probs(logits, stats.top.logits)), stats
+
+    def vjp(stats: Stats, _: None, cotangents: Any) -> tuple[backward.Cotangent, None]:
+        return backward.top_cotangent(stats, cotangents[1]), None
+
+    return with_tiled_vjp(forward, vjp)(logits, None)

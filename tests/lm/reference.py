@@ -43,7 +43,7 @@ class Head:
         self.hidden, self.weights = as_float64(hidden), as_float64(weights)
         x = self.hidden @ self.weights.T + (0 if bias is None else as_float64(bias))
         self.temperature = as_float64(temperature)[..., None]
-        self.slope = 1 if soft_cap is None else 1 - np.tanh(x / soft_cap) ** 2
+        self.cap_derivative = 1 if soft_cap is None else 1 - np.tanh(x / soft_cap) ** 2
         if soft_cap is not None:
             x = np.where(x > -inf, soft_cap * np.tanh(x / soft_cap), x)
         self.classes = np.arange(x.shape[-1])
@@ -57,13 +57,13 @@ class Head:
     def log_prob(self, tokens):
         return np.take_along_axis(self.logs, tokens[..., None], -1)[..., 0]
 
-    def pull_back(self, of_logits):
+    def vjp(self, d_logits):
         """The gradients of the hidden states, the weights and the bias."""
-        of_products = of_logits / self.temperature * self.slope
-        flat, states = (x.reshape(-1, x.shape[-1]) for x in (of_products, self.hidden))
-        return of_products @ self.weights, flat.T @ states, flat.sum(0)
+        d_products = d_logits / self.temperature * self.cap_derivative
+        flat, states = (x.reshape(-1, x.shape[-1]) for x in (d_products, self.hidden))
+        return d_products @ self.weights, flat.T @ states, flat.sum(0)
 
-    def gradients(self, tokens, of_log_prob, of_entropy):
-        hit = of_log_prob[..., None] * ((tokens[..., None] == self.classes) - self.probs)
-        spread = of_entropy[..., None] * times(self.probs, self.logs + self.entropy[..., None])
-        return self.pull_back(hit - spread)
+    def gradients(self, tokens, d_log_prob, d_entropy):
+        hit = d_log_prob[..., None] * ((tokens[..., None] == self.classes) - self.probs)
+        spread = d_entropy[..., None] * times(self.probs, self.logs + self.entropy[..., None])
+        return self.vjp(hit - spread)

@@ -33,49 +33,64 @@ def term(gain, log_prob, entropy, scale):
     return gain * jnp.sin(log_prob) / scale + entropy**2 / 8
 
 
-@jax.jit
-def fused(hidden, scales, tokens, where, support, slope):
+@functools.partial(jax.jit, static_argnames="block_size")
+def fused(hidden, scales, tokens, where, support, d_total, block_size=64):
     def loss(hidden, weights, bias, scales, gain):
-        options = OPTIONS | {"where": where, "support": support, "bias": bias, "block_size": 64}
+        options = OPTIONS | {
+            "where": where,
+            "support": support,
+            "bias": bias,
+            "block_size": block_size,
+        }
         return lm.fused_loss(
             functools.partial(term, gain), hidden, weights, tokens, scales, **options
         )
 
-    total, pull_back, scores = jax.vjp(loss, hidden, WEIGHTS, BIAS, scales, 1.5, has_aux=True)
-    return total, scores, pull_back(slope)
+    total, vjp, scores = jax.vjp(loss, hidden, WEIGHTS, BIAS, scales, 1.5, has_aux=True)
+    return total, scores, vjp(d_total)
 
 
-def expected(where, support, slope):
+def expected(where, support, d_total):
     head = Head(HIDDEN, WEIGHTS, BIAS, **OPTIONS, support=support)
     log_prob, entropy = head.log_prob(TOKENS) * where, head.entropy * where
     wave = np.sin(log_prob) / SCALES
-    slopes = 1.5 * np.cos(log_prob) / SCALES * where, entropy / 4
-    gradients = *head.gradients(TOKENS, *slopes), -1.5 * wave / SCALES, wave.sum()
-    return (1.5 * wave + entropy**2 / 8).sum(), (log_prob, entropy), [slope * x for x in gradients]
+    cotangents = 1.5 * np.cos(log_prob) / SCALES * where, entropy / 4
+    gradients = *head.gradients(TOKENS, *cotangents), -1.5 * wave / SCALES, wave.sum()
+    return (
+        (1.5 * wave + entropy**2 / 8).sum(),
+        (log_prob, entropy),
+        [d_total * x for x in gradients],
+    )
 
 
 @pytest.mark.parametrize("share", [1, 0.6, 0.2, 0])
-@pytest.mark.parametrize("kind", ["bitmask", pytest.param("ids", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["bitmask", "stored", pytest.param("ids", marks=pytest.mark.slow)])
 def test_the_total_and_every_gradient_whatever_left_out_tokens_hold(kind, share):
+    run = functools.partial(fused, block_size=None) if kind == "stored" else fused
     support = (
-        as_bitmask(LEGAL) if kind == "bitmask" else (TOKENS[..., None] + np.int32([9, 0, 50])) % 301
+        as_bitmask(LEGAL) if kind != "ids" else (TOKENS[..., None] + np.int32([9, 0, 50])) % 301
     )
     where = np.random.default_rng(0).random(BATCH) < share
     hidden, scales = np.where(where[..., None], HIDDEN, nan), SCALES * where
-    found = fused(hidden, scales, np.where(where, TOKENS, -100), where, support, -0.5)
-    assert_trees_close(found, expected(where, support, -0.5), 2e-5)
+    results = run(hidden, scales, np.where(where, TOKENS, -100), where, support, -0.5)
+    assert_trees_close(results, expected(where, support, -0.5), 2e-5)
 
 
+@pytest.mark.parametrize("options", [{}, {"block_size": None}], ids=["tiles", "stored"])
 @pytest.mark.parametrize("fault", ["hidden", "token"])
-def test_a_wrong_token_spoils_the_gradient_only_if_the_total_is_used(fault):
+def test_a_wrong_token_makes_the_gradient_nan_only_if_the_total_is_used(fault, options):
     hidden, tokens = HIDDEN.copy(), TOKENS.copy()
     {"hidden": hidden, "token": tokens}[fault][1, 5] = {"hidden": nan, "token": 301}[fault]
-    total, (log_prob, _), gradients = fused(hidden, SCALES, tokens, EVERY, as_bitmask(LEGAL), 1.0)
+    total, (log_prob, _), gradients = fused(
+        hidden, SCALES, tokens, EVERY, as_bitmask(LEGAL), 1.0, **options
+    )
     assert np.isnan(total)
     assert np.isnan(gradients[1]).any()
     for marks in (np.isnan(log_prob), np.isnan(gradients[0]).any(-1)):
         assert np.argwhere(marks).tolist() == [[1, 5]]
-    assert not any(map(np.any, fused(hidden, SCALES, tokens, EVERY, as_bitmask(LEGAL), 0.0)[2][:3]))
+    assert not any(
+        map(np.any, fused(hidden, SCALES, tokens, EVERY, as_bitmask(LEGAL), 0.0, **options)[2][:3])
+    )
 
 
 @pytest.mark.parametrize("kind", ["bitmask", pytest.param("ids", marks=pytest.mark.slow)])
@@ -111,7 +126,7 @@ def test_a_left_out_token_adds_nothing_to_a_gradient_of_the_gradient():
         def root(log_prob, _):
             return k * jnp.sqrt(-log_prob)
 
-        return lm.fused_loss(root, hidden, WEIGHTS, tokens, where=where)[0]
+        return lm.fused_loss(root, hidden, WEIGHTS, tokens, where=where, block_size=301)[0]
 
     head = Head(hidden, WEIGHTS)
     right = head.gradients(tokens, -0.5 * where / np.sqrt(-head.log_prob(tokens)), 0 * where)[0]
@@ -135,18 +150,20 @@ def test_data_may_be_keys_and_pytrees():
         Head(hidden, WEIGHTS),
         2 * as_float64(jax.vmap(jax.random.uniform)(keys)) * where,
     )
-    of_hidden = head.gradients(tokens, factors * SCALES[0, :4], 0 * factors)[0]
+    d_hidden = head.gradients(tokens, factors * SCALES[0, :4], 0 * factors)[0]
     gradients = quick_jit(jax.grad(loss, (0, 1)))(hidden, SCALES[0, :4])
-    assert_trees_close(gradients, (of_hidden, factors * head.log_prob(tokens)), 1e-5)
+    assert_trees_close(gradients, (d_hidden, factors * head.log_prob(tokens)), 1e-5)
 
 
 @pytest.mark.slow
 def test_16_bit_gradients_are_summed_in_float32():
     hidden, weights = (x.astype(jnp.bfloat16) for x in (HIDDEN, WEIGHTS))
     f = functools.partial(lm.fused_loss, jnp.add, tokens=TOKENS, vocab_axis=1, block_size=64)
-    found, _ = jax.jit(jax.grad(f, (0, 1), has_aux=True))(hidden, weights.T)
+    results, _ = jax.jit(jax.grad(f, (0, 1), has_aux=True))(hidden, weights.T)
     for x, y in zip(
-        (found[0], found[1].T), Head(hidden, weights).gradients(TOKENS, EVERY, EVERY), strict=False
+        (results[0], results[1].T),
+        Head(hidden, weights).gradients(TOKENS, EVERY, EVERY),
+        strict=False,
     ):
         assert x.dtype == jnp.bfloat16
         np.testing.assert_allclose(as_float64(x), y, 2.0**-8 + 1e-5, 1e-5)
@@ -158,7 +175,7 @@ def test_two_derivatives_of_every_argument_and_through_the_scores():
 
     def f(x):
         names = "bias", "soft_cap", "temperature", "adapter"
-        options = dict(zip(names, x[4:], strict=True), where=[True, False, True])
+        options = dict(zip(names, x[4:], strict=True), where=[True, False, True], block_size=7)
         return lm.fused_loss(functools.partial(term, x[2]), *x[:2], tokens, x[3], **options)
 
     layer = normals(7), np.array(3.0), np.array([0.6, 1, 2]), (normals(2, 1), normals(1, 7))
@@ -171,7 +188,7 @@ def test_under_vmap_and_scan_with_traced_integers_in_the_closure():
         def term(log_prob, entropy, pair):
             return jnp.where(step > 0, pair[0] * log_prob, pair[1] * entropy)
 
-        return lm.fused_loss(term, hidden, WEIGHTS, tokens, np.float32([[2, 3]]))[0]
+        return lm.fused_loss(term, hidden, WEIGHTS, tokens, np.float32([[2, 3]]), block_size=301)[0]
 
     def mapped(hidden):
         def body(total, step):
@@ -181,8 +198,8 @@ def test_under_vmap_and_scan_with_traced_integers_in_the_closure():
 
         return jax.lax.scan(body, 0.0, jnp.array([-1, 0]))[0]
 
-    slopes = EVERY * np.c_[[0, 2, 4]], EVERY * np.c_[[6, 3, 0]]
-    right = Head(HIDDEN, WEIGHTS).gradients(TOKENS, *slopes)[0]
+    cotangents = EVERY * np.c_[[0, 2, 4]], EVERY * np.c_[[6, 3, 0]]
+    right = Head(HIDDEN, WEIGHTS).gradients(TOKENS, *cotangents)[0]
     assert_close(quick_jit(jax.grad(mapped))(HIDDEN), right, 5e-5)
 
 
@@ -239,8 +256,10 @@ def test_an_empty_batch_and_x64():
     )
     assert (total, scores[0].shape, gradient.any()) == (0, (0, 3), False)
     with jax.enable_x64():
-        found = jax.eval_shape(jax.value_and_grad(f, (0, 1), has_aux=True), HIDDEN, WEIGHTS, TOKENS)
-    assert {x.dtype for x in jax.tree.leaves(found)} == {np.dtype("f4")}
+        results = jax.eval_shape(
+            jax.value_and_grad(f, (0, 1), has_aux=True), HIDDEN, WEIGHTS, TOKENS
+        )
+    assert {x.dtype for x in jax.tree.leaves(results)} == {np.dtype("f4")}
 
 
 @pytest.mark.slow

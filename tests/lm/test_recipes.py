@@ -52,7 +52,7 @@ def logs_at(model, place, legal=True, temperature=1.0):
 def grpo_by_a_loop(models, draw, advantages, where, temperature):
     """The loss and its gradients, for the policy, the old policy and the reference model."""
     hidden, weights = map(as_float64, models[0])
-    loss, of_hidden, of_weights = 0, 0 * hidden, 0 * weights
+    loss, d_hidden, d_weights = 0, 0 * hidden, 0 * weights
     tokens, sampled = np.asarray(draw.token), as_float64(draw.log_prob)
     is_filtered = draw.support is not None
     legal = flags_of(draw.support, len(weights)) if is_filtered else np.ones_like(where)
@@ -75,10 +75,10 @@ def grpo_by_a_loop(models, draw, advantages, where, temperature):
             of_penalty = weight * (1 - inverse) * score
         loss += 0.04 * penalty - weight * gain
         unclipped = weight * gain if gain == ratio * advantage else 0
-        of_logits = (0.04 * of_penalty - unclipped * score) / temperature
-        of_hidden[place] = of_logits @ weights
-        of_weights += np.outer(of_logits, hidden[place])
-    return loss, (of_hidden, of_weights)
+        d_logits = (0.04 * of_penalty - unclipped * score) / temperature
+        d_hidden[place] = d_logits @ weights
+        d_weights += np.outer(d_logits, hidden[place])
+    return loss, (d_hidden, d_weights)
 
 
 def test_the_manuals_grpo_step(manual):
@@ -169,8 +169,8 @@ def test_the_recipes_expected_gradient_is_the_policy_gradient(manual):
     sampled = special.log_softmax(logs - 2.0 * (np.arange(40) % 2))
     draw = ps.lm.Draw(np.arange(40)[:, None], sampled[:, None], as_bitmask(legal))
     found = manual["step"](policy, policy, policy, draw, pay, legal[:, None])[0][0][:, 0]
-    of_logits = np.exp(logs) * (pay - np.exp(logs) @ pay) / 0.7
-    assert_close(legal.sum() * np.exp(sampled) @ as_float64(found), -of_logits @ weights, 1e-5)
+    d_logits = np.exp(logs) * (pay - np.exp(logs) @ pay) / 0.7
+    assert_close(legal.sum() * np.exp(sampled) @ as_float64(found), -d_logits @ weights, 1e-5)
 
 
 def test_the_notebooks_loss():
@@ -193,19 +193,17 @@ def test_the_notebooks_loss():
         draws = names["complete"](jax.random.key(0), pretrained, prompts)  # A stale sampler.
         f = jax.value_and_grad(names["loss"], has_aux=True)
         (loss, _), gradients = f(trained, pretrained, prompts, draws, rewards.ravel(), where)
-        hidden, pull_back = jax.vjp(lambda x: states(x, draws.token), trained)
-        return draws, loss, gradients, hidden, pull_back, states({}, draws.token)
+        hidden, vjp = jax.vjp(lambda x: states(x, draws.token), trained)
+        return draws, loss, gradients, hidden, vjp, states({}, draws.token)
 
     with jax.numpy_rank_promotion("allow"):
-        draws, loss, gradients, hidden, pull_back, frozen = run(trained)
+        draws, loss, gradients, hidden, vjp, frozen = run(trained)
         models = [(x, pretrained["wte.weight"]) for x in (hidden, hidden, frozen)]
-        right, (of_hidden, _) = grpo_by_a_loop(
+        right, (d_hidden, _) = grpo_by_a_loop(
             models, draws, advantages_by_a_loop(rewards), where, 0.9
         )
         assert_close(loss, right, 1e-5)
-        assert_trees_close(
-            gradients, quick_jit(lambda f, x: f(x))(pull_back, np.float32(of_hidden)), 1e-4
-        )
+        assert_trees_close(gradients, quick_jit(lambda f, x: f(x))(vjp, np.float32(d_hidden)), 1e-4)
 
 
 def assert_matches(loss, by_a_loop, policy, *arguments, **options):

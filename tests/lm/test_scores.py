@@ -1,4 +1,5 @@
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -33,8 +34,8 @@ def scores(hidden, weights, bias, tokens, cotangents, **options):
     def f(hidden, weights, bias):
         return lm.log_prob_and_entropy(hidden, weights, tokens, bias=bias, **options)
 
-    values, pull_back = jax.vjp(f, hidden, weights, bias)
-    return values, pull_back(cotangents)
+    values, vjp = jax.vjp(f, hidden, weights, bias)
+    return values, vjp(cotangents)
 
 
 def everything(hidden=HIDDEN, tokens=TOKENS, cotangents=COTANGENTS, where=EVERY, **more):
@@ -51,33 +52,43 @@ def expected(head, tokens=TOKENS, cotangents=COTANGENTS, where=EVERY):
 HEAD = Head(HIDDEN, WEIGHTS, BIAS, **OPTIONS)
 
 
-def test_scores_and_gradients_with_every_option():
-    assert_trees_close(everything(), expected(HEAD), 1e-5)
+# With no block size, inputs this small are one stored tile.
+both_paths = pytest.mark.parametrize("block_size", [64, None], ids=["tiles", "stored"])
 
 
+@both_paths
+def test_scores_and_gradients_with_every_option(block_size):
+    assert_trees_close(everything(block_size=block_size), expected(HEAD), 1e-5)
+
+
+@both_paths
 @pytest.mark.parametrize("share", [0, 0.5])
-def test_a_left_out_token_gives_nothing_whatever_it_holds(share):
+def test_a_left_out_token_gives_nothing_whatever_it_holds(share, block_size):
     where = np.random.default_rng(0).random((3, 7)) < share
     hidden, tokens = np.where(where[..., None], HIDDEN, nan), np.where(where, TOKENS, -100)
     temperature = np.where(where, OPTIONS["temperature"], nan)
     cotangents = tuple(np.where(where, x, nan) for x in COTANGENTS)
-    found = everything(hidden, tokens, cotangents, where, temperature=temperature)
-    assert_trees_close(found, expected(HEAD, where=where), 1e-5)
+    results = everything(
+        hidden, tokens, cotangents, where, temperature=temperature, block_size=block_size
+    )
+    assert_trees_close(results, expected(HEAD, where=where), 1e-5)
 
 
-def test_a_wrong_value_marks_its_own_token():
+@both_paths
+def test_a_wrong_value_marks_its_own_token(block_size):
     hidden, tokens, temperature = HIDDEN.copy(), TOKENS.copy(), OPTIONS["temperature"].copy()
     tokens[0, :4], hidden[1, 0, 3], temperature[1, 1] = [-100, -1, 301, 0], nan, -1
     valid = EVERY.copy()
     valid[1, :2] = False
     cotangents = COTANGENTS[0] * valid, COTANGENTS[1] * valid
-    (log_prob, entropy), gradients = everything(hidden, tokens, cotangents, temperature=temperature)
+    run = functools.partial(everything, hidden, temperature=temperature, block_size=block_size)
+    (log_prob, entropy), gradients = run(tokens, cotangents)
     right = HEAD.log_prob(TOKENS)
     right[0, :4] = nan, nan, nan, -inf
     assert_close([log_prob, entropy], np.where(valid, [right, HEAD.entropy], nan), 1e-5)
     counted = cotangents[0] * np.isfinite(right), cotangents[1]
     assert_trees_close(gradients, HEAD.gradients(TOKENS, *counted), 1e-5)
-    used = everything(hidden, temperature=temperature)[1][0]
+    used = run()[1][0]
     assert_equal(np.isnan(used).any(-1), ~valid)
 
 
@@ -85,8 +96,8 @@ def test_a_large_common_offset():
     # Eighths keep every logit exact in float32.
     hidden, weights = (np.round(8 * x) / 8 for x in (HIDDEN, WEIGHTS))
     bias, options = np.full(301, 2.0**17, "f4"), {"temperature": 0.7}
-    found = scores(hidden, weights, bias, TOKENS, COTANGENTS, **options)
-    assert_trees_close(found, expected(Head(hidden, weights, **options)), 2e-5)
+    results = scores(hidden, weights, bias, TOKENS, COTANGENTS, **options)
+    assert_trees_close(results, expected(Head(hidden, weights, **options)), 2e-5)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +116,7 @@ def test_16_bit_gradients_are_summed_in_float32(dtypes):
     )
     cotangents, where = (np.ones(1101, "f4"),) * 2, np.arange(1101) != 5
     values, gradients = scores(
-        hidden, weights.T, None, tokens, cotangents, where=where, vocab_axis=1
+        hidden, weights.T, None, tokens, cotangents, where=where, vocab_axis=1, block_size=256
     )
     head = Head(hidden, weights)
     right_values, right_gradients = expected(head, tokens, cotangents, where)
@@ -125,21 +136,21 @@ def test_a_nan_row_that_the_loss_leaves_out_spares_the_gradient_of_logits():
         logits = lm.logits(hidden, weights, adapter=(a, b), temperature=2.0)
         return jnp.where(where, (logits**2).sum(-1), 0).sum() / 2, logits
 
-    (of_weights, of_b), logits = quick_jit(jax.grad(loss, (0, 1), has_aux=True))(WEIGHTS, b)
+    (d_weights, d_b), logits = quick_jit(jax.grad(loss, (0, 1), has_aux=True))(WEIGHTS, b)
     head = Head(HIDDEN, WEIGHTS + (a @ b).T, temperature=2.0)
     assert_close(logits, np.where(where[..., None], head.logits, nan), 1e-5)
-    right = head.pull_back(head.logits * where[..., None])[1]
-    assert_trees_close((of_weights, of_b), (right, (right @ a).T), 1e-4)
+    right = head.vjp(head.logits * where[..., None])[1]
+    assert_trees_close((d_weights, d_b), (right, (right @ a).T), 1e-4)
 
     @quick_jit
     def used(hidden, weights):
         tangent = jax.jvp(lambda x: lm.logits(hidden, x), (weights,), (weights,))[1]
         return tangent, *jax.grad(lambda *x: lm.logits(*x).sum(), (0, 1))(hidden, weights)
 
-    tangent, of_hidden, of_weights = used(hidden, WEIGHTS)
+    tangent, d_hidden, d_weights = used(hidden, WEIGHTS)
     assert_close(tangent[where], Head(HIDDEN, WEIGHTS).logits[where], 1e-5)
-    assert_equal(np.isnan(of_hidden).any(-1), ~where)
-    assert np.isnan(of_weights).all()
+    assert_equal(np.isnan(d_hidden).any(-1), ~where)
+    assert np.isnan(d_weights).all()
 
 
 def test_a_temperature_of_zero_is_greedy():
@@ -152,12 +163,12 @@ def test_a_temperature_of_zero_is_greedy():
     @quick_jit
     def f(hidden):
         options = {"temperature": temperature, "block_size": 100}
-        found = [
+        results = [
             lm.log_prob_and_entropy(hidden, weights, tokens, support=x, **options)
             for x in (None, np.stack([best + 150, best], -1))
         ]
         kl = lm.kl(hidden, weights, hidden, weights, temperature_q=1.0, **options)
-        return found, kl, lm.logits(hidden, weights, temperature=temperature)
+        return results, kl, lm.logits(hidden, weights, temperature=temperature)
 
     ((log_prob, entropy), (among_two, _)), kl, logits = f(HIDDEN)
     assert_close(log_prob, np.where(is_warm, head.log_prob(tokens), [[0], [0], [-inf]]), 1e-5)
@@ -196,12 +207,12 @@ def test_an_adapter_is_the_sum_of_the_weights(support):
             options = OPTIONS | {"where": where, "support": support, "block_size": 64}
             return lm.log_prob_and_entropy(hidden, WEIGHTS, TOKENS, adapter=adapter, **options)
 
-        values, pull_back = jax.vjp(f, *arrays)
-        return values, pull_back(COTANGENTS)
+        values, vjp = jax.vjp(f, *arrays)
+        return values, vjp(COTANGENTS)
 
     head = Head(HIDDEN, WEIGHTS + (as_float64(a) @ b).T, **OPTIONS, support=support)
-    values, (of_hidden, of_weights, _) = expected(head, where=where)
-    right = values, (of_hidden, (b @ of_weights).T, (of_weights @ a).T)
+    values, (d_hidden, d_weights, _) = expected(head, where=where)
+    right = values, (d_hidden, (b @ d_weights).T, (d_weights @ a).T)
     assert_trees_close(run(np.where(where[..., None], HIDDEN, nan), a, b), right, 2e-5)
 
 
@@ -217,8 +228,10 @@ def test_8_bit_weights(dtypes):
         def total(hidden):
             return lm.fused_loss(lambda x, _: x, hidden, weights, TOKENS, block_size=64)[0]
 
-        found = [lm.log_prob(hidden, weights, TOKENS, support=x) for x in (None, TOKENS[..., None])]
-        return found, lm.logits(hidden, weights), jax.grad(total)(hidden)
+        results = [
+            lm.log_prob(hidden, weights, TOKENS, support=x) for x in (None, TOKENS[..., None])
+        ]
+        return results, lm.logits(hidden, weights), jax.grad(total)(hidden)
 
     head, (*values, gradient) = Head(hidden, weights), f(hidden)
     assert_trees_close(values, [head.log_prob(TOKENS), 0 * TOKENS, head.logits], 1e-5)
@@ -232,55 +245,62 @@ def test_8_bit_weights(dtypes):
 def test_precision_reaches_every_product():
     def text(**options):
         def loss(hidden, weights, *adapter):
-            found = lm.fused_loss(
+            results = lm.fused_loss(
                 lambda x, _: x, hidden, weights, TOKENS, adapter=adapter, **options
             )
-            return found[0] + found[1][1].sum()
+            return results[0] + results[1][1].sum()
 
         arguments = HIDDEN, WEIGHTS, normals(8, 2), normals(2, 301)
         return jax.jit(jax.grad(loss, (0, 1, 2, 3))).lower(*arguments).as_text()
 
-    for found, name in [(text(), "HIGHEST"), (text(precision="high"), "HIGH")]:
-        assert found.count(f"precision = [{name}, {name}]") == found.count("stablehlo.dot_general")
+    for results, name in [
+        (text(), "HIGHEST"),
+        *((text(precision="high", block_size=x), "HIGH") for x in (None, 64)),
+    ]:
+        assert results.count(f"precision = [{name}, {name}]") == results.count(
+            "stablehlo.dot_general"
+        )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["bitmask", "ids"])
-def test_top_log_probs(kind):
+@pytest.mark.parametrize(
+    ("kind", "block_size"), [("bitmask", 64), ("bitmask", None), ("ids", None)]
+)
+def test_top_log_probs(kind, block_size):
     ids = (TOKENS[..., None] + 50 * np.arange(6)) % 301
     ids[0, 0, 2:] = -1
     legal = flags_of(ids, 301) | (kind == "bitmask") & (normals(3, 7, 1) > 0)
     legal[0, 0], weights = flags_of(ids[0, 0], 301), np.tile(WEIGHTS[:100], (4, 1))[:301]
-    support, slopes = as_bitmask(legal) if kind == "bitmask" else ids, normals(3, 7, 4, seed=8)
+    support, cotangent = as_bitmask(legal) if kind == "bitmask" else ids, normals(3, 7, 4, seed=8)
 
     @quick_jit
     def run(*arrays):
         def f(hidden, weights):
-            return lm.top_log_probs(hidden, weights, 4, support=support, block_size=64, **OPTIONS)[
-                ::-1
-            ]
+            options = OPTIONS | {"support": support, "block_size": block_size}
+            return lm.top_log_probs(hidden, weights, 4, **options)[::-1]
 
-        found, pull_back, classes = jax.vjp(f, *arrays, has_aux=True)
-        return classes, found, pull_back(slopes)
+        results, vjp, classes = jax.vjp(f, *arrays, has_aux=True)
+        return classes, results, vjp(cotangent)
 
     # Halves keep the products exact, and so the ties.
     hidden, weights = (np.round(2 * x) / 2 for x in (HIDDEN / 3, weights))
-    head, (classes, found, gradients) = (
+    head, (classes, results, gradients) = (
         Head(hidden, weights, **OPTIONS, support=support),
         run(hidden, weights),
     )
     order = np.argsort(-head.logs, -1, stable=True)[..., :4]
     right = np.take_along_axis(head.logs, order, -1)
     assert_equal(classes, np.where(right > -inf, order, -1))
-    assert_close(found, right, 1e-5)
-    hits = ((order[..., None] == head.classes) * (slopes * (right > -inf))[..., None]).sum(-2)
+    assert_close(results, right, 1e-5)
+    hits = ((order[..., None] == head.classes) * (cotangent * (right > -inf))[..., None]).sum(-2)
     assert_trees_close(
-        gradients, head.pull_back(hits - hits.sum(-1, keepdims=True) * head.probs)[:2], 1e-5
+        gradients, head.vjp(hits - hits.sum(-1, keepdims=True) * head.probs)[:2], 1e-5
     )
 
 
 @pytest.mark.slow
-def test_each_model_has_its_own_options_and_padding():
+@both_paths
+def test_each_model_has_its_own_options_and_padding(block_size):
     other, other_weights, _ = model(width=5, classes=320, seed=3)
     weights, other_weights[290:] = np.where(np.c_[:301] < 290, WEIGHTS, nan), nan
     beta, weight = np.float32([[0.1], [0.5], [0.8]]), COTANGENTS[0]
@@ -288,9 +308,9 @@ def test_each_model_has_its_own_options_and_padding():
     @jax.jit
     def run(*arrays):
         options = {"bias": BIAS, "bias_q": None, "soft_cap_q": None, "temperature_q": 1.5}
-        options |= OPTIONS | {"vocab_axis_q": 1, "vocab_size": 290, "block_size": 64}
-        value, pull_back = jax.vjp(lambda *x: lm.jsd(*x[:4], beta=x[4], **options), *arrays)
-        return lm.kl(*arrays[:4], **options), value, pull_back(weight)
+        options |= OPTIONS | {"vocab_axis_q": 1, "vocab_size": 290, "block_size": block_size}
+        value, vjp = jax.vjp(lambda *x: lm.jsd(*x[:4], beta=x[4], **options), *arrays)
+        return lm.kl(*arrays[:4], **options), value, vjp(weight)
 
     p = Head(HIDDEN, WEIGHTS[:290], BIAS[:290], **OPTIONS)
     q = Head(other, other_weights[:290], temperature=1.5)
@@ -299,10 +319,8 @@ def test_each_model_has_its_own_options_and_padding():
     kls = [times(x.probs, x.logs - log_m).sum(-1) for x in (p, q)]
     gradients = []
     for x, kl, share, padding in zip((p, q), kls, shares, (11, 30), strict=True):
-        found = x.pull_back(
-            weight[..., None] * share * times(x.probs, x.logs - log_m - kl[..., None])
-        )
-        gradients += [found[0], np.pad(found[1], [(0, padding), (0, 0)])]
+        results = x.vjp(weight[..., None] * share * times(x.probs, x.logs - log_m - kl[..., None]))
+        gradients += [results[0], np.pad(results[1], [(0, padding), (0, 0)])]
     gradients[3:] = gradients[3].T, (weight * (kls[0] - kls[1])).sum(1, keepdims=True)
     right = times(p.probs, p.logs - q.logs).sum(-1), beta * kls[0] + (1 - beta) * kls[1], gradients
     assert_trees_close(run(HIDDEN, weights, other, other_weights.T, beta), right, 1e-5)
@@ -335,13 +353,14 @@ def test_forward_mode_with_left_out_tokens(name):
     support = (tokens[:, None] + np.arange(7)) % 7 if name == "ids" else None
 
     def f(hidden):
+        options = {"where": where, "support": support, "block_size": 7}
         if name == "fused":
-            return lm.fused_loss(lambda x, _: x, hidden, weights, tokens, where=where)[0]
-        return lm.log_prob(hidden, weights, tokens, where=where, support=support).sum()
+            return lm.fused_loss(lambda x, _: x, hidden, weights, tokens, **options)[0]
+        return lm.log_prob(hidden, weights, tokens, **options).sum()
 
-    found = quick_jit(lambda x: jax.jvp(ps.forward_mode(f), (x,), (move,))[1])(hidden)
+    results = quick_jit(lambda x: jax.jvp(ps.forward_mode(f), (x,), (move,))[1])(hidden)
     assert_close(
-        found, np.vdot(Head(hidden, weights).gradients(tokens, where, 0 * where)[0], move), 2e-5
+        results, np.vdot(Head(hidden, weights).gradients(tokens, where, 0 * where)[0], move), 2e-5
     )
 
 
@@ -361,9 +380,9 @@ def test_a_support_reads_only_its_own_rows(vocab_axis):
     options = OPTIONS | {"where": where, "vocab_axis": vocab_axis, "block_size": 64}
     turn = np.transpose if vocab_axis else np.asarray
     run = functools.partial(scores, hidden, turn(weights), BIAS, cotangents=COTANGENTS, **options)
-    values, (of_hidden, of_weights, of_bias) = run(TOKENS, support=support)
+    values, (d_hidden, d_weights, d_bias) = run(TOKENS, support=support)
     right = expected(Head(HIDDEN, WEIGHTS, BIAS, **OPTIONS, support=support), where=where)
-    assert_trees_close((values, (of_hidden, turn(of_weights), of_bias)), right, 1e-5)
+    assert_trees_close((values, (d_hidden, turn(d_weights), d_bias)), right, 1e-5)
 
     tokens = TOKENS.copy()
     tokens[0, 1:3], support[0, 3, 0] = [1, -1], 301
@@ -383,17 +402,17 @@ def test_kl_and_its_gradients():
                 p, w, q, v, bias=bias, bias_q=bias_q, where=where, block_size=64, **OPTIONS
             )
 
-        value, pull_back = jax.vjp(f, *arrays)
-        return value, pull_back(weight)
+        value, vjp = jax.vjp(f, *arrays)
+        return value, vjp(weight)
 
     q = Head(other, other_weights, bias_q, **OPTIONS)
     with np.errstate(invalid="ignore"):
         log_ratio = HEAD.logs - q.logs
     right, weight_kept = times(HEAD.probs, log_ratio).sum(-1), (weight * where)[..., None]
-    to_p = HEAD.pull_back(weight_kept * times(HEAD.probs, log_ratio - right[..., None]))
-    to_q = q.pull_back(weight_kept * (q.probs - HEAD.probs))
-    found = kl(HIDDEN, WEIGHTS, BIAS, other, other_weights, bias_q)
-    assert_trees_close(found, (right * where, to_p, to_q), 1e-5)
+    to_p = HEAD.vjp(weight_kept * times(HEAD.probs, log_ratio - right[..., None]))
+    to_q = q.vjp(weight_kept * (q.probs - HEAD.probs))
+    results = kl(HIDDEN, WEIGHTS, BIAS, other, other_weights, bias_q)
+    assert_trees_close(results, (right * where, to_p, to_q), 1e-5)
 
     # The lowest float32 is a common mask, and nothing may overflow on it.
     finite = (np.maximum(x, np.finfo("f4").min) for x in (BIAS, bias_q))
@@ -433,19 +452,19 @@ def test_a_token_ignores_its_batch_and_any_vmap():
         return lm.log_prob(hidden, WEIGHTS, token, where=where, bias=BIAS)
 
     where = np.arange(21).reshape(3, 7) % 3 > 0
-    found = quick_jit(jax.vmap(jax.vmap(jax.value_and_grad(f))))(HIDDEN, TOKENS, where)
+    results = quick_jit(jax.vmap(jax.vmap(jax.value_and_grad(f))))(HIDDEN, TOKENS, where)
     (log_prob, _), gradients = expected(
         Head(HIDDEN, WEIGHTS, BIAS), cotangents=(EVERY, 0 * EVERY), where=where
     )
-    assert_trees_close(found, (log_prob, gradients[0]), 1e-5)
+    assert_trees_close(results, (log_prob, gradients[0]), 1e-5)
 
 
 @pytest.mark.parametrize("support", [None, TOKENS[..., None]], ids=["all", "support"])
 def test_x64_widens_nothing(support):
     with jax.enable_x64():
         f = functools.partial(scores, support=support, soft_cap=3.0)
-        found = jax.eval_shape(f, HIDDEN, WEIGHTS, BIAS, TOKENS, COTANGENTS)
-    assert {x.dtype for x in jax.tree.leaves(found)} == {np.dtype("f4")}
+        results = jax.eval_shape(f, HIDDEN, WEIGHTS, BIAS, TOKENS, COTANGENTS)
+    assert {x.dtype for x in jax.tree.leaves(results)} == {np.dtype("f4")}
 
 
 def test_an_empty_batch():
@@ -455,12 +474,13 @@ def test_an_empty_batch():
     assert not gradients[1].any()
 
 
-def test_frozen_weights_cost_no_product():
+@pytest.mark.parametrize(("block_size", "counts"), [(64, (3, 4)), (None, (2, 3))])
+def test_frozen_weights_and_stored_logits_each_spare_a_product(block_size, counts):
     def products(argnums):
-        f = jax.grad(lambda *x: lm.log_prob(*x, TOKENS).sum(), argnums)
+        f = jax.grad(lambda *x: lm.log_prob(*x, TOKENS, block_size=block_size).sum(), argnums)
         return jax.jit(f).lower(HIDDEN, WEIGHTS).as_text().count("stablehlo.dot_general")
 
-    assert (products(0), products((0, 1))) == (3, 4)
+    assert (products(0), products((0, 1))) == counts
 
 
 @pytest.mark.slow
@@ -478,6 +498,15 @@ def test_memory_ignores_the_vocabulary_and_follows_the_tokens(dtype):
     assert base < 40
     assert megabytes(1024, 491520) < 1.05 * base
     assert megabytes(10240, 49152) < 10 * base
+
+
+def test_a_mapped_gradient_holds_no_copy_of_the_weights_for_each_sequence():
+    def loss(weights):
+        return jax.vmap(lm.log_prob, (0, None, 0))(HIDDEN, weights, TOKENS).sum()
+
+    program = str(jax.make_jaxpr(jax.grad(loss))(WEIGHTS))
+    assert "f32[301,8]" in program
+    assert not re.search(r"f32\[3,(1,)*301,8\]", program)
 
 
 def test_checked_names_the_token():

@@ -1,9 +1,9 @@
-"""A loss's gradient, taken while each chunk's logits are at hand."""
+"""A loss and its gradient in one walk, which stores the products of one chunk at a time."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,36 @@ from jax.sharding import AbstractMesh
 from policysample._core.arrays import where_rows
 from policysample._core.sharding import spec_of
 from policysample._core.types import Array, PyTree
-from policysample._kernels.linear_score import formulas, tiles
-from policysample._kernels.linear_score.groups import Logits
-from policysample._kernels.linear_score.layer import Layer
-from policysample._kernels.linear_score.sums import TileSums, running_sums
-from policysample._kernels.linear_score.tiles import Gradients
-from policysample._kernels.linear_score.tiling import Span, TileSizes, Tiling
+from policysample._kernels.dispatch import barrier, by_backend
+from policysample._kernels.linear_score import backward
+from policysample._kernels.linear_score.backward import Cotangent, Gradients
+from policysample._kernels.linear_score.forward import Stats
+from policysample._kernels.linear_score.layer import CLASS_FIELDS, Layer, Logits
+from policysample._kernels.linear_score.products import all_products
+from policysample._kernels.linear_score.tiling import (
+    Span,
+    Tiling,
+    part_size,
+    read_block,
+    read_chunk,
+)
 
-Result = tuple[list[Array], Gradients]
+# Each chunk reads all the weights, so wide weights want long chunks. At this ratio, a chunk's
+# logits take under half the memory that the weights do in float32.
+_TOKENS_PER_WIDTH = 0.45
+
+
+class ChunkSizes(NamedTuple):
+    """The bounds on a chunk's tokens, and the most logits in a tile of it."""
+
+    shortest: int
+    longest: int
+    tile: int
+
+    def tiling(self, logits: Logits) -> Tiling:
+        tokens = int(_TOKENS_PER_WIDTH * logits.layers[0].hidden.shape[-1])
+        chunk = part_size(logits.groups.tokens, min(max(tokens, self.shortest), self.longest))
+        return Tiling.of(logits, chunk, self.tile // chunk)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +58,9 @@ class Term:
     jaxpr: Any = None
 
     @classmethod
-    def on_mesh_of(cls, layer: Layer, *arrays: PyTree) -> "Term":
-        """One that is yet to be traced, for these arguments."""
-        meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves((layer, arrays)))
+    def untraced(cls, layer: Layer, *arrays: PyTree) -> "Term":
+        """Note the mesh of the caller's arguments."""
+        meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves((layer, arrays))]
         mesh = next(
             (x for x in (jax.sharding.get_abstract_mesh(), *meshes) if x.explicit_axes), None
         )
@@ -60,14 +82,14 @@ class Term:
     def gradient(
         self, constants: Sequence[Array], *arrays: Array, is_kept: Array | None = None
     ) -> tuple[Array, Array]:
-        """The derivatives by the two scores, which lead the arrays `[G, t, ...]`.
+        """The derivatives by the first two arrays `[G, t]`: the log-probability and the entropy.
 
         With `is_kept`, the other tokens pass no cotangent to the constants.
         """
 
         def loss(arrays: Sequence[Array], is_kept: Array | None) -> Array:
-            own = constants if is_kept is None else detached_unless(is_kept, constants)
-            return jax.core.eval_jaxpr(self.jaxpr, own, *arrays)[0]
+            closure = constants if is_kept is None else detached_unless(is_kept, constants)
+            return jax.core.eval_jaxpr(self.jaxpr, closure, *arrays)[0]
 
         def one_token(arrays: Sequence[Array], is_kept: Array | None) -> tuple[Array, Array]:
             return jax.grad(lambda scores: loss([*scores, *arrays[2:]], is_kept))(arrays[:2])
@@ -106,9 +128,9 @@ def _term_gradient_jvp(term: Term, primals: Any, tangents: Any) -> Any:
 
 
 def scores_and_gradients(
-    sizes: TileSizes,
-    tile_sums: TileSums,
+    running_stats: Callable[..., Stats],
     logits: Logits,
+    tiling: Tiling,
     tokens: Array,
     is_kept: Array,
     data: Sequence[Array],
@@ -116,39 +138,49 @@ def scores_and_gradients(
     *,
     term: Term,
     wanted: Collection[str],
-) -> Result:
+) -> tuple[list[Array], Gradients]:
     """A kept token that is invalid or out of range makes the gradients NaN."""
+    (layer,), one_chunk = logits.layers, tiling._replace(tokens=tiling.chunk)
 
-    def score(part: Logits, per_token: Any, constants: Any) -> tuple[Array, tiles.Cotangent]:
-        tokens, is_kept, data = per_token
-        sums = running_sums(sizes, tile_sums, part, tokens, n=0)
-        log_prob, divergence = sums.scores(part)
+    def score(part: Logits, tokens: Array, is_kept: Array, data: Any) -> tuple[Array, Cotangent]:
+        stats = running_stats(part, one_chunk, tokens, n=0)
+        log_prob, divergence = stats.scores(part)
         arrays = log_prob, -divergence, *data
         inputs = [where_rows(~is_kept, jnp.ones((), x.dtype), x) for x in arrays]
         d_log_prob, d_entropy = _term_gradient(term, constants, inputs, is_kept)
         cotangents = jnp.where(is_kept, d_log_prob, 0), jnp.where(is_kept, -d_entropy, 0)
-        forces_nan = is_kept & (sums.invalid | (tokens < 0) | (tokens >= part.layers[0].classes))
+        forces_nan = is_kept & (stats.invalid | (tokens < 0) | (tokens >= layer.classes))
         scores = jnp.stack([log_prob, 0 - divergence], -1)
-        return scores, formulas.from_scores(tokens, sums, cotangents, forces_nan)
+        return scores, backward.scores_cotangent(stats, tokens, cotangents, forces_nan)
 
-    def walk(logits: Logits, tiling: Tiling, per_token: PyTree, constants: PyTree) -> Result:
-        def add_chunk(chunk: Span, carry: Any) -> Any:
-            part, own = logits.of_chunk(chunk), tiling._replace(tokens=chunk.size)
-            part = dataclasses.replace(part, products=tiles.all_products(part, own), tiling=own)
-            arrays = jax.tree.map(lambda x: chunk.read(x, 1), per_token)
-            scores, cotangent = score(part, arrays, constants)
-            part, cotangent = part.unshared(), cotangent.only_new(chunk)
+    def add_chunk(chunk: Span, carry: tuple[Array, Gradients]) -> tuple[Array, Gradients]:
+        part = read_chunk(logits, chunk)
+        stored = part.map_layers(lambda x: x.replace(products=all_products(part, one_chunk)))
+        per_token = jax.tree.map(lambda x: chunk.read(x, 1), (tokens, is_kept, data))
+        scores, cotangent = score(stored, *per_token)
+        stored, cotangent = stored.map_layers(_recomputed), cotangent.without_overlap(chunk)
 
-            def add_block(block: Span, sums: list[Gradients]) -> list[Gradients]:
-                tile = part.of_block(block)
-                return tiles.add_terms(sums, tile, block, cotangent, chunk, is_whole=True)
+        def add_block(block: Span, sums: Gradients) -> Gradients:
+            (terms,) = backward.tile_gradients(
+                read_block(stored, block), block, cotangent, [wanted]
+            )
+            others = {name: x for name, x in sums.items() if name not in CLASS_FIELDS}
+            return backward.add_terms(others, terms, chunk) | {
+                name: block.add(sums[name], terms[name], layer.class_axis(name) + 2)
+                for name in CLASS_FIELDS
+                if name in sums
+            }
 
-            return chunk.write(carry[0], scores, 1), tiling.over_blocks(add_block, carry[1])
+        return chunk.write(carry[0], scores, 1), tiling.over_blocks(add_block, carry[1])
 
-        (layer,) = logits.layers
-        zeros = jnp.zeros_like(layer.temperature, layer.dtype, (*logits.groups[:2], 2))
-        carry = zeros, [tiles.zero_sums(logits.groups, layer, wanted)]
-        scores, (sums,) = tiling.over_chunks(logits.count, add_chunk, carry)
-        return list(jnp.unstack(scores, axis=-1)), tiles.sum_groups(layer, sums)
+    scores = jnp.zeros_like(layer.temperature, layer.dtype, (*logits.groups[:2], 2))
+    sums = backward.zero_sums(logits.groups, layer, wanted)
+    scores, sums = tiling.over_chunks(logits.kept_tokens, add_chunk, (scores, sums))
+    return list(jnp.unstack(scores, axis=-1)), backward.sum_groups(layer, sums)
 
-    return logits.tiled(walk, (tokens, is_kept, data), constants, sizes=sizes, keeps_chunk=True)
+
+def _recomputed(layer: Layer) -> Layer:
+    """Make a GPU apply the cap and the mask again for the gradient, and not store their results."""
+    # Without a cap the products need no barrier, which would keep their gradient from reusing them.
+    names = ["mask_words"] if layer.soft_cap is None else ["products", "mask_words"]
+    return layer.map_fields(names, lambda _, x: by_backend(x, cpu=lambda x: x, gpu=barrier))

@@ -1,6 +1,5 @@
-"""The same from all the logits at once."""
+"""The same operations, from all the logits at once."""
 
-import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -8,26 +7,27 @@ import jax
 import jax.numpy as jnp
 
 from policysample._core.types import Array
-from policysample._kernels.linear_score.groups import Logits
-from policysample._kernels.linear_score.layer import Layer, capped, scaled
-from policysample._kernels.linear_score.sums import Best, Sums
-from policysample._kernels.linear_score.tiles import Cotangent, Gradients, Tile
+from policysample._kernels.linear_score.backward import Cotangent, Gradients
+from policysample._kernels.linear_score.forward import Stats, Top
+from policysample._kernels.linear_score.layer import Layer, Logits
+from policysample._kernels.linear_score.products import Tile, capped, scaled
 from policysample._kernels.xla.bitmask import unpacked
 
 
 def _logits(layer: Layer) -> Array:
     """`[G, T, S * V]`, before the temperature."""
     x: Any = 0
-    for hidden, weights, vocab_axis in layer.products:
+    for hidden, weights, vocab_axis in layer.factors:
         spec = "gtd,dsv->gtsv" if vocab_axis else "gtd,svd->gtsv"
-        x += jnp.einsum(spec, getattr(layer, hidden), getattr(layer, weights))
+        x += jnp.einsum(spec, layer[hidden], layer[weights])
+    x = x if layer.products is None else layer.products
     x = capped(x, None if layer.bias is None else layer.bias[None, None], layer.soft_cap)
     x = x.reshape(*x.shape[:2], -1)
-    if layer.words is not None:
-        x = jnp.where(unpacked(layer.words, x.shape[-1]), x, -jnp.inf)
-    if layer.only is not None:
-        only = layer.only[..., None]
-        x = jnp.where((only < 0) | (only == _classes(x)), x, -jnp.inf)
+    if layer.mask_words is not None:
+        x = jnp.where(unpacked(layer.mask_words, x.shape[-1]), x, -jnp.inf)
+    if layer.greedy_class is not None:
+        greedy = layer.greedy_class[..., None]
+        x = jnp.where((greedy < 0) | (greedy == _classes(x)), x, -jnp.inf)
     return x
 
 
@@ -39,18 +39,18 @@ def _shifted(layer: Layer, largest: Array) -> Array:
     return scaled(_logits(layer) - largest[..., None], 1 / layer.temperature[..., None])
 
 
-def linear_score(logits: Logits, tokens: Array, *, n: int) -> Sums:
+def linear_score(logits: Logits, tokens: Array, *, n: int) -> Stats:
     p, q = (_logits(logits.layers[i]) for i in (0, -1))
     maxima = [jax.lax.stop_gradient(_logits(layer)).max(-1) for layer in logits.layers]
     z = list(map(_shifted, logits.layers, maxima))
     log_ratio = jnp.where(p > -jnp.inf, z[0] - z[1] if z[1:] else z[0], 0)
-    return Sums(
+    return Stats(
         maxima,
         [jnp.exp(x).sum(-1) for x in z],
         (jnp.exp(z[0]) * log_ratio).sum(-1),
         jnp.take_along_axis(p, tokens[..., None], -1)[..., 0],
         ((p > -jnp.inf) & (q == -jnp.inf)).sum(-1, p.dtype),
-        Best(*jax.lax.top_k(p, n)) if n else None,
+        Top(*jax.lax.top_k(p, n)) if n else None,
     )
 
 
@@ -58,13 +58,13 @@ def linear_gradient(
     logits: Logits, cotangent: Cotangent, *, wanted: Sequence[Collection[str]]
 ) -> list[Gradients]:
     def shifted(fields: list[Gradients]) -> list[Array]:
-        layers = (dataclasses.replace(x, **y) for x, y in zip(logits.layers, fields, strict=True))  # type: ignore[arg-type]
+        layers = (x.replace(**y) for x, y in zip(logits.layers, fields, strict=True))
         return list(map(_shifted, layers, cotangent.maxima))
 
     pairs = zip(logits.layers, wanted, strict=True)
-    z, vjp = jax.vjp(shifted, [{name: getattr(x, name) for name in names} for x, names in pairs])
-    columns = jax.tree.map(lambda x: x[..., None] if x.ndim == 2 else x, cotangent.formula)
-    return vjp(columns.at(Tile(z, jnp.zeros((1, 1), jnp.int32), _classes(z[0]))))[0]
+    z, vjp = jax.vjp(shifted, [{name: x[name] for name in names} for x, names in pairs])
+    formula = jax.tree.map(lambda x: x[..., None] if x.ndim == 2 else x, cotangent.formula)
+    return vjp(formula(Tile(z, jnp.zeros((1, 1), jnp.int32), _classes(z[0]))))[0]
 
 
 def linear_loss(
@@ -78,10 +78,10 @@ def linear_loss(
     wanted: Collection[str],
 ) -> tuple[list[Array], Gradients]:
     def scores(fields: Any) -> list[Array]:
-        layer = dataclasses.replace(logits.layers[0], **fields)
+        layer = logits.layers[0].replace(**fields)
         logs = jax.nn.log_softmax(_shifted(layer, jnp.zeros_like(layer.temperature)))
         entropy = -(jnp.exp(logs) * jnp.where(logs > -jnp.inf, logs, 0)).sum(-1)
         return [jnp.take_along_axis(logs, tokens[..., None], -1)[..., 0], entropy]
 
-    values, vjp = jax.vjp(scores, {name: getattr(logits.layers[0], name) for name in wanted})
+    values, vjp = jax.vjp(scores, {name: logits.layers[0][name] for name in wanted})
     return values, vjp([x * is_kept for x in term.gradient(constants, *values, *data)])[0]

@@ -1,83 +1,38 @@
-"""Walk the product of hidden states and output weights one tile at a time.
+"""Loop over the logits in tiles `[G, t, S, v]`: a chunk of the tokens by a block of the classes."""
 
-A tile is a chunk of the tokens by a block of the vocabulary. A loop would gather an axis that is
-sharded, so tokens come as `[G, T]` and classes as `[S, V]`: whole groups lie on one device, and a
-tile `[G, t, S, v]` takes a part of each.
-"""
-
+import dataclasses
 import functools
-import re
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
-from policysample._core.arrays import promote
-from policysample._core.types import Array
+from policysample._core.types import Array, PyTree
 from policysample._kernels.dispatch import barrier, by_backend
+from policysample._kernels.linear_score.layer import CLASS_FIELDS, TOKEN_FIELDS, Layer, Logits
 from policysample._kernels.xla.backend import CPU_KEEPS_BARRIERS
 from policysample._kernels.xla.casts import downcast
 
-_Carry = TypeVar("_Carry")
-
-
-class TileSizes(NamedTuple):
-    """Upper limits. Left-out tokens are skipped a chunk at a time, so a masked chunk is smaller.
-
-    A chunk whose logits are all kept has between the two `kept_chunks` of tokens.
-    """
-
-    chunk: int
-    masked_chunk: int
-    tile: int
-    classes_per_token: int
-    kept_chunks: tuple[int, int]
-    kept_tile: int
-
-    def tiling(
-        self,
-        tokens: int,
-        classes: int,
-        *,
-        is_masked: bool,
-        tiles_per_device: float,
-        block_size: int | None,
-        kept_width: int | None,
-    ) -> "Tiling":
-        """`kept_width` is the width of the weights, if all logits of a chunk are to be kept."""
-        chunk = _equal_parts(tokens, self.masked_chunk if is_masked else self.chunk, 8)
-        widest = max(min(tokens, self.chunk), self.masked_chunk) * self.classes_per_token
-        most = min(self.tile // chunk, widest)
-        if kept_width is not None:
-            longest = np.clip(_KEPT_TOKENS_PER_WIDTH * kept_width, *self.kept_chunks)
-            chunk = _equal_parts(tokens, int(longest), 8)
-            most = self.kept_tile // chunk
-        most = max(int(most / tiles_per_device), _ALIGNMENT)
-        block = min(block_size or _equal_parts(classes, most, _ALIGNMENT), classes)
-        return Tiling(tokens, classes, chunk, block)
-
-
-# A CPU's tile stays in its cache. A GPU's is as large as memory allows, since each costs launches.
-CPU_TILES = TileSizes(1024, 256, 2**21, 2, kept_chunks=(128, 512), kept_tile=2**18)
-GPU_TILES = TileSizes(16384, 2048, 2**26, 16, kept_chunks=(1024, 1024), kept_tile=2**29)
-# Each kept chunk reads all the weights, so wide weights want long chunks. Within the limits above,
-# a chunk's logits take under half the memory that the weights do in float32.
-_KEPT_TOKENS_PER_WIDTH = 0.45
-_ALIGNMENT = 128
+_T = TypeVar("_T")
+_BLOCK_ALIGNMENT = 128
+# A block with fewer weights makes too small a product to repay a trip of the loop.
+_FEWEST_WEIGHTS = 2**18
 
 
 class Span(NamedTuple):
-    """`size` entries from `start`. The last span overlaps the one before, so all have one size."""
+    """A chunk or a block. The last one overlaps the one before it, so that all have one size.
+
+    `is_new` flags the entries that no earlier span held. It is None if no two spans overlap.
+    """
 
     start: Array
     size: int
     is_new: Array | None
 
     def read(self, x: Array, axis: int) -> Array:
-        """This span of an axis of `x`."""
         if self.size == x.shape[axis]:
             return x
         if x.dtype.itemsize == 2 and not CPU_KEEPS_BARRIERS:
@@ -85,17 +40,16 @@ class Span(NamedTuple):
         return lax.dynamic_slice_in_dim(x, self.start, self.size, axis)
 
     def write(self, x: Array, part: Array, axis: int) -> Array:
-        """`x`, with `part` in those entries of this span that no earlier span held."""
-        part = self.only_new(downcast(part, x.dtype), axis, self.read(x, axis))
+        """Write the new entries of `part` into this span of `x`."""
+        part = self.where_new(downcast(part, x.dtype), axis, self.read(x, axis))
         return lax.dynamic_update_slice_in_dim(x, part, self.start, axis)
 
     def add(self, x: Array, part: Array, axis: int) -> Array:
-        """`x`, with `part` added to this span. It must be zero where spans overlap."""
+        """Add `part` to this span of `x`. It must be zero where spans overlap."""
         part = self.read(x, axis) + part.astype(x.dtype)
         return lax.dynamic_update_slice_in_dim(x, part, self.start, axis)
 
-    def only_new(self, part: Array, axis: int, otherwise: Array | float) -> Array:
-        """`part`, with `otherwise` in the entries that an earlier span held."""
+    def where_new(self, part: Array, axis: int, otherwise: Array | float) -> Array:
         if self.is_new is None:
             return part
         return jnp.where(lax.broadcast_in_dim(self.is_new, part.shape, [axis]), part, otherwise)
@@ -115,91 +69,131 @@ def _read_as_bits_jvp(size: int, axis: int, primals: Any, tangents: Any) -> tupl
     return _read_as_bits(size, axis, *primals), tangent
 
 
+def read_chunk(logits: Logits, chunk: Span) -> Logits:
+    layers = tuple(x.map_fields(TOKEN_FIELDS, lambda _, y: chunk.read(y, 1)) for x in logits.layers)
+    return Logits(layers, None, logits.groups._replace(tokens=chunk.size))
+
+
+def read_block(logits: Logits, block: Span) -> Logits:
+    def read(layer: Layer) -> Layer:
+        part = layer.map_fields(CLASS_FIELDS, lambda x, y: block.read(y, layer.class_axis(x) + 1))
+        return part.map_fields(["products"], lambda _, x: block.read(x, 3))
+
+    return logits.map_layers(read)
+
+
 class Tiling(NamedTuple):
-    """The tokens and classes in each group, and how many of them a tile takes."""
+    """The tokens and the classes in a group, and how many of each a tile takes."""
 
     tokens: int
     classes: int
     chunk: int
     block: int
 
-    def for_rows_of(self, size: int) -> "Tiling":
-        """With chunks of about a tile's memory, if each token takes `size` numbers."""
-        most = max(self.chunk * self.block // size, 8)
-        return self._replace(chunk=min(_equal_parts(self.tokens, most, 8), self.chunk))
+    @classmethod
+    def of(cls, logits: Logits, chunk: int, widest: int) -> "Tiling":
+        """Tiles of `chunk` tokens, with blocks of about `widest` classes on each device."""
+        groups = logits.groups
+        tiles_per_device = max(groups.token_groups * groups.class_groups / groups.devices, 1)
+        widest = max(int(widest / tiles_per_device), _BLOCK_ALIGNMENT)
+        block = groups.block_size or part_size(groups.classes, widest, _BLOCK_ALIGNMENT)
+        return cls(groups.tokens, groups.classes, chunk, min(block, groups.classes))
 
-    def over_blocks(self, step: Callable[[Span, _Carry], _Carry], carry: _Carry) -> _Carry:
-        """Fold `step` over the vocabulary."""
+    def over_blocks(self, step: Callable[[Span, _T], _T], carry: _T) -> _T:
+        """Fold `step` over the blocks."""
         return _over_spans(self.classes, self.block, self.classes, step, carry)
 
-    def over_chunks(
-        self, count: Array | None, step: Callable[[Span, _Carry], _Carry], carry: _Carry
-    ) -> _Carry:
-        """Fold `step` over the chunks that hold the first `count` tokens, or over all."""
-        is_all = count is None or self.chunk == self.tokens
-        return _over_spans(self.tokens, self.chunk, self.tokens if is_all else count, step, carry)
+    def over_chunks(self, kept: Array | None, step: Callable[[Span, _T], _T], carry: _T) -> _T:
+        """Fold `step` over the chunks that hold the first `kept` tokens, or over all."""
+        is_all = kept is None or self.chunk == self.tokens
+        return _over_spans(self.tokens, self.chunk, self.tokens if is_all else kept, step, carry)
 
 
-def _over_spans(
-    length: int, size: int, needed: Any, step: Callable[[Span, _Carry], _Carry], carry: _Carry
-) -> _Carry:
-    if size == length and isinstance(needed, int):
+def _over_spans(length: int, size: int, end: Any, step: Callable[[Span, _T], _T], carry: _T) -> _T:
+    if size == length:
         return step(Span(jnp.int32(0), size, None), carry)
 
-    def visit(i: Array, carry: _Carry) -> _Carry:
+    def visit(i: Array, carry: _T) -> _T:
         start = jnp.minimum(i * size, length - size).astype(jnp.int32)
         is_new = start + lax.iota(start.dtype, size) >= i * size if length % size else None
         return step(Span(start, size, is_new), carry)
 
-    return lax.fori_loop(0, (needed + size - 1) // size, visit, carry)
+    return lax.fori_loop(0, (end + size - 1) // size, visit, carry)
 
 
-def _equal_parts(length: int, most: int, alignment: int) -> int:
+def part_size(length: int, most: int, alignment: int = 8) -> int:
     """The size that cuts `length` into the fewest parts of about `most`, with little overlap."""
     parts = -(-length // most)
     return min(-(-length // (parts * alignment)) * alignment, length)
 
 
-def computing_dtype(*dtypes: np.dtype) -> np.dtype:
-    """float64 if any of these is, and else float32."""
-    return np.dtype(np.float64 if np.dtype(np.float64) in dtypes else np.float32)
+class Sizes(Protocol):
+    def tiling(self, logits: Logits) -> Tiling: ...
 
 
-def contract_reference(spec: str, x: Array, y: Array) -> Array:
-    return jnp.einsum(spec, *promote(x, y), precision=lax.Precision.HIGHEST)
+class TileSizes(NamedTuple):
+    """Upper limits. Left-out tokens are skipped a chunk at a time, so a masked chunk is shorter."""
+
+    chunk: int
+    masked_chunk: int
+    tile: int
+    classes_per_token: int
+
+    def tiling(self, logits: Logits) -> Tiling:
+        tokens = logits.groups.tokens
+        chunk = part_size(tokens, self.chunk if logits.kept_tokens is None else self.masked_chunk)
+        widest = max(min(tokens, self.chunk), self.masked_chunk) * self.classes_per_token
+        widest = max(widest, _FEWEST_WEIGHTS // logits.layers[0].hidden.shape[-1])
+        return Tiling.of(logits, chunk, min(self.tile // chunk, widest))
 
 
-def contract(spec: str, x: Array, y: Array, precision: Any = None) -> Array:
-    """An `einsum` summed in float32 or wider, and exact unless `precision` says otherwise.
-
-    16-bit pairs are multiplied as they are.
-    """
-    if x.dtype == jnp.bfloat16 and y.dtype.itemsize == 1:  # It holds every 8-bit float.
-        y = y.astype(x.dtype)
-    if x.dtype != y.dtype or x.dtype.itemsize != 2:
-        x, y = promote(x, y)
-    dtype = jnp.promote_types(x.dtype, jnp.float32)
-    options: dict[str, Any] = {
-        "precision": "highest" if precision is None else precision,
-        "preferred_element_type": dtype,
-    }
-    # With axes of one entry, XLA would transpose an operand in memory and not in the product.
-    x_axes, y_axes, result_axes = re.split(",|->", spec)
-    sizes = dict(zip(x_axes + y_axes, x.shape + y.shape, strict=True))
-    spec = "".join(letter for letter in spec if sizes.get(letter) != 1)
-    product = jnp.einsum(spec, x.squeeze(), y.squeeze(), **options)
-    return product.reshape([sizes[letter] for letter in result_axes])
+# A CPU's tile stays in its cache. A GPU's is as large as memory allows, since each costs launches.
+CPU_TILES = TileSizes(chunk=1024, masked_chunk=256, tile=2**21, classes_per_token=2)
+GPU_TILES = TileSizes(chunk=16384, masked_chunk=2048, tile=2**26, classes_per_token=16)
 
 
-def contract_gradient(
-    spec: str, gradient: Array, y: Array, dtype: np.dtype, precision: Any = None
-) -> Array:
-    """`contract`, for a result that will be rounded to `dtype`.
+def tiled(walk: Callable[..., _T], sizes: Sizes | None = None) -> Callable[..., _T]:
+    """Supply the tiling of `walk(logits, tiling, *arrays, **options)`, by default the backend's."""
 
-    For bfloat16, a GPU rounds `gradient` too, to use its tensor cores. float16 would lose most of
-    it, which is a small probability over the number of tokens.
-    """
-    exact = functools.partial(contract, spec, precision=precision)
-    if dtype != jnp.bfloat16 or (y.dtype != dtype and y.dtype.itemsize > 1):
-        return exact(gradient, y)
-    return by_backend(gradient, y, cpu=exact, gpu=lambda x, y: exact(x.astype(dtype), y))
+    def run(logits: Logits, *arrays: PyTree, **options: Any) -> _T:
+        groups = logits.groups
+        if groups.is_small:
+            one_tile = Tiling(groups.tokens, groups.classes, groups.tokens, groups.classes)
+            return walk(logits, one_tile, *arrays, **options)
+        if sizes is None:
+            cpu, gpu = (
+                functools.partial(tiled(walk, x), **options) for x in (CPU_TILES, GPU_TILES)
+            )
+            return by_backend(logits, *arrays, cpu=cpu, gpu=gpu)
+        tiling = sizes.tiling(logits)
+
+        def loop(logits: Logits, *arrays: PyTree) -> _T:
+            return walk(logits, tiling, *arrays, **options)
+
+        return (
+            loop(logits, *arrays)
+            if logits.kept_tokens is None
+            else _skipping(loop, logits, *arrays)
+        )
+
+    return run
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _skipping(loop: Callable[..., _T], *arrays: PyTree) -> _T:
+    """A loop of unknown length has no reverse mode, so its derivative visits every token."""
+    return loop(*arrays)
+
+
+@functools.partial(_skipping.defjvp, symbolic_zeros=True)
+def _skipping_jvp(loop: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    structure: Any
+    leaves, structure = jax.tree.flatten(primals)
+    tangents = enumerate(structure.flatten_up_to(tangents))
+    nonzero = {i: x for i, x in tangents if not isinstance(x, SymbolicZero)}
+
+    def over_all_tokens(perturbed: dict[int, Array]) -> Any:
+        logits, *arrays = structure.unflatten(perturbed.get(i, x) for i, x in enumerate(leaves))
+        return loop(dataclasses.replace(logits, kept_tokens=None), *arrays)
+
+    return jax.jvp(over_all_tokens, ({i: leaves[i] for i in nonzero},), (nonzero,))
