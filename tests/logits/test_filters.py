@@ -51,9 +51,9 @@ def keeping(x, smallest):
 def test_top_k(classes, dtype):
     x = rows(classes, dtype)
     for k in (1, 20):
-        found = ps.logits.top_k(x, k)
-        assert found.dtype == x.dtype
-        assert_equal(as_float64(found), keeping(x, np.sort(as_float64(x))[:, [-min(k, classes)]]))
+        results = ps.logits.top_k(x, k)
+        assert results.dtype == x.dtype
+        assert_equal(as_float64(results), keeping(x, np.sort(as_float64(x))[:, [-min(k, classes)]]))
 
 
 @shapes
@@ -68,11 +68,11 @@ def test_top_p(classes, dtype):
             x, np.where(before < p[:, None], descending, descending[:, :1]).min(-1)[:, None]
         )
 
-    found = ps.logits.top_p(x, p)
-    assert found.dtype == x.dtype
-    assert (by_sorting(p - 1e-6) <= as_float64(found)).all()
-    assert (as_float64(found) <= by_sorting(p + 1e-6)).all()
-    assert_equal(found[3], x[3])
+    results = ps.logits.top_p(x, p)
+    assert results.dtype == x.dtype
+    assert (by_sorting(p - 1e-6) <= as_float64(results)).all()
+    assert (as_float64(results) <= by_sorting(p + 1e-6)).all()
+    assert_equal(results[3], x[3])
 
 
 @shapes
@@ -101,8 +101,8 @@ def test_filters_compose_under_vmap_and_pass_gradients_to_what_they_keep():
 
     x, p = np.float32([[0, 2, -4, -9, nan]] * 2), np.float32([0.9, 1])
     assert_equal(jax.vmap(filtered)(x, p), [[0, 1, -inf, -inf, -inf], [0, 1, -2, -inf, -inf]])
-    slopes = gradient(lambda x: ps.categorical.entropy(filtered(x, 0.9)), x[0])
-    assert_close(slopes, np.array([0.1966119332, -0.1966119332, 0, 0, 0]) / 2)
+    gradients = gradient(lambda x: ps.categorical.entropy(filtered(x, 0.9)), x[0])
+    assert_close(gradients, np.array([0.1966119332, -0.1966119332, 0, 0, 0]) / 2)
 
 
 def test_top_p_does_not_sort():
@@ -158,11 +158,11 @@ def test_top_k_for_each_row(max_k, dtype):
         f = functools.partial(ps.logits.top_k, max_k=max_k)
         return f(x, k), jax.vmap(f)(x, k), jax.grad(lambda x: f(x, k).sum())(x), f(x[:0], k[:0])
 
-    found, mapped, slopes, empty = everything(x, k)
-    assert (found.dtype, empty.shape) == (x.dtype, (0, 33))
-    assert_equal(as_float64([found, mapped]), [expected] * 2)
+    results, mapped, gradients, empty = everything(x, k)
+    assert (results.dtype, empty.shape) == (x.dtype, (0, 33))
+    assert_equal(as_float64([results, mapped]), [expected] * 2)
     legal = as_float64(x) > -inf
-    assert_equal(as_float64(slopes)[legal], (expected > -inf)[legal])
+    assert_equal(as_float64(gradients)[legal], (expected > -inf)[legal])
 
 
 @pytest.mark.parametrize(("k", "cause"), [(0, "least 1"), (-1, "least 1"), (3, "most max_k, 2")])

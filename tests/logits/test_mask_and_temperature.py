@@ -31,8 +31,8 @@ def test_junk_under_a_mask(junk):
 def test_a_bitmask_is_its_flags(form):
     x, legal = normals(2, 3, 70), normals(2, 1, 96, seed=1) > 0
     legal[..., 31] = True
-    found = ps.logits.mask(x, ps.logits.Bitmask(form(as_bitmask(legal).words)))
-    assert_equal(found, np.where(legal[..., :70], x, -inf))
+    results = ps.logits.mask(x, ps.logits.Bitmask(form(as_bitmask(legal).words)))
+    assert_equal(results, np.where(legal[..., :70], x, -inf))
 
 
 def test_8_bit_logits_can_be_masked():
@@ -70,8 +70,8 @@ def test_mask_broadcasts_batches_and_keeps_the_dtype():
 @pytest.mark.parametrize("offset", [0, 1e6])
 def test_temperature_gives_the_tempered_distribution(t, offset):
     x = np.float32([*(normals(5) + offset), -inf])
-    found = special.softmax(as_float64(ps.logits.temperature(x, t)))
-    assert_close(found, special.softmax(as_float64(x) / t), 1e-5)
+    results = special.softmax(as_float64(ps.logits.temperature(x, t)))
+    assert_close(results, special.softmax(as_float64(x) / t), 1e-5)
 
 
 def test_temperature_zero_is_greedy_and_a_negative_one_is_nan():

@@ -21,10 +21,10 @@ def penalize(x, counts, penalties):
 
 
 @jax.jit
-def with_slopes(x, counts, penalties):
+def with_gradients(x, counts, penalties):
     """The result, and the gradients of the sum of its finite entries."""
-    found, pull_back = jax.vjp(lambda x, penalties: penalize(x, counts, penalties), x, penalties)
-    return found, *pull_back(jnp.isfinite(found).astype(found.dtype))
+    results, vjp = jax.vjp(lambda x, penalties: penalize(x, counts, penalties), x, penalties)
+    return results, *vjp(jnp.isfinite(results).astype(results.dtype))
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
@@ -38,11 +38,11 @@ def test_values_and_gradients_against_a_loop(dtype):
         scaled = expected[row, k] * repetition**power
         expected[row, k] = scaled - presence - frequency * COUNTS[row, k]
         to_penalties[:, row] += power * scaled / repetition, -1, -COUNTS[row, k]
-    found = with_slopes(x, COUNTS, PENALTIES)
-    assert found[0].dtype == jnp.float32
-    assert_close(found[0], expected)
-    assert_close(found[1], to_x, float(jnp.finfo(dtype).eps))
-    assert_close(found[2], to_penalties)
+    results = with_gradients(x, COUNTS, PENALTIES)
+    assert results[0].dtype == jnp.float32
+    assert_close(results[0], expected)
+    assert_close(results[1], to_x, float(jnp.finfo(dtype).eps))
+    assert_close(results[2], to_penalties)
 
 
 @pytest.mark.parametrize(
@@ -61,17 +61,17 @@ def test_a_wrong_value_marks_its_row(which, value, message):
         counts[2, 5] = value
     else:
         penalties[which, 2] = value
-    found, *slopes = with_slopes(X, counts, penalties)
-    assert_equal(np.isnan(found).all(-1), [False, False, True, False])
-    assert all(np.isfinite(x).all() for x in slopes)
+    results, *gradients = with_gradients(X, counts, penalties)
+    assert_equal(np.isnan(results).all(-1), [False, False, True, False])
+    assert all(np.isfinite(x).all() for x in gradients)
     with raises(ps.CheckError, f"logits.penalize: {message}", "in row 2"):
         ps.checked(penalize)(X, counts, penalties)
 
 
 def test_defaults_booleans_and_shapes():
     assert_equal(ps.logits.penalize(X, COUNTS), X)
-    found = ps.logits.penalize([1, 1], [[True, False], [False, True]], frequency=[1, 2])
-    assert_equal(found, [[0, 1], [1, -1]])
+    results = ps.logits.penalize([1, 1], [[True, False], [False, True]], frequency=[1, 2])
+    assert_equal(results, [[0, 1], [1, -1]])
     assert jax.eval_shape(ps.logits.penalize, X[:0], COUNTS[:0]).shape == (0, 9)
     with raises(ValueError, "logits.penalize: x and counts must have the same last axis"):
         ps.logits.penalize(X, COUNTS[:, :1])

@@ -5,12 +5,18 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+from policysample._core.arithmetic import at_least
+from policysample._core.arrays import indices_along, upcast
 from policysample._core.sharding import rows_are_split
 from policysample._core.types import Array
 from policysample._kernels.dispatch import Implementation, Operation, never
 from policysample._kernels.select import ranking, reference, search
 from policysample._kernels.xla.backend import rows_may_be_split
+
+# Up to this many classes, comparing each column with the row is elementwise work.
+_MOST_COLUMNS = 32
 
 
 def _on_one_device(x: Array, *_: Any, **__: Any) -> bool:
@@ -18,7 +24,10 @@ def _on_one_device(x: Array, *_: Any, **__: Any) -> bool:
 
 
 def _whole_rows_up_to(classes: int) -> Callable[..., bool]:
-    return lambda x, *_: x.shape[-1] <= classes and not rows_are_split(x)
+    return lambda x, *_, **__: x.shape[-1] <= classes and not rows_are_split(x)
+
+
+_is_short = _whole_rows_up_to(_MOST_COLUMNS)
 
 
 # `top_k(x, k=)` gives the `k` largest entries, upcast and largest first, and their classes. The
@@ -26,6 +35,7 @@ def _whole_rows_up_to(classes: int) -> Callable[..., bool]:
 top_k = Operation(
     "top_k",
     reference.top_k,
+    Implementation("columns", "cpu", partial(ranking.on_a_cpu, ranking.by_columns), _is_short),
     Implementation("heap", "cpu", partial(ranking.on_a_cpu, ranking.by_heap), _on_one_device),
     Implementation("cpu_sort", "cpu", partial(ranking.on_a_cpu, ranking.by_sorting)),
     # Over a sharded row, XLA would send the comparisons of all pairs between devices.
@@ -45,6 +55,7 @@ order = Operation(
     "order",
     reference.order,
     Implementation("pairs", "gpu", ranking.by_pairs, _whole_rows_up_to(ranking.MOST_PAIRED // 4)),
+    Implementation("columns", "cpu", ranking.by_columns, _is_short),
     Implementation("sort", "any", ranking.by_sorting),
     core_ndim=1,
 )
@@ -54,12 +65,8 @@ order = Operation(
 mass_threshold = Operation(
     "mass_threshold",
     reference.mass_threshold,
-    Implementation(
-        "columns", "any", partial(search.mass_by_pairs, unroll=True), _whole_rows_up_to(32)
-    ),
-    Implementation(
-        "pairs", "gpu", partial(search.mass_by_pairs, unroll=False), _whole_rows_up_to(128)
-    ),
+    Implementation("columns", "any", search.mass_by_columns, _is_short),
+    Implementation("pairs", "gpu", search.mass_by_pairs, _whole_rows_up_to(128)),
     # More cuts to a pass mean fewer reads of the row, and more arithmetic.
     Implementation("15_cuts", "gpu", partial(search.mass_by_logits, cuts=15), portable=False),
     Implementation("7_cuts", "gpu", partial(search.mass_by_logits, cuts=7), default=never),
@@ -81,8 +88,17 @@ mass_threshold = Operation(
 count_threshold = Operation(
     "count_threshold",
     reference.count_threshold,
+    Implementation("columns", "cpu", search.count_by_columns, _is_short),
     Implementation("pairs", "gpu", search.count_by_pairs, _whole_rows_up_to(128)),
     Implementation("15_cuts", "gpu", partial(search.count_by_cuts, cuts=15), portable=False),
     Implementation("2_cuts", "any", partial(search.count_by_cuts, cuts=2)),
     core_ndim=1,
 )
+
+
+def kth_largest(x: Array, k: Array, max_k: int) -> Array:
+    """`count_threshold`. A static bound on `k` lets a long row be read once."""
+    if x.shape[-1] <= max(max_k, _MOST_COLUMNS):
+        return count_threshold(x, k)
+    largest = top_k(at_least(upcast(x), -jnp.inf), k=max_k)[0]
+    return jnp.where(indices_along(largest, -1) < k[..., None], largest, jnp.inf).min(-1)

@@ -7,16 +7,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 
-from policysample._core.arithmetic import at_least, is_positive
+from policysample._core.arithmetic import is_positive
 from policysample._core.arrays import broadcast_like, indices_along, upcast
 from policysample._core.types import Array
 from policysample._kernels import select
 from policysample._kernels.dispatch import barrier, by_backend
 from policysample._kernels.xla.backend import materialize
 from policysample._kernels.xla.bitmask import packed
-from policysample._kernels.xla.rows import as_columns, row_nanmax
+from policysample._kernels.xla.rows import as_columns, row_argmax, row_nanmax
 
 
 class Filters(NamedTuple):
@@ -37,7 +36,7 @@ def filter_rows(logits: Array, filters: Filters) -> tuple[Array, Array]:
     if filters.top_k is not None:
         logits = jnp.where(_among_largest(logits, filters.top_k), logits, -jnp.inf)
     x, is_kept = _filtered(logits, filters)
-    # A CPU has stored `x`. A GPU would store it only for this.
+    # A CPU has already stored `x`. A GPU has not, and computes the flags again.
     return x, packed(by_backend(x, cpu=lambda x: x > -jnp.inf, gpu=lambda _: is_kept()))
 
 
@@ -48,7 +47,7 @@ def filter_top_k(logits: Array, filters: Filters, width: int) -> tuple[Array, Ar
     if filters.top_k is not None:
         x = jnp.where(indices_along(x, -1) < filters.top_k[..., None], x, -jnp.inf)
     x, _ = _filtered(x, filters)
-    # In the order of the classes, the inverse CDF finds the token that it would in the whole row.
+    # Sort by class, so that the inverse CDF draws the same token as it would from the whole row.
     return select.order((x > -jnp.inf).astype(jnp.int32), broadcast_like(classes, x), x)
 
 
@@ -56,7 +55,7 @@ def _among_largest(logits: Array, k: Array) -> Array:
     """Flags for the classes that `top_k` would give, for any `k` in each row."""
     ranks, classes = jnp.where(jnp.isnan(logits), jnp.inf, logits), logits.shape[-1]
     cut = select.count_threshold(ranks, k)[..., None]
-    # A second search finds the last class that may tie with the cut.
+    # A second search breaks the ties at the cut, in favor of the lower class.
     tied = jnp.where(upcast(ranks) == cut, classes - indices_along(ranks, -1), 0)
     ranks = materialize(jnp.where(upcast(ranks) > cut, classes + 1, tied))
     return ranks >= select.count_threshold(ranks, k)[..., None]
@@ -71,22 +70,22 @@ def _filtered(logits: Array, filters: Filters) -> tuple[Array, Callable[[], Arra
         cut, largest = jnp.full_like(t, -jnp.inf), row_nanmax(logits)
     else:
         cut, largest = select.mass_threshold(logits, filters.top_p, 1 / divisor)
-    # A class that lies more than `depth` below the largest fails min-p, or overflows to `-inf`.
+    # A class that lies more than `max_gap` below the largest fails min-p, or overflows to `-inf`.
     min_p = jnp.zeros_like(t) if filters.min_p is None else filters.min_p.astype(x.dtype)
-    depth = divisor * jnp.minimum(-jnp.log(min_p), jnp.finfo(x.dtype).max)
-    best = lax.argmax(at_least(x, -jnp.inf), x.ndim - 1, jnp.int32)[..., None]
-    cut, largest, depth, scale = as_columns(cut, largest, depth, 1 / divisor)
+    max_gap = divisor * jnp.minimum(-jnp.log(min_p), jnp.finfo(x.dtype).max)
+    best = row_argmax(x)[..., None]
+    cut, largest, max_gap, scale = as_columns(cut, largest, max_gap, 1 / divisor)
     t = t[..., None]
 
-    def is_dropped(cut: Array, largest: Array, depth: Array, best: Array) -> Array:
-        dropped = (x < cut) | (largest - x > depth) | (x == -jnp.inf)
+    def is_dropped(cut: Array, largest: Array, max_gap: Array, best: Array) -> Array:
+        dropped = (x < cut) | (largest - x > max_gap) | (x == -jnp.inf)
         return dropped | ~is_positive(t) & (indices_along(x, -1) != best)
 
     def is_kept() -> Array:
-        # XLA would store flags that the draw and the support share, so each works out its own.
-        return ~(is_dropped(*barrier((cut, largest, depth, best))) | invalid)
+        # Without the barrier, XLA would store the flags that the draw and the support share.
+        return ~(is_dropped(*barrier((cut, largest, max_gap, best))) | invalid)
 
     invalid = jnp.isnan(x) | jnp.isnan(t)
     scaled = jnp.where(x < jnp.inf, (x - largest) * scale, x)
-    scaled = jnp.where(is_dropped(cut, largest, depth, best), -jnp.inf, scaled)
+    scaled = jnp.where(is_dropped(cut, largest, max_gap, best), -jnp.inf, scaled)
     return materialize(jnp.where(invalid, jnp.nan, scaled)), is_kept

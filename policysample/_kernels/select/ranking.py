@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from policysample._core.arrays import indices_along, upcast
@@ -30,7 +31,7 @@ _NARROWEST_BLOCK = 8
 _Ranker = Callable[[Array, Array, Array, int], tuple[Array, Array]]
 
 
-def _one_zero(x: Array) -> Array:
+def _without_negative_zero(x: Array) -> Array:
     """XLA's total order would put 0 above -0."""
     return jnp.where(x == 0, 0, x)
 
@@ -38,13 +39,15 @@ def _one_zero(x: Array) -> Array:
 def by_sorting(
     ranks: Array, classes: Array, values: Array, k: int | None = None
 ) -> tuple[Array, Array]:
-    _, classes, values = lax.sort((-_one_zero(ranks), classes, values), num_keys=2, is_stable=False)
+    _, classes, values = lax.sort(
+        (-_without_negative_zero(ranks), classes, values), num_keys=2, is_stable=False
+    )
     return values[..., :k], classes[..., :k]
 
 
 def by_heap(ranks: Array, classes: Array, values: Array, k: int) -> tuple[Array, Array]:
     """`lax.top_k` needs ascending `classes`, and gathers a sharded batch."""
-    places = lax.top_k(_one_zero(ranks), k)[1]
+    places = lax.top_k(_without_negative_zero(ranks), k)[1]
     return take_classes(values, places), take_classes(classes, places)
 
 
@@ -52,14 +55,29 @@ def by_pairs(
     ranks: Array, classes: Array, values: Array, k: int | None = None
 ) -> tuple[Array, Array]:
     """An entry's place is the number of entries that beat it. The classes must be distinct."""
-    own, other = ranks[..., None], ranks[..., None, :]
-    beats = (other > own) | ((other == own) & (classes[..., None, :] < classes[..., None]))
+    rank, other = ranks[..., None], ranks[..., None, :]
+    beats = (other > rank) | ((other == rank) & (classes[..., None, :] < classes[..., None]))
     places = beats.sum(-1, dtype=jnp.int32)[..., None, :]
     slots = lax.broadcasted_iota(
         jnp.int32, (*[1] * (ranks.ndim - 1), k or ranks.shape[-1], 1), ranks.ndim - 1
     )
     values, classes = (
         jnp.where(places == slots, x[..., None, :], 0).sum(-1, x.dtype) for x in (values, classes)
+    )
+    return values, classes
+
+
+def by_columns(
+    ranks: Array, classes: Array, values: Array, k: int | None = None
+) -> tuple[Array, Array]:
+    """`by_pairs`, unrolled, which a CPU runs as vector code."""
+    columns = [np.s_[..., j : j + 1] for j in range(ranks.shape[-1])]
+    beats = ((ranks[j] > ranks) | ((ranks[j] == ranks) & (classes[j] < classes)) for j in columns)
+    places = materialize(pairwise(lax.add, [x.astype(jnp.int32) for x in beats]))
+    slots = indices_along(places[..., :k], -1)
+    values, classes = (
+        pairwise(lax.add, [jnp.where(places[j] == slots, x[j], 0) for j in columns])
+        for x in (values, classes)
     )
     return values, classes
 
@@ -78,7 +96,7 @@ def in_two_sorts(x: Array, *, k: int) -> tuple[Array, Array]:
 
 
 def on_a_cpu(rank: _Ranker, x: Array, *, k: int) -> tuple[Array, Array]:
-    """Its second ranking is the cheaper one, so it takes fewer and wider blocks."""
+    """A CPU ranks entries more cheaply than it ranks blocks, so its blocks are twice as wide."""
     return _in_stages(rank, x, k, _two_widths(x, k, 2))
 
 
@@ -90,7 +108,7 @@ def _two_widths(x: Array, k: int, factor: int) -> list[int]:
 def _in_stages(rank: _Ranker, x: Array, k: int, widths: Sequence[int]) -> tuple[Array, Array]:
     """Each stage keeps the `k` best blocks of its width. The last width is 1."""
     spec, shards = jax.P(*spec_of(x)[:-1], None), math.gcd(x.shape[-1], devices_along(x, [-1]))
-    # No block crosses from one shard of the row to the next, so places count each one's padding.
+    # Each shard of the row is padded to whole blocks. A place is an index into the padded row.
     size = x.shape[-1] // shards
     padded = size + -size % widths[0]
 
@@ -108,12 +126,12 @@ def _in_stages(rank: _Ranker, x: Array, k: int, widths: Sequence[int]) -> tuple[
         values, blocks = best(values, indices_along(values, -1), False)
         for wide, narrow in itertools.pairwise(widths):
             blocks = materialize(jnp.sort(blocks) if rank is by_heap else blocks)
-            places, blocks = members(blocks, wide), members(blocks, wide // narrow)
+            places, blocks = block_entries(blocks, wide), block_entries(blocks, wide // narrow)
             is_real = (places if shards == 1 else places % padded) < size
             entries = jnp.where(is_real, upcast(take_classes(x, class_at(places))), -jnp.inf)
             if narrow > 1:
                 entries = nan_as_inf(entries).reshape(*blocks.shape, narrow).max(-1)
-            if rank is by_heap:  # It passes over `-inf` at once, and most entries cannot win.
+            if rank is by_heap:  # The heap skips `-inf` quickly, and most entries cannot win.
                 least = values.min(-1, keepdims=True)
                 entries = jnp.where(entries < least, -jnp.inf, entries)
             values, blocks = best(entries, blocks, narrow == 1)
@@ -122,7 +140,7 @@ def _in_stages(rank: _Ranker, x: Array, k: int, widths: Sequence[int]) -> tuple[
     return partitioned_by_xla(select, x, out_specs=(spec, spec))
 
 
-def members(blocks: Array, width: int) -> Array:
+def block_entries(blocks: Array, width: int) -> Array:
     """The places `[..., n * width]` that blocks `[..., n]` cover."""
     places = jnp.broadcast_to(blocks[..., None] * width, (*blocks.shape, width))
     return (places + indices_along(places, -1)).reshape(

@@ -18,7 +18,7 @@ from policysample._core.arrays import broadcast_like, indices_along, upcast
 from policysample._core.types import Array
 from policysample._kernels.dispatch import barrier
 from policysample._kernels.score import block_stats
-from policysample._kernels.select.ranking import by_pairs, members
+from policysample._kernels.select.ranking import block_entries, by_pairs
 from policysample._kernels.xla.backend import materialize
 from policysample._kernels.xla.exp import class_weights
 from policysample._kernels.xla.indexing import take_classes
@@ -41,7 +41,7 @@ class _Grid(NamedTuple):
 _WEIGHTS = _Grid(lambda i: lax.bitcast_convert_type(i, jnp.float32), 0x3F800000)
 
 
-def _values_of(x: Array) -> _Grid:
+def _grid_for(x: Array) -> _Grid:
     """Every value that `x` may hold."""
     if x.dtype == jnp.int32:
         return _Grid(lambda i: i.astype(jnp.int32), x.shape[-1] + 1)
@@ -62,8 +62,8 @@ def _search(
 ) -> Array:
     """The largest cut at which the elementwise `term(x, cut, *per_row)` sums to `limit` or less.
 
-    Each pass over the row tries several cuts, and so settles one digit in base `cuts + 1`. Their
-    number is 2, which is what a CPU's loop yields, or odd.
+    Each pass over the row tries several cuts, and so finds one digit in base `cuts + 1`. `cuts` is
+    2, since a CPU's loop gives two sums, or it is odd.
     """
     index = np.uint32 if grid.last < 2**32 else np.uint64
     places = [place for i in range(64) if (place := (cuts + 1) ** i) <= grid.last]
@@ -72,7 +72,7 @@ def _search(
     def terms(x: Array, *columns: Array) -> Any:
         return tuple(term(x, cut, *columns[cuts:]) for cut in columns[:cuts])
 
-    def settle(low: Array, steps: Array) -> tuple[Array, None]:
+    def next_digit(low: Array, steps: Array) -> tuple[Array, None]:
         trials = [jnp.minimum(low, index(grid.last) - step) + step for step in steps]
         columns = [*map(grid.cut_at, trials), *(broadcast_like(y, low) for y in per_row)]
         if cuts == 2:
@@ -88,12 +88,12 @@ def _search(
     low = jnp.zeros_like(broadcast_like(limit, x.sum(-1)), index)
     # On a GPU, a loop's counter would cost a launch in each pass.
     return grid.cut_at(
-        lax.scan(settle, low, jnp.asarray(np.array(steps, index)), unroll=cuts > 2)[0]
+        lax.scan(next_digit, low, jnp.asarray(np.array(steps, index)), unroll=cuts > 2)[0]
     )
 
 
 def _sums_at_once(terms: Sequence[Array]) -> list[Array]:
-    """XLA charges shared work once for each operand, so two sums share one complex operand."""
+    """One reduction for all. Sums pair up as complex numbers, since XLA fuses fewer operands."""
 
     def add(x: Sequence[Array], y: Sequence[Array]) -> tuple[Array, ...]:
         return tuple(map(lax.add, x, y))
@@ -108,13 +108,22 @@ def count_by_cuts(x: Array, k: Array, *, cuts: int) -> Array:
     def negated_count(x: Array, cut: Array) -> Array:
         return jnp.where(_comparable(x) >= cut, np.float32(-1), 0)
 
-    return _search(negated_count, materialize(x), -k.astype(jnp.float32), _values_of(x), cuts)
+    return _search(negated_count, materialize(x), -k.astype(jnp.float32), _grid_for(x), cuts)
 
 
 def count_by_pairs(x: Array, k: Array) -> Array:
     x = _comparable(x)
     counts = (x[..., None, :] >= x[..., None]).sum(-1, dtype=jnp.int32)
     return jnp.where(counts >= k[..., None], x, 0 if x.dtype == jnp.int32 else -jnp.inf).max(-1)
+
+
+def count_by_columns(x: Array, k: Array) -> Array:
+    def candidates(x: Array, counts: Array) -> Array:
+        return jnp.where(counts >= k[..., None], upcast(x), -jnp.inf)
+
+    x = _comparable(x)
+    counts = pairwise(lax.add, [(y >= x).astype(jnp.int32) for y in jnp.split(x, x.shape[-1], -1)])
+    return row_nanmax(x, materialize(counts), of=candidates).astype(x.dtype)
 
 
 def _comparable(x: Array) -> Array:
@@ -132,14 +141,15 @@ def _columns(*per_row: Array | None) -> Any:
     return materialize(jax.tree.map(lambda x: x[..., None], per_row))
 
 
-def _weighed(logits: Array, p: Array, scale: Array | None) -> tuple[Array, Array, Array]:
+def _weights_and_limit(logits: Array, p: Array, scale: Array | None) -> tuple[Array, Array, Array]:
     """The largest logit, the weights, and the mass that may be dropped."""
     largest = row_nanmax(logits)
     weights = materialize(_weights(logits, *_columns(largest, scale)))
     return largest, weights, (1 - p).astype(weights.dtype) * weights.sum(-1)
 
 
-def _result(cut: Array, largest: Array, p: Array) -> tuple[Array, Array]:
+def _threshold(cut: Array, largest: Array, p: Array) -> tuple[Array, Array]:
+    """The results of `mass_threshold`. It always keeps the largest logit, and at `p = 1` all."""
     return materialize(jnp.where(p < 1, jnp.minimum(cut, largest), -jnp.inf)), largest
 
 
@@ -150,35 +160,37 @@ def _smallest_kept(logits: Array, ranks: Array, is_kept: Callable[[Array], Array
     return -row_nanmax(logits, ranks, of=negated)
 
 
-def mass_by_pairs(
-    logits: Array, p: Array, scale: Array | None, *, unroll: bool
-) -> tuple[Array, Array]:
+def mass_by_pairs(logits: Array, p: Array, scale: Array | None) -> tuple[Array, Array]:
     """Each logit is tried as the cut."""
-    x, (largest, weights, limit) = upcast(logits), _weighed(logits, p, scale)
-    if unroll:
-        columns = [np.s_[..., k : k + 1] for k in range(x.shape[-1])]
-        masses = pairwise(lax.add, [jnp.where(x[k] <= x, weights[k], 0) for k in columns])
-    else:
-        masses = jnp.where(x[..., None, :] <= x[..., None], weights[..., None, :], 0).sum(-1)
-    return _result(_smallest_kept(logits, masses, lambda x: x > limit[..., None]), largest, p)
+    x, (largest, weights, limit) = upcast(logits), _weights_and_limit(logits, p, scale)
+    masses = jnp.where(x[..., None, :] <= x[..., None], weights[..., None, :], 0).sum(-1)
+    return _threshold(_smallest_kept(logits, masses, lambda x: x > limit[..., None]), largest, p)
+
+
+def mass_by_columns(logits: Array, p: Array, scale: Array | None) -> tuple[Array, Array]:
+    """`mass_by_pairs`, unrolled."""
+    x, (largest, weights, limit) = upcast(logits), _weights_and_limit(logits, p, scale)
+    columns = [np.s_[..., k : k + 1] for k in range(x.shape[-1])]
+    masses = pairwise(lax.add, [jnp.where(x[k] <= x, weights[k], 0) for k in columns])
+    return _threshold(_smallest_kept(logits, masses, lambda x: x > limit[..., None]), largest, p)
 
 
 def mass_by_weights(
     logits: Array, p: Array, scale: Array | None, *, cuts: int
 ) -> tuple[Array, Array]:
     """Searches the stored weights, so that a pass takes no exponential."""
-    largest, weights, limit = _weighed(logits, p, scale)
+    largest, weights, limit = _weights_and_limit(logits, p, scale)
     cut = _search(lambda x, cut: jnp.where(x < cut, x, 0), weights, limit, _WEIGHTS, cuts)
     # Cutting at a logit keeps the order exact where rounding has swapped two weights.
-    return _result(_smallest_kept(logits, weights, lambda x: x >= cut[..., None]), largest, p)
+    return _threshold(_smallest_kept(logits, weights, lambda x: x >= cut[..., None]), largest, p)
 
 
 def mass_by_logits(
     logits: Array, p: Array, scale: Array | None, *, cuts: int
 ) -> tuple[Array, Array]:
     """Searches the logits and stores nothing. 16-bit logits take half as many passes."""
-    largest, _, limit = _weighed(logits, p, scale)
-    return _result(_cut_logits(logits, limit, largest, scale, cuts=cuts), largest, p)
+    largest, _, limit = _weights_and_limit(logits, p, scale)
+    return _threshold(_cut_logits(logits, limit, largest, scale, cuts=cuts), largest, p)
 
 
 def _cut_logits(
@@ -195,7 +207,7 @@ def _cut_logits(
         if scale is None
         else [largest, at_least(scale, float(jnp.finfo(scale.dtype).tiny))]
     )
-    return _search(dropped_mass, logits, limit, _values_of(logits), cuts, *per_row)
+    return _search(dropped_mass, logits, limit, _grid_for(logits), cuts, *per_row)
 
 
 def mass_among_candidates(
@@ -217,7 +229,7 @@ def mass_among_candidates(
     maxima, numbers = by_pairs(maxima, numbers, maxima, _BEST)
     bound = maxima[..., -1].max(-1, keepdims=True)  # No block that is left out passes it.
     numbers = jnp.where(maxima > bound[..., None], numbers, groups * _GROUP)
-    places = members(numbers.reshape(*batch, groups * _BEST), _BLOCK)
+    places = block_entries(numbers.reshape(*batch, groups * _BEST), _BLOCK)
     candidates = jnp.where(places < classes, take_classes(logits, places), -jnp.inf)
 
     limit = (1 - p).astype(masses.dtype) * masses.sum(-1)
@@ -229,4 +241,4 @@ def mass_among_candidates(
         lambda: search(logits, limit),
         lambda: search(candidates, rest),
     )
-    return _result(cut, largest, p)
+    return _threshold(cut, largest, p)

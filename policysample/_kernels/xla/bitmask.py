@@ -10,6 +10,7 @@ from policysample._core.arrays import broadcast_like, indices_along
 from policysample._core.errors import type_error, value_error
 from policysample._core.sharding import partitioned_by_xla, spec_of, with_whole_rows
 from policysample._core.types import Array, ArrayLike
+from policysample._kernels.dispatch import by_backend
 from policysample._kernels.xla.backend import materialize
 from policysample._kernels.xla.indexing import take_classes
 
@@ -73,16 +74,23 @@ def unpacked(words: Array, size: int, first: Array | None = None) -> Array:
         shift = lax.broadcast_in_dim(first % 32, near[..., 1:].shape, [near.ndim - 2])
         shift = shift.astype(jnp.uint32)
         words = materialize(near[..., :-1] >> shift | (near[..., 1:] << 1) << (31 - shift))
-    bits = jnp.broadcast_to(words[..., None], (*words.shape, 32))
-    flags = (bits >> indices_along(bits, -1).astype(jnp.uint32)) & 1 != 0
-    return flags.reshape(*words.shape[:-1], 32 * words.shape[-1])[..., :size]
+    flags = by_backend(words, cpu=_by_nibbles, gpu=lambda x: _fields(x, 1).astype(jnp.uint8))
+    return flags.reshape(*words.shape[:-1], 32 * words.shape[-1])[..., :size] != 0
+
+
+def _fields(words: Array, bits: int) -> Array:
+    """Cut each word into fields of this many bits, lowest first, along a new last axis."""
+    x = jnp.broadcast_to(words[..., None], (*words.shape, 32 // bits))
+    return x >> bits * indices_along(x, -1).astype(jnp.uint32) & (2**bits - 1)
+
+
+def _by_nibbles(words: Array) -> Array:
+    """One multiplication spreads four bits over the four bytes of a word."""
+    return materialize(_fields(words, 4) * 0x00204081 & 0x01010101).view(jnp.uint8)
 
 
 @jax.jit
 def masked(x: Array, words: Array) -> Array:
-    """`x` with `-inf` outside the sets.
-
-    A CPU stores it, since a loop that read slices of it would unpack them one bit at a time.
-    """
+    """`x` with `-inf` outside the sets. A CPU stores it, or each reader would unpack them."""
     flags, x = jnp.broadcast_arrays(unpacked(words, x.shape[-1]), x)
     return materialize(jnp.where(flags, x, -jnp.inf))
