@@ -12,6 +12,7 @@ from policysample._core.errors import names_errors, public, value_error
 from policysample._core.types import Array, ArrayLike, Shape
 from policysample._kernels.linalg.triangles import diagonal
 from policysample._kernels.solve.xla import by_the_library
+from policysample._kernels.xla.elementwise import sum_entries
 from policysample._kernels.xla.rows import event_sum
 from policysample.distrax_compat._continuous import Normal
 from policysample.distrax_compat._distribution import Distribution, as_value
@@ -69,7 +70,9 @@ class Product(Distribution):
         return self._factors().stddev()
 
     def _total(self, x: Array) -> Array:
-        return event_sum(x, self._ndims)
+        for _ in range(self._ndims):
+            x = event_sum(x)
+        return x
 
     def _sample_n(self, key: Key, n: int) -> Array:
         return self._factors()._sample_n(key, n)
@@ -165,6 +168,10 @@ class MultivariateNormalDiag(Product):
     def covariance(self) -> Array:
         """Return the covariance matrix, `batch_shape + (D, D)`."""
         return self._triangular(True).covariance()
+
+    def _total(self, x: Array) -> Array:
+        is_shared = math.prod(self._scale_diag.shape[:-1]) == 1  # Then no entry takes a logarithm.
+        return sum_entries(x) if is_shared else event_sum(x)
 
     def _factors(self) -> Normal:
         return Normal(self._loc, jnp.abs(self._scale_diag))

@@ -137,7 +137,8 @@ def _box_muller(stream: Stream, shape: Shape, dtype: np.dtype) -> Array:
         return normal64(elements)
 
     def one(elements: Elements) -> Array:
-        return jnp.where(elements.position & 1 == 0, *_normal_pair(*word_pair_at(elements)))
+        sine, cosine = _normal_pair(*word_pair_at(elements))
+        return jnp.where(elements.position & 1 == 0, sine, cosine)
 
     return in_pairs(one, _normal_pair, elements).astype(dtype)
 

@@ -108,7 +108,6 @@ CASES = {
         case(normals(3, s), np.int32(5 * uniforms(3, s)), normals(3, 5)) for s in (1, 4, 40)
     ],
     "as_columns": [case(normals(3), normals(3) > 0)],
-    "event_sum": [case(normals(3, 2, 5), ndim=2), case(normals(3, 20), ndim=1)],
     "bernoulli_quantile": [case(with_nan(logits(9)), uniforms(4, 9))],
     "beta_about_mean": [case(*beta(9, 300)[:2])],
     "beta_logit_quantile": [case(*beta(9, 300)[:3], tolerance=2e-5)],

@@ -18,6 +18,7 @@ from policysample._kernels.xla.backend import (
     materialize,
     rows_may_be_split,
 )
+from policysample._kernels.xla.elementwise import sum_entries
 from policysample._kernels.xla.unrolling import across_columns
 
 # Slices of a long row that a CPU compares elementwise before it reduces them to their maximum.
@@ -49,25 +50,9 @@ def as_columns(*per_row: Array) -> list[Array]:
     return materialize(as_columns_reference(*per_row))
 
 
-def event_sum_reference(x: Array, ndim: int) -> Array:
-    return x.sum(tuple(range(-ndim, 0)))
-
-
-def event_sum(x: Array, ndim: int) -> Array:
-    """The sum over the last `ndim` axes.
-
-    A CPU stores a short row's cotangent, since a loop that broadcast it would run as scalar code.
-    """
-    is_short = ndim > 0 and x.shape[-1] < 2 * LANES and jnp.issubdtype(x.dtype, jnp.floating)
-    return event_sum_reference(_with_stored_tangent(x) if is_short else x, ndim)
-
-
-@jax.custom_jvp
-def _with_stored_tangent(x: Array) -> Array:
-    return x
-
-
-_with_stored_tangent.defjvp(lambda primals, tangents: (*primals, materialize(*tangents)))
+def event_sum(x: Array) -> Array:
+    """The last axis's sum of a long formula. From two vectors on, XLA's own runs it faster."""
+    return sum_entries(x) if x.shape[-1] < 2 * LANES else x.sum(-1)
 
 
 def row_nanmax_reference(*rows: Array, of: Callable[..., Array] = upcast) -> Array:
