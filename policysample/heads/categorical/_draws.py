@@ -157,12 +157,17 @@ def relaxed(
         [0. 1.]
     """
     logits = as_logits("logits", logits)
-    temperature = as_float("temperature", temperature)
-    temperature = per_row("temperature", temperature, logits.shape[:-1])
-    request = as_request(key, shape, offset, logits.shape, (logits, temperature))
+    t = as_float("temperature", temperature)
+    each = per_row("temperature", t, logits.shape[:-1])
+    request = as_request(key, shape, offset, logits.shape, (logits, each))
     check_logits(logits)
-    check("temperature is negative or NaN", lambda: ~(temperature >= 0))
-    return _relaxed(request, logits, temperature, bool(hard))
+    check("temperature is negative or NaN", lambda: ~(each >= 0))
+    noisy = _with_noise(request, logits)
+    # A scalar goes on as it came: a Python number above 0 spares the search for a one-hot.
+    if t.ndim:
+        temperature = jnp.broadcast_to(each, noisy.shape[:-1])
+    scaled = logit_maps.temperature(noisy, temperature)
+    return _relaxed(noisy, scaled, bool(hard)).astype(logits.dtype)
 
 
 # With `jax.checkpoint`, this saves only the logits for the backward pass, not a float32 copy.
@@ -173,17 +178,17 @@ def _straight_through(logits: Array, action: Array) -> Array:
     return _one_hot_with_gradient(action, probs).astype(logits.dtype)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _relaxed(request: DrawRequest, logits: Array, temperature: Array, hard: bool) -> Array:
+@jax.jit
+def _with_noise(request: DrawRequest, logits: Array) -> Array:
     (largest,) = as_columns(row_nanmax(lax.stop_gradient(logits)))
     noise = request.gumbels(logits.shape)
     shifted = upcast(logits) - jnp.where(jnp.isfinite(largest), largest, 0)
-    noisy = jnp.broadcast_to(shifted, noise.shape) + noise
-    each = jnp.broadcast_to(temperature, noisy.shape[:-1])  # Samples share their row's.
-    probs = softmax(logit_maps.temperature(noisy, each))
-    if hard:
-        probs = _one_hot_with_gradient(greedy(noisy), probs)
-    return probs.astype(logits.dtype)
+    return jnp.broadcast_to(shifted, noise.shape) + noise
+
+
+@jax.jit(static_argnums=2)
+def _relaxed(noisy: Array, scaled: Array, hard: bool) -> Array:
+    return _one_hot_with_gradient(greedy(noisy), softmax(scaled)) if hard else softmax(scaled)
 
 
 def _one_hot_with_gradient(action: Array, probs: Array) -> Array:
