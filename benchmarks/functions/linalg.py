@@ -17,6 +17,7 @@ from benchmarks.matrices import cho_solve, matmul, matrix_function, trsm
 _MATRICES = ({"matrices": 8, "dimensions": 4}, {"matrices": 256, "dimensions": 17})
 _STATES = ({"states": 8, "dimensions": 6}, {"states": 1024, "dimensions": 17})
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+_SOLVES: dict[str, Callable[..., jax.Array]] = {"solve_triangular": trsm, "cho_solve": cho_solve}
 
 _Params = ps.multivariate_normal.Params
 
@@ -152,7 +153,7 @@ FUNCTIONS = [
     ),
     *(
         _linalg(name, plain, inputs, differentiated=(0, 1), variant=variant)
-        for name, solve in [("solve_triangular", trsm), ("cho_solve", cho_solve)]
+        for name, solve in _SOLVES.items()
         for variant, plain, inputs in [
             ("vectors", _for_vectors(solve), _vector_systems),
             ("matrices", solve, _matrix_systems),

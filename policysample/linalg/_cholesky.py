@@ -28,7 +28,7 @@ from policysample._kernels.linalg.invalid import (
 from policysample._kernels.linalg.matmul import matmul
 from policysample._kernels.linalg.sizes import quick_when_eager
 from policysample._kernels.linalg.triangles import fold_unless_mirrored, is_mirrored
-from policysample._kernels.logdet.entries import NOT_SYMMETRIC, Logdet
+from policysample._kernels.logdet.xla import NOT_SYMMETRIC, Logdet
 
 _Pair = tuple[Array, Array]
 

@@ -60,12 +60,14 @@ def result_tangent(invalid: Array, tangent: Array, axes: tuple[int, ...]) -> Arr
     In either mode, an invalid result gets NaN if its tangent or cotangent is nonzero anywhere along
     `axes`. `invalid` broadcasts to the tangent.
     """
-    return with_transpose(*_markers(invalid, axes), tangent)[0]
+    forward, backward = _markers(invalid, axes)
+    return with_transpose(forward, backward, tangent)[0]
 
 
 def result_cotangent(invalid: Array, cotangent: Array, axes: tuple[int, ...]) -> Array:
     """The transpose of `result_tangent`, as the first step of a VJP rule."""
-    return with_transpose(*reversed(_markers(invalid, axes)), cotangent)[0]
+    forward, backward = _markers(invalid, axes)
+    return with_transpose(backward, forward, cotangent)[0]
 
 
 def _markers(invalid: Array, axes: tuple[int, ...]) -> list[Callable[[Array], list[Array]]]:

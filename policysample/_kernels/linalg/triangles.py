@@ -33,8 +33,9 @@ def diagonal(a: Array) -> Array:
     return lax.slice_in_dim(flat, 0, n * n, n + 1, axis=-1)
 
 
-# The gradient of a strided slice would run as scalar code, and that of a select does not.
-diagonal.defjvps(lambda tangent, _, a: jnp.where(identity_like(a) == 1, tangent, 0).sum(-1))
+# The gradient of a strided slice would run as scalar code, and that of a select does not. The
+# cotangent is stored, or the select would compute it again for each column.
+diagonal.defjvps(lambda dot, _, a: materialize(jnp.where(identity_like(a) == 1, dot, 0).sum(-1)))
 
 
 def _allowance(diagonal: Array) -> Array:

@@ -6,8 +6,7 @@ from policysample._core.types import Array
 from policysample._kernels.cholesky.entries import factor
 from policysample._kernels.linalg.threads import Slot, materialized, per_thread, scalars
 from policysample._kernels.linalg.triangles import mirrored_and_general
-from policysample._kernels.logdet import entries
-from policysample._kernels.logdet.entries import Logdet, marked_value
+from policysample._kernels.logdet.xla import Logdet, marked_value, sweep
 
 
 def logdet(a: Array, *, staged: bool) -> tuple[Array, Array]:
@@ -28,7 +27,7 @@ def with_gradient(a: Array, *, staged: bool) -> Logdet:
     def body(a: Slot, value: Slot, failure: Slot, gradient: Slot) -> None:
         matrix = a.matrix()
         flags = mirrored_and_general(matrix, n, materialized)
-        value[()], failure[()], entry = entries.sweep(matrix, n, *flags, unroll=False)
+        value[()], failure[()], entry = sweep(matrix, n, *flags, unroll=False)
         gradient.fill(entry)
 
     return Logdet(*per_thread(body, [a], [*scalars(a, a.dtype, jnp.int32), a], staged))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from policysample._core.arrays import mirror_lower, where_rows
 from policysample._core.types import Array
 from policysample._kernels.cholesky.reference import cholesky
-from policysample._kernels.logdet.entries import NOT_SYMMETRIC, Logdet
+from policysample._kernels.logdet.xla import NOT_SYMMETRIC, Logdet
 
 
 def logdet(a: Array) -> tuple[Array, Array]:

@@ -1,14 +1,20 @@
-"""The log-determinant and the inverse of whole matrices: by elimination, or from the factor."""
+"""The log-determinant and the inverse: by elimination, or from the Cholesky factor.
 
+The arithmetic on a matrix's entries serves XLA on a GPU and the Mosaic kernels.
+"""
+
+import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
-from policysample._core.arrays import indices_along, mirror_lower
+from policysample._core.arrays import indices_along, mirror_lower, where_rows
 from policysample._core.types import Array
 from policysample._kernels.cholesky import cholesky_factor
-from policysample._kernels.cholesky.entries import Cholesky, first_failed, is_valid_pivot
+from policysample._kernels.cholesky.entries import Cholesky, factor, first_failed, is_valid_pivot
 from policysample._kernels.dispatch import barrier
 from policysample._kernels.linalg.batches import (
     TILE,
@@ -17,20 +23,108 @@ from policysample._kernels.linalg.batches import (
     in_tiles,
     with_vmap_as_batch,
 )
-from policysample._kernels.linalg.entries import entries_of, is_finite
+from policysample._kernels.linalg.entries import (
+    Entries,
+    Matrix,
+    entries_of,
+    in_lower,
+    is_finite,
+    lower_entries,
+    stacked,
+)
+from policysample._kernels.linalg.invalid import used_nan
 from policysample._kernels.linalg.matmul import matmul
 from policysample._kernels.linalg.sizes import batch_size
 from policysample._kernels.linalg.triangles import (
+    fold_unless_mirrored,
+    gradient_entry,
     is_general,
     is_mirrored,
     is_mirrored_with_batch_last,
     mirrored_and_general,
 )
-from policysample._kernels.logdet.entries import Logdet, marked_gradient, marked_value
 from policysample._kernels.solve import linear_solve, triangular_inverse
+from policysample._kernels.xla.backend import materialize
 
+# The `failure` of a matrix whose upper triangle is neither zero nor mirrored.
+NOT_SYMMETRIC = -2
 # A CPU vectorizes a loop over a batch or a row of these lengths, and not over a shorter one.
 _LONG_BATCH, _LONG_ROW = 48, 32
+
+_State = tuple[Entries, Array, Array]
+
+
+class Logdet(NamedTuple):
+    """`value` is NaN for an invalid matrix, and `gradient` is `used_nan`."""
+
+    value: Array
+    failure: Array  # The first failed pivot, `NOT_SYMMETRIC`, or -1.
+    gradient: Array
+
+
+def marked_value(value: Array, failed_pivot: Array, general: Array) -> tuple[Array, Array]:
+    """The value and the failure, given a value that is not finite after a failed pivot."""
+    valid = ~general & (jnp.abs(value) < jnp.inf)
+    failure = jnp.where(general & (failed_pivot < 0), NOT_SYMMETRIC, failed_pivot)
+    return jnp.where(valid, value, jnp.nan), failure
+
+
+def marked_gradient(inverse: Array, value: Array, mirrored: Array) -> Array:
+    """The gradient, from the symmetric inverse and the value that `marked_value` gave."""
+    invalid, mirrored = materialize((jnp.isnan(value), mirrored))
+    return where_rows(invalid, used_nan(value.dtype), fold_unless_mirrored(mirrored, inverse))
+
+
+def _pivot_on_the_first(n: int, step: Array, state: _State) -> _State:
+    """Pivot on the first entry, and move it to the end. So every step has the same code."""
+    rest, logdet, failed_pivot = state
+    pivot = rest[0, 0]
+    root = lax.sqrt(pivot)
+    row = [*(lax.div(rest[j, 0], root) for j in range(1, n)), -1 / root]
+    products = {(i, j): lax.mul(row[i], row[j]) for i, j in rest}
+    rest = {
+        (i, j): lax.sub(rest[i + 1, j + 1], x) if i < n - 1 else lax.neg(x)
+        for (i, j), x in products.items()
+    }
+    failed_pivot = jnp.where(
+        (failed_pivot < 0) & ~is_valid_pivot(pivot), jnp.int32(step), failed_pivot
+    )
+    return rest, logdet + jnp.log(pivot), failed_pivot
+
+
+def sweep(
+    a: Matrix, n: int, mirrored: Array, general: Array, *, unroll: bool
+) -> tuple[Array, Array, Matrix]:
+    """The fields of `Logdet`, by the arithmetic of `by_sweeping`."""
+    # A kernel's loop must start with the layout that it keeps, and a constant has none.
+    start = lower_entries(a, n), 0 * a(0, 0), first_failed([a(0, 0)])
+    rest, total, failed_pivot = lax.fori_loop(
+        0, n, functools.partial(_pivot_on_the_first, n), start, unroll=unroll
+    )
+    logdet, failure = marked_value(total, failed_pivot, general)
+    if unroll:
+        # XLA would compute each entry for both triangles, and a GPU may round the two apart.
+        rest = barrier(rest)
+    invalid, marker = jnp.isnan(logdet), used_nan(logdet.dtype)
+
+    def gradient(i: int, j: int) -> Array:
+        valid = gradient_entry(mirrored, 0 - rest[in_lower(i, j)], i - j)
+        return jnp.where(invalid, marker, valid)
+
+    return logdet, failure, gradient
+
+
+@jax.jit
+def from_entries(a: Array) -> tuple[Array, Array]:
+    matrix, n = entries_of(a), a.shape[-1]
+    return marked_value(*factor(matrix, n)[1:], mirrored_and_general(matrix, n)[1])
+
+
+@jax.jit
+def by_entries(a: Array) -> Logdet:
+    matrix, n = entries_of(a), a.shape[-1]
+    logdet, failure, gradient = sweep(matrix, n, *mirrored_and_general(matrix, n), unroll=True)
+    return Logdet(logdet, failure, stacked(gradient, n))
 
 
 def by_the_adjugate(a: Array) -> Logdet:
@@ -62,11 +156,8 @@ def by_the_adjugate(a: Array) -> Logdet:
 def by_sweeping(a: Array) -> Logdet:
     value, failed_pivot, mirrored, inverse = in_tiles(_sweep_tile, TILE, a)
     value, failure = marked_value(value, failed_pivot, is_general(a, mirrored))
-    return Logdet(
-        value,
-        failure,
-        if_any(jnp.isnan(value) | ~mirrored, marked_gradient, inverse, value, mirrored),
-    )
+    gradient = if_any(jnp.isnan(value) | ~mirrored, marked_gradient, inverse, value, mirrored)
+    return Logdet(value, failure, gradient)
 
 
 def _sweep_tile(a: Array) -> tuple[Array, Array, Array, Array]:
@@ -104,7 +195,7 @@ def _eliminate(a: Array, steps: int, rows: int) -> tuple[Array, Array]:
     return pivots, jnp.moveaxis(negated, axes, (-2, -1))
 
 
-def logdet(a: Array) -> tuple[Array, Array]:
+def from_the_factor(a: Array) -> tuple[Array, Array]:
     return _value(a, cholesky_factor(a))
 
 
