@@ -11,7 +11,7 @@ from policysample._core.arrays import upcast
 from policysample._core.errors import named, names_errors, user_code, value_error
 from policysample._core.sharding import mappable
 from policysample._core.types import Array, PyTree
-from policysample._kernels.nn.batches import mean_in_chunks
+from policysample._kernels.nn import mean_in_chunks
 
 
 @names_errors

@@ -1,4 +1,7 @@
-"""Plots of action distributions and learning curves. This module needs the `plot` extra."""
+"""Plots of action distributions and learning curves. This module needs the `plot` extra.
+
+- `ax`: the matplotlib axes to draw on, which are returned. The default is pyplot's current axes.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,18 +10,15 @@ import jax
 import numpy as np
 
 from policysample._core.errors import public, user_code, value_error
+from policysample._core.extras import import_extra
 from policysample._core.types import ArrayLike, PyTree
 from policysample.heads import Head
 from policysample.ops import log_softmax
 from policysample.random import stream
 
-try:
-    from matplotlib.axes import Axes
-    from matplotlib.ticker import EngFormatter, MaxNLocator
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        f"{error.name} is missing; run: pip install 'policysample[plot]'"
-    ) from None
+import_extra("matplotlib", "plot")
+from matplotlib.axes import Axes  # noqa: E402
+from matplotlib.ticker import EngFormatter, MaxNLocator  # noqa: E402
 
 __all__ = ["density", "ellipses", "learning_curve", "probabilities"]
 
@@ -29,15 +29,9 @@ _MAX_BARS = 256
 def probabilities(
     logits: ArrayLike, samples: ArrayLike | None = None, *, ax: Axes | None = None
 ) -> Axes:
-    """Plot a categorical distribution as bars, with the frequency of each class among `samples`.
+    """Return axes with the probabilities of one row of `logits`, `[classes]`, as bars.
 
-    Args:
-        logits: the logits of one distribution, `[classes]`.
-        samples: sampled classes to compare with the probabilities, of any shape.
-        ax: the matplotlib axes to draw on. The default is pyplot's current axes.
-
-    Returns:
-        The axes that were drawn on.
+    With `samples`, which are classes in any shape, the frequency of each class is drawn too.
 
     Examples:
         >>> ax = ps.plot.probabilities([0.0, 1.0, -jnp.inf], samples=[0, 1, 1])
@@ -66,16 +60,10 @@ def probabilities(
 def density(
     head: Head, params: PyTree, samples: ArrayLike | None = None, *, ax: Axes | None = None
 ) -> Axes:
-    """Plot a continuous distribution's density: a curve in one dimension, and contours in two.
+    """Return axes with a continuous `head`'s density: a curve in one dimension, contours in two.
 
-    Args:
-        head: a continuous head, such as `ps.normal`.
-        params: the head's parameters for one distribution over actions `[D]`, where `D` is 1 or 2.
-        samples: actions `[..., D]`, drawn as a histogram in one dimension and as points in two.
-        ax: the matplotlib axes to draw on. The default is pyplot's current axes.
-
-    Returns:
-        The axes that were drawn on.
+    `params` are those of one distribution over actions `[D]`, where `D` is 1 or 2. `samples`,
+    `[..., D]`, are drawn as a histogram or as points.
 
     Examples:
         >>> ax = ps.plot.density(ps.normal, ps.normal.Params(jnp.zeros(1), jnp.zeros(1)))
@@ -113,16 +101,10 @@ def density(
 def ellipses(
     mean: ArrayLike, cov: ArrayLike, *, sigmas: Sequence[float] = (1, 2), ax: Axes | None = None
 ) -> Axes:
-    """Plot the covariance ellipses of two-dimensional Gaussians.
+    """Return axes with the covariance ellipses of two-dimensional Gaussians.
 
-    Args:
-        mean: the means, `[..., 2]`.
-        cov: the covariance matrices, `[..., 2, 2]`, which must be positive semidefinite.
-        sigmas: each Gaussian gets an ellipse at each of these numbers of standard deviations.
-        ax: the matplotlib axes to draw on. The default is pyplot's current axes.
-
-    Returns:
-        The axes that were drawn on.
+    `mean` is `[..., 2]`, and `cov` is `[..., 2, 2]` and positive semidefinite. Each Gaussian gets
+    an ellipse at each of the `sigmas`, in standard deviations.
 
     Examples:
         >>> print(ps.plot.ellipses([0, 0], [[9, 0], [0, 1]]).lines[-1].get_xdata().max())
@@ -138,13 +120,12 @@ def ellipses(
         raise value_error("cov must be positive semidefinite")
     angles, ax = np.linspace(0, 2 * np.pi, 101), _axes(ax)
     circle = np.stack([np.cos(angles), np.sin(angles)])
-    for centre, root in zip(
-        means.reshape(-1, 2), vectors * np.sqrt(values.clip(0))[:, None], strict=True
-    ):
-        colour = None
+    roots = vectors * np.sqrt(values.clip(0))[:, None]
+    for center, root in zip(means.reshape(-1, 2), roots, strict=True):
+        color = None
         for sigma in sigmas:
-            (line,) = ax.plot(*(centre[:, None] + sigma * root @ circle), color=colour)
-            colour = line.get_color()
+            (line,) = ax.plot(*(center[:, None] + sigma * root @ circle), color=color)
+            color = line.get_color()
     ax.set_aspect("equal", adjustable="datalim")
     return ax
 
@@ -153,19 +134,11 @@ def ellipses(
 def learning_curve(
     steps: ArrayLike, returns: ArrayLike, *, label: str | None = None, ax: Axes | None = None
 ) -> Axes:
-    """Plot episode returns against environment steps.
+    """Return axes with episode `returns` against environment `steps`, and `label` in the legend.
 
-    Several seeds are drawn as their mean, in a band from the lowest to the highest.
-
-    Args:
-        steps: the environment steps at each update; `[updates]`, or in the shape of `returns`, as
-            training under `vmap` gives them.
-        returns: the returns, `[updates]` or `[seeds, updates]`. NaN entries are left out.
-        label: the curve's entry in the legend.
-        ax: the matplotlib axes to draw on. The default is pyplot's current axes.
-
-    Returns:
-        The axes that were drawn on.
+    `returns` are `[updates]` or `[seeds, updates]`, of which NaN entries are left out. `steps` are
+    `[updates]` or in that same shape. Several seeds are drawn as their mean, in a band from the
+    lowest to the highest.
 
     Examples:
         >>> ps.plot.learning_curve([10, 20], [[1, 2], [3, 6]]).lines[-1].get_ydata().tolist()

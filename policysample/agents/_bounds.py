@@ -34,12 +34,12 @@ def from_output(head: Head, flat: jax.Array, spec: PyTree) -> PyTree:
 def keywords(head: Head, spec: PyTree) -> dict[str, PyTree]:
     """`low` and `high` for the parts that take them, nested as the parts are."""
 
-    def of_part(side: str, part: Head, spec: PyTree) -> PyTree:
+    def part_bounds(side: str, part: Head, spec: PyTree) -> PyTree:
         is_taken = _boxes(spec) and side in _sides_taken(part)
         return jax.tree.map(functools.partial(_bound, side), spec) if is_taken else None
 
-    found = {side: _map_parts(functools.partial(of_part, side), head, spec) for side in _SIDES}
-    return {side: x for side, x in found.items() if jax.tree.leaves(x)}
+    bounds = {side: _map_parts(functools.partial(part_bounds, side), head, spec) for side in _SIDES}
+    return {side: x for side, x in bounds.items() if jax.tree.leaves(x)}
 
 
 def center_and_radius(box: Box) -> tuple[np.ndarray, np.ndarray]:
@@ -74,13 +74,13 @@ class ActionMap:
     """
 
     def __init__(self, head: Head, env_spec: PyTree, *, rescales: bool = True) -> None:
-        def own(part: Head, spec: PyTree) -> PyTree:
+        def part_spec(part: Head, spec: PyTree) -> PyTree:
             spec = jax.tree.map(_free, spec) if keywords(part, spec) else spec
             is_scaled = rescales and traits_of(part).scales_with_bounds
             return jax.tree.map(_unit, spec) if is_scaled else spec
 
         head = head.head if isinstance(head, WithFixed) else head
-        self.env_spec, self.spec = env_spec, _map_parts(own, head, env_spec)
+        self.env_spec, self.spec = env_spec, _map_parts(part_spec, head, env_spec)
         self.head = _without_empty_parts(head, self.spec)
         # How much greater the entropy is in the environment's units.
         self.log_scale = log_volume(env_spec) - log_volume(self.spec)
@@ -218,8 +218,8 @@ def _sides_taken(head: Head) -> set[str]:
 def _bound(side: str, space: object) -> np.ndarray | None:
     if not isinstance(space, Box):
         return None
-    each = space.bounds()[side == "high"]
-    return np.array(each if np.ndim(getattr(space, side)) else each[0])
+    bound = space.bounds()[side == "high"]
+    return np.array(bound if np.ndim(getattr(space, side)) else bound[0])
 
 
 def _boxes(spec: PyTree) -> list[Box]:
@@ -273,9 +273,8 @@ def _to_env(own: Box, space: Box, x: jax.Array) -> jax.Array:
         x = jnp.clip(shift + scale * x, low, high)
     if own.size == space.size:
         return x
-    return (
-        jnp.broadcast_to(center, (*x.shape[:-1], space.size)).astype(x.dtype).at[..., free].set(x)
-    )
+    whole = jnp.broadcast_to(center, (*x.shape[:-1], space.size)).astype(x.dtype)
+    return whole.at[..., free].set(x)
 
 
 def _for_rows(x: np.ndarray, like: jax.Array) -> np.ndarray:

@@ -19,7 +19,7 @@ from policysample._core.errors import type_error
 from policysample._core.types import PyTree
 from policysample.agents import _bounds
 
-# The fields that format 3 added, and what stands for "unknown". Such a length stays negative.
+# The fields that format 3 added, with values that mean "unknown". A length stays negative.
 _ADDED: dict[str, dict[str, float]] = {
     "rollout.Envs": {"running_length": -(2**31), "last_length": 0, "discounted_return": 0},
     **dict.fromkeys(
@@ -152,8 +152,8 @@ def to_version_2(tree: PyTree, action_spec: PyTree, metadata: Any) -> PyTree:
                 "these SAC critics are of format 1, and take unscaled actions; to convert them, "
                 f"pass action_spec=env.action_spec, which is made of Box; got {spec!r}"
             )
-        each = [_bounds.center_and_radius(box) for box in jax.tree.leaves(spec)]
-        return np.hstack(each).astype(float)[..., None]
+        scales = [_bounds.center_and_radius(box) for box in jax.tree.leaves(spec)]
+        return np.hstack(scales).astype(float)[..., None]
 
     def converted(node: PyTree) -> PyTree:
         is_params = _kind(node) == "sac.Params"
@@ -183,9 +183,9 @@ def to_version_2(tree: PyTree, action_spec: PyTree, metadata: Any) -> PyTree:
 def _layer(layer: PyTree, center: np.ndarray, radius: np.ndarray) -> PyTree:
     """With `action = center + radius * unit`, these weights give the same outputs from `unit`."""
     weights, bias = (np.array(x) for x in layer)
-    of_actions = weights[..., -len(center) :, :]
-    bias += (center * of_actions).sum(-2)
-    of_actions *= radius
+    action_weights = weights[..., -len(center) :, :]
+    bias += (center * action_weights).sum(-2)
+    action_weights *= radius
     return layer._make((weights, bias))
 
 

@@ -92,14 +92,14 @@ class Config:
     @classmethod
     def field_types(cls) -> dict[str, object]:
         """Return each field's annotation, or the type of its default if that cannot be resolved."""
-        found: dict[str, object] = {}
+        hints: dict[str, object] = {}
         for field in dataclasses.fields(cls):
             one = types.SimpleNamespace(__annotations__={field.name: field.type})
             try:
-                found |= typing.get_type_hints(one, vars(inspect.getmodule(cls) or typing))
+                hints |= typing.get_type_hints(one, vars(inspect.getmodule(cls) or typing))
             except (NameError, AttributeError):
-                found[field.name] = type(field.default)
-        return found
+                hints[field.name] = type(field.default)
+        return hints
 
     def check_counts(self, *names: str, least: int = 1, most: int = _MAX_COUNT) -> None:
         """Require whole numbers, and make them `int`."""

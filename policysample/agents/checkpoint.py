@@ -45,8 +45,7 @@ def save(path: _Path, tree: PyTree, metadata: Any = None) -> None:
     Args:
         path: the file to write.
         tree: a pytree of arrays, JAX keys and Python numbers.
-        metadata: any JSON value, to be stored beside the arrays. A tuple comes back as a list,
-            and a key as a string.
+        metadata: any JSON value. A tuple comes back as a list, and a key as a string.
 
     Raises:
         TypeError: if a leaf has a dtype that the file cannot hold, such as float8, int4 or
@@ -84,20 +83,12 @@ def metadata(path: _Path) -> Any:
 
 @names_errors
 def load(path: _Path, like: PyTree, *, partial: bool = False, action_spec: PyTree = None) -> PyTree:
-    """Load a pytree of arrays, and verify their checksums. An agent's older state is converted.
+    """Return the arrays at `path`, with their checksums verified and any older state converted.
 
-    A `policy.Actor` that was saved without running statistics comes back without them.
-
-    Args:
-        path: a file that `save` wrote.
-        like: a pytree with the wanted structure, shapes, dtypes and shardings. It may come from
-            `jax.eval_shape`.
-        partial: whether `like` may leave out some of the saved arrays.
-        action_spec: the environment's action space. SAC's critics in a file of format 1 need it,
-            unless a run wrote the file.
-
-    Returns:
-        The saved arrays, in the structure, shapes, dtypes and shardings of `like`.
+    They take the structure, shapes, dtypes and shardings of `like`, which may come from
+    `jax.eval_shape`, and with `partial` may leave some out. A `policy.Actor` that was saved without
+    running statistics comes back without them. SAC's critics in a file of format 1 need the
+    environment's `action_spec`, unless a run wrote the file.
 
     Raises:
         CheckpointError: if the file is damaged or too new, or its arrays do not match `like`.
@@ -120,11 +111,11 @@ def load(path: _Path, like: PyTree, *, partial: bool = False, action_spec: PyTre
             raise _checkpoint_error(path, f"holds no array {missing[0]!r}")
         if not partial and (extra := sorted(saved - {*sources.values()})):
             raise _checkpoint_error(path, f"holds an array {extra[0]!r} that has no place here")
-        found = {name: _verified(path, file, header, old) for name, old in sources.items()}
-    for name, x in found.items():
+        tensors = {name: _verified(path, file, header, old) for name, old in sources.items()}
+    for name, x in tensors.items():
         _require_like(path, name, x, wanted[name])
     structure = jax.tree.structure(like)
-    tree = jax.tree.unflatten(structure, map((found | added).get, wanted))
+    tree = jax.tree.unflatten(structure, map((tensors | added).get, wanted))
     if version == 1:
         tree = _migration.to_version_2(tree, action_spec, header["metadata"])
     return jax.tree.map(_restored, tree, like)
@@ -199,23 +190,20 @@ def _require_like(path: _Path, name: str, x: np.ndarray, like: Any) -> None:
     expected = jax.eval_shape(jax.random.key_data, like) if _is_key(like) else like
     expected = expected if hasattr(expected, "dtype") else np.asarray(expected)
     if (x.shape, x.dtype) != (expected.shape, expected.dtype):
-        found, needed = (f"{y.dtype}{list(y.shape)}" for y in (x, expected))
-        raise _checkpoint_error(path, f"holds {name!r} as {found}, where {needed} is needed")
+        actual, needed = (f"{y.dtype}{list(y.shape)}" for y in (x, expected))
+        raise _checkpoint_error(path, f"holds {name!r} as {actual}, where {needed} is needed")
 
 
 def _restored(x: np.ndarray, like: Any) -> Any:
     if not isinstance(like, jax.Array | jax.ShapeDtypeStruct):
         return x if hasattr(like, "dtype") else x.item()
-    if like.sharding is None or (len(like.sharding.device_set) == 1 and not _is_committed(like)):
+    is_committed = getattr(like, "committed", True)
+    if like.sharding is None or (len(like.sharding.device_set) == 1 and not is_committed):
         array = jnp.asarray(x)
     else:
         array = jax.make_array_from_callback(x.shape, like.sharding, x.__getitem__)
     dtype: Any = like.dtype
     return jax.random.wrap_key_data(array, dtype=dtype) if _is_key(like) else array
-
-
-def _is_committed(like: Any) -> bool:
-    return getattr(like, "committed", True)
 
 
 def _open(path: _Path) -> Any:

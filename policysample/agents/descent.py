@@ -58,7 +58,8 @@ def explained_variance(values: jax.Array, targets: jax.Array) -> jax.Array:
         0.75
     """
     # Measured from one of them, equal targets have a variance of exactly 0.
-    variance = (targets - targets[(0,) * targets.ndim]).var()
+    first = targets[(0,) * targets.ndim]
+    variance = jnp.square(targets - (first + (targets - first).mean())).mean()
     return jnp.where(variance == 0, 0, 1 - (targets - values).var() / variance)
 
 

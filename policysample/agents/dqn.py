@@ -42,7 +42,7 @@ __all__ = [
     "train",
 ]
 
-# A step whose error is 0 can still be drawn. It is in units of scaled rewards.
+# Added to each error, in units of scaled rewards, so that no step's priority is 0.
 _LEAST_ERROR = 1e-6
 
 
@@ -50,23 +50,13 @@ _LEAST_ERROR = 1e-6
 class Config(base.ReplayConfig):
     """DQN's hyperparameters, beside those of `ReplayConfig`.
 
-    Every float may be a traced scalar, so `vmap` can sweep it.
+    Every float may be a traced scalar, so `vmap` can sweep it. Those that are not listed here are
+    as in `ppo.Config`.
 
     Attributes:
-        hidden_sizes: the widths of the default network's hidden layers.
         network: the Q-network. None is `networks.Mlp(hidden_sizes, "relu")`.
-        obs_keys: the keys of a dict observation that it reads, or None for all.
         quantiles: the number of quantiles of each action's return to learn, or None for its mean.
         prioritized: whether steps are replayed more often the greater their last error was.
-        normalize_obs: whether the network gets observations less their running mean, divided by
-            their running standard deviation.
-        normalize_rewards: whether rewards are divided by the running standard deviation of the
-            discounted return.
-        optimizer: a function from the learning rate to an optax transformation, such as
-            `optax.adamw`. None is Adam.
-        learning_rate: the initial learning rate, which falls linearly to zero; or an optax
-            schedule of the number of gradient steps, which is used as it is.
-        gamma: the discount.
         tau: how far the target network moves toward the Q-network in a gradient step.
         epsilon: the final probability of a random legal action, which `act` has when given a key.
         exploration_fraction: the share of the run in which that probability falls from 1.
@@ -98,7 +88,7 @@ class Config(base.ReplayConfig):
     priority_exponent: float = 0.6
     importance_exponent: float = 0.4
 
-    # A run gives it to an MLP that is chosen by name.
+    # The default MLP's activation, which `--network mlp` gets too.
     mlp_activation: ClassVar[str] = "relu"
     warm_start_fields = (*base.Config.warm_start_fields, "quantiles")
 
@@ -113,15 +103,12 @@ class Config(base.ReplayConfig):
 
 
 class State(NamedTuple):
-    """Everything that changes during training.
+    """Everything that changes during training. The fields not listed are as in `ppo.State`.
 
     Attributes:
         params: the Q-network, with the running statistics.
         target: the target network, a moving average of `params.network`.
-        optimiser: the state of the optax optimizer.
-        envs: the environments, with arrays `[num_envs, ...]`.
         buffer: the replay buffer, whose extras are the masks of legal actions.
-        updates: the number of finished updates, an int32 scalar.
     """
 
     params: Actor
@@ -135,14 +122,10 @@ class State(NamedTuple):
 class Metrics(NamedTuple):
     """The scalar metrics of one update. Each name in the environment's `info` adds a field.
 
-    The loss, the value and the norm are means over its gradient steps.
+    The loss, the value and the norm are means over its gradient steps. Those of steps and episodes
+    are as in `ppo.Metrics`, and the episodes include their random actions.
 
     Attributes:
-        steps: the environment steps so far.
-        episodes: the episodes that have ended so far.
-        episode_return: the mean return of each environment's last finished episode, with its random
-            actions. It is NaN until an episode has ended.
-        episode_length: the mean length of those episodes.
         loss: half the squared error or the mean quantile loss, in units of scaled rewards.
         value: the mean value of the replayed actions, in those units.
         epsilon: the probability of a random action.
@@ -183,12 +166,12 @@ def init(key: random.Key, env: Env, config: Config) -> State:
             "the target of a truncated episode needs; give both, as ps.envs.define does"
         )
     integers = _network(config).built_in
-    of_obs = normalization.init(obs, integers=integers) if config.normalize_obs else None
-    of_returns = normalization.init(jnp.zeros(1)) if config.normalize_rewards else None
+    obs_statistics = normalization.init(obs, integers=integers) if config.normalize_obs else None
+    return_statistics = normalization.init(jnp.zeros(1)) if config.normalize_rewards else None
     outputs = env.action_spec.size * (config.quantiles or 1)
-    inputs = normalization.standardize(of_obs, obs, keys=config.obs_keys)
+    inputs = normalization.standardize(obs_statistics, obs, keys=config.obs_keys)
     network = _network(config).init(network_key, inputs, outputs)
-    params = Actor(network, obs_statistics=of_obs, return_statistics=of_returns)
+    params = Actor(network, obs_statistics=obs_statistics, return_statistics=return_statistics)
     buffer = replay.init(
         obs=obs,
         action=jnp.zeros(config.num_envs, jnp.int32),
@@ -196,11 +179,11 @@ def init(key: random.Key, env: Env, config: Config) -> State:
         capacity=config.capacity,
         prioritized=config.prioritized,
     )
-    optimiser = descent.init(_optimiser(config, 0.0), params)
-    state = State(params, network, optimiser, envs, buffer, jnp.int32(0))
+    opt_state = descent.init(_optimizer(config, 0.0), params)
+    state = State(params, network, opt_state, envs, buffer, jnp.int32(0))
     keys = random.split(warmup_key, config.warmup_length)
     state, (obs, _) = lax.scan(lambda state, key: _explore(key, state, 1, env, config), state, keys)
-    return _observed(state, obs)._replace(target=state.params.network)
+    return _update_statistics(state, obs)._replace(target=state.params.network)
 
 
 @mappable
@@ -212,27 +195,30 @@ def step(key: random.Key, state: State, env: Env, config: Config) -> tuple[State
     state = rollout.resume(env, state)
     progress = jnp.minimum(state.updates.astype(jnp.float32) / float(config.updates), 1)
     explores = progress < config.exploration_fraction
-    left = jnp.where(explores, 1 - progress / config.exploration_fraction, 0)
-    epsilon = jnp.minimum(config.epsilon + (1 - config.epsilon) * left, 1)
+    remaining = jnp.where(explores, 1 - progress / config.exploration_fraction, 0)
+    epsilon = jnp.minimum(config.epsilon + (1 - config.epsilon) * remaining, 1)
 
     def explore_and_learn(state: State, keys: PyTree) -> tuple[State, PyTree]:
-        state, seen = _explore(keys[0], state, epsilon, env, config)
+        state, obs = _explore(keys[0], state, epsilon, env, config)
         learn = functools.partial(_learn, progress=progress, config=config)
-        state, (terms, fit) = lax.scan(learn, state, random.split(keys[1], config.gradient_steps))
-        return state, (seen, terms, fit[-1])
+        state, (terms, q_pairs) = lax.scan(
+            learn, state, random.split(keys[1], config.gradient_steps)
+        )
+        return state, (obs, terms, q_pairs[-1])
 
     parts = random.split(random.fold_in(key, state.updates))
     keys = tuple(random.split(part, config.rollout_length) for part in parts)
-    state, (seen, terms, fit) = lax.scan(explore_and_learn, state, keys)
-    state = _observed(state, seen[0])._replace(updates=state.updates + 1)
+    state, (obs, terms, q_pairs) = lax.scan(explore_and_learn, state, keys)
+    state = _update_statistics(state, obs[0])._replace(updates=state.updates + 1)
 
     steps, (mean_loss, norm) = config.steps_after(state.updates), terms.mean((0, 1))
     # A NaN observation could lie in a large buffer for long before a batch holds it.
-    has_nan = jnp.stack([jnp.isnan(x).any() for x in jax.tree.leaves(seen)]).any()
-    figures = {"steps": steps, "loss": jnp.where(has_nan, jnp.nan, mean_loss), "epsilon": epsilon}
-    figures |= {"value": fit[:, 0].mean(), "gradient_norm": norm}
-    figures["explained_variance"] = descent.explained_variance(fit[:, 0], fit[:, 1])
-    return state, base.as_metrics(Metrics, figures, state.envs.metrics(steps.dtype))
+    has_nan = jnp.stack([jnp.isnan(x).any() for x in jax.tree.leaves(obs)]).any()
+    scalars = {"steps": steps, "loss": jnp.where(has_nan, jnp.nan, mean_loss), "epsilon": epsilon}
+    values, targets = q_pairs[:, 0], q_pairs[:, 1]
+    scalars |= {"value": values.mean(), "gradient_norm": norm}
+    scalars["explained_variance"] = descent.explained_variance(values, targets)
+    return state, base.as_metrics(Metrics, scalars, state.envs.metrics(steps.dtype))
 
 
 def action_values(params: Actor, obs: PyTree, legal: PyTree, config: Config) -> jax.Array:
@@ -266,31 +252,27 @@ def evaluate(
 def loss(
     params: Actor, target: PyTree, batch: replay.Batch, config: Config
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    """Compute each transition's loss. The Q-network chooses the next action, and `target` rates it.
+    """Return each transition's loss, and the values of its action and of its target, each `[B]`.
 
-    Args:
-        target: the target network's parameters.
-        batch: transitions from `ps.replay`, with arrays `[B, ...]` and any masks as their extras.
-
-    Returns:
-        The losses, and the values of the actions with their targets, each `[B]`.
+    The Q-network chooses the next action, and the network with the parameters `target` rates it.
+    `batch` holds transitions from `ps.replay`, `[B, ...]`, with any masks as their extras.
     """
 
-    def of_action(params: Actor, obs: PyTree, action: jax.Array) -> jax.Array:
+    def action_atoms(params: Actor, obs: PyTree, action: jax.Array) -> jax.Array:
         atoms = _atoms(params, obs, config)
         return gather(atoms, jnp.broadcast_to(action[:, None], atoms[:, 0].shape), axis=1)
 
     fixed = lax.stop_gradient(params)
     best = argmax(action_values(fixed, batch.next_obs, batch.next_extras, config))
-    later = of_action(fixed._replace(network=target), batch.next_obs, best)
+    next_atoms = action_atoms(fixed._replace(network=target), batch.next_obs, best)
     rewards = normalization.scale_rewards(fixed.return_statistics, batch.reward, batch.discount)
-    targets = lax.stop_gradient(rewards[:, None] + batch.discount[:, None] * later)
-    atoms = of_action(params, batch.obs, batch.action)
+    targets = lax.stop_gradient(rewards[:, None] + batch.discount[:, None] * next_atoms)
+    atoms = action_atoms(params, batch.obs, batch.action)
     if config.quantiles is None:
-        each = optax.l2_loss(atoms, targets)[:, 0]
+        row_losses = optax.l2_loss(atoms, targets)[:, 0]
     else:  # Scaled returns spread by about 1, so Huber's loss would learn expectiles instead.
-        each = losses.quantile(atoms, targets, kappa=0) / config.quantiles
-    return each, (atoms.mean(-1), targets.mean(-1))
+        row_losses = losses.quantile(atoms, targets, kappa=0) / config.quantiles
+    return row_losses, (atoms.mean(-1), targets.mean(-1))
 
 
 def _explore(
@@ -337,20 +319,19 @@ def _learn(
         batch = replay.sample(key, buffer, size, gamma=gamma, n_step=config.n_step)
         weight = jnp.float32(1 / size)
 
-    def total(params: Actor) -> tuple[jax.Array, PyTree]:
-        each, fit = loss(params, state.target, batch, config)
-        return (weight * each).sum(), fit
+    def weighted_loss(params: Actor) -> tuple[jax.Array, PyTree]:
+        row_losses, values_and_targets = loss(params, state.target, batch, config)
+        return (weight * row_losses).sum(), values_and_targets
 
-    (mean_loss, (values, targets)), gradients = jax.value_and_grad(total, has_aux=True)(
-        state.params
-    )
+    value_and_grad = jax.value_and_grad(weighted_loss, has_aux=True)
+    (mean_loss, (values, targets)), gradients = value_and_grad(state.params)
     if config.prioritized:
         priorities = (abs(targets - values) + _LEAST_ERROR) ** config.priority_exponent
         buffer = replay.set_priorities(buffer, index, priorities)
-    optimizer = _optimiser(config, progress)
-    params, optimiser = descent.step(optimizer, state.params, gradients, state.optimiser)
+    optimizer = _optimizer(config, progress)
+    params, opt_state = descent.step(optimizer, state.params, gradients, state.optimiser)
     target = optax.incremental_update(params.network, state.target, config.tau)
-    state = state._replace(params=params, target=target, optimiser=optimiser, buffer=buffer)
+    state = state._replace(params=params, target=target, optimiser=opt_state, buffer=buffer)
     norm = jnp.linalg.norm(ravel_pytree(gradients.network)[0])
     return state, (jnp.stack([mean_loss, norm]), jnp.stack([values, targets]))
 
@@ -363,7 +344,7 @@ def _atoms(params: Actor, obs: PyTree, config: Config) -> jax.Array:
     return outputs.reshape(len(outputs), outputs.shape[1] // atoms, atoms)
 
 
-def _observed(state: State, obs: PyTree) -> State:
+def _update_statistics(state: State, obs: PyTree) -> State:
     statistics = normalization.update(state.params.obs_statistics, obs)
     return state._replace(params=state.params._replace(obs_statistics=statistics))
 
@@ -373,7 +354,7 @@ def _network(config: Config) -> networks.Stepper:
     return networks.Stepper(default if config.network is None else config.network)
 
 
-def _optimiser(config: Config, progress: jax.Array | float) -> optax.GradientTransformation:
+def _optimizer(config: Config, progress: jax.Array | float) -> optax.GradientTransformation:
     rate = config.learning_rate
     rate = rate if callable(rate) else rate * (1 - progress)
     if config.optimizer is not None:

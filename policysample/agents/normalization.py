@@ -40,7 +40,7 @@ class Statistics(NamedTuple):
         mean: their mean.
         variance: their variance.
         lost: what rounding has left out of those three. Late in a run, a batch moves them by less
-            than float32 resolves, so the moves are kept until they add up (Kahan summation).
+            than float32 resolves, so the increments wait until they add up (Kahan summation).
     """
 
     count: jax.Array  # type: ignore[assignment]
@@ -63,11 +63,11 @@ def init(obs: PyTree, *, integers: bool = False) -> PyTree:
         is_quantity = jnp.issubdtype(x.dtype, jnp.floating) or x.dtype == jnp.uint8
         if not (is_quantity or (integers and jnp.issubdtype(x.dtype, jnp.integer))):
             return None
-        first, none = x[0].astype(jnp.float32), jnp.float32(0)
+        first, zero = x[0].astype(jnp.float32), jnp.float32(0)
         zeros = jnp.zeros_like(first)
         kind = Statistics if is_quantity else _IntegerStatistics
-        empty = kind(none, first, zeros, (none, zeros, zeros))
-        return _with_samples(x, empty)._replace(count=none, lost=empty.lost)
+        empty = kind(zero, first, zeros, (zero, zeros, zeros))
+        return _with_samples(x, empty)._replace(count=zero, lost=empty.lost)
 
     return jax.tree.map(start, obs)
 
@@ -168,15 +168,17 @@ def _with_samples(x: jax.Array, statistics: Statistics) -> Statistics:
     axes = tuple(range(x.ndim - mean.ndim))
     added = jnp.float32(math.prod(x.shape[: len(axes)]))
     # Measured from the old mean, a constant feature is exactly zero, and so is its variance.
-    deviations = x.astype(jnp.float32) - jnp.expand_dims(mean, axes)
-    shift, weight = deviations.mean(axes), added / (count + added)
-    spread = deviations.var(axes) + (1 - weight) * shift**2
-    moves = (added, weight * shift, weight * (spread - variance))
-    (count, mean, variance), lost = zip(*map(_add, statistics[:3], lost, moves), strict=True)
+    x, weight = x.astype(jnp.float32), added / (count + added)
+    shift = (x - jnp.expand_dims(mean, axes)).mean(axes)
+    # Each pass reads `x` itself, since XLA would store deviations that both of them used.
+    batch_variance = jnp.square(x - jnp.expand_dims(mean + shift, axes)).mean(axes)
+    spread = batch_variance + (1 - weight) * shift**2
+    increments = (added, weight * shift, weight * (spread - variance))
+    (count, mean, variance), lost = zip(*map(_add, statistics[:3], lost, increments), strict=True)
     return type(statistics)(count, mean, variance, lost)
 
 
-def _add(total: jax.Array, lost: jax.Array, move: jax.Array) -> tuple[jax.Array, jax.Array]:
-    move = move + lost
-    after = total + move
-    return after, move - (after - total)
+def _add(total: jax.Array, lost: jax.Array, increment: jax.Array) -> tuple[jax.Array, jax.Array]:
+    increment = increment + lost
+    after = total + increment
+    return after, increment - (after - total)

@@ -125,9 +125,8 @@ class Policy(NamedTuple):
         is for a built-in critic.
         """
         built_in = self.stepper.built_in
-        statistics = (
-            normalization.init(obs, integers=integers or built_in) if normalize_obs else None
-        )
+        integers = integers or built_in
+        statistics = normalization.init(obs, integers=integers) if normalize_obs else None
         default = networks.Stepper(networks.Mlp(hidden_sizes))
         network = default if self.network is None else self.stepper
         inputs = normalization.standardize(statistics, obs, integers=built_in, keys=self.obs_keys)
@@ -217,8 +216,10 @@ class Policy(NamedTuple):
         log_prob = raw.log_prob(params, raw_action) - action_map.log_scale
         with named("policy.score"):
             if action is not None:
-                made = action_map.to_env(raw.to_action(jax.lax.stop_gradient(params), raw_action))
-                differs = _differs(self.spec, action, made, log_prob.shape)
+                expected = action_map.to_env(
+                    raw.to_action(jax.lax.stop_gradient(params), raw_action)
+                )
+                differs = _differs(self.spec, action, expected, log_prob.shape)
                 check("action is not the one that raw_action gives", lambda: differs)
                 log_prob *= jnp.where(differs, jnp.nan, 1)
             has_entropy = heads.traits_of(inner.head).has_entropy
@@ -306,26 +307,18 @@ def for_actions(
     shared_log_std: bool = False,
     obs_keys: tuple[str, ...] | None = None,
 ) -> Policy:
-    """Make the `Policy` for an action space.
+    """Return the `Policy` for the action space `spec`, with `head` or with None the default one.
 
-    The default head is `categorical` for `Discrete`, `multi_categorical` for `MultiDiscrete`,
-    `bernoulli` for `MultiBinary` and `tanh_normal` for `Box`. A `Box` with no finite bound gets
-    `normal`, and one with only some gets `truncated_normal`. Nested specs get a `Composite`.
+    That is `categorical` for `Discrete`, `multi_categorical` for `MultiDiscrete`, `bernoulli` for
+    `MultiBinary` and `tanh_normal` for `Box`. A `Box` with no finite bound gets `normal`, and one
+    with only some gets `truncated_normal`. Nested specs get a `Composite`.
 
     A head is given a `Box`'s bounds if its `ps.heads.Traits` say that it takes them. A bound near
     the largest float32 is infinite. A dimension with `low == high` is constant, and such a head
     covers only the others.
 
-    Args:
-        spec: the action space: one spec, or a dict or tuple of them.
-        head: the head to use, or None for the default.
-        activation: the function between the layers of the default network.
-        network: the actor's network, or None for a list of `networks.Layer`.
-        shared_log_std: whether the head's `log_std` comes from `Actor.log_std`.
-        obs_keys: the keys of a dict observation that the network reads, or None for all.
-
-    Returns:
-        A `Policy`.
+    `activation`, `network` and `obs_keys` become the `Policy`'s. With `shared_log_std`, the head's
+    `log_std` comes from `Actor.log_std`.
 
     Raises:
         ValueError: if the head does not fit the action space, or a `Box` is empty. An error that
@@ -362,17 +355,19 @@ def _checked(head: Head, spec: PyTree, default: Head) -> Head:
 
     def actions(head: Head) -> PyTree:
         flat = jax.ShapeDtypeStruct((2, head.output_size(_bounds.size_of(spec))), jnp.float32)
-        found = jax.eval_shape(lambda x: head.mode(_bounds.from_output(head, x, spec)), flat)
-        return jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", found)
+        actual = jax.eval_shape(lambda x: head.mode(_bounds.from_output(head, x, spec)), flat)
+        return jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", actual)
 
     heads.traits_of(head)
     misfit = f"the head {getattr(head, '__name__', head)} does not fit the actions {spec}"
     try:
-        found = actions(with_fixed(head, spec))
+        actual = actions(with_fixed(head, spec))
     except (TypeError, ValueError) as error:
         raise value_error(f"{misfit}; it raised {type(error).__name__}: {error}") from error
-    if found != (expected := actions(default)):
-        raise value_error(f"{misfit}; it gives {found} for two actions, where {expected} is needed")
+    if actual != (expected := actions(default)):
+        raise value_error(
+            f"{misfit}; it gives {actual} for two actions, where {expected} is needed"
+        )
     if ActionMap(head, spec).lacks_bounds:
         raise value_error(f"{misfit}; it needs two finite bounds in each dimension")
     return with_fixed(head, spec)
@@ -397,10 +392,10 @@ def _log_std_outputs(head: Head, spec: PyTree) -> tuple[int, ...]:
     return tuple(positions.tolist())
 
 
-def _differs(spec: PyTree, action: PyTree, made: PyTree, rows: tuple[int, ...]) -> jax.Array:
+def _differs(spec: PyTree, action: PyTree, expected: PyTree, rows: tuple[int, ...]) -> jax.Array:
     """The rows in which two actions differ by more than rounding."""
 
-    def of_part(space: object, x: jax.Array, y: jax.Array) -> jax.Array:
+    def part_differs(space: object, x: jax.Array, y: jax.Array) -> jax.Array:
         if jnp.shape(x) != y.shape:
             raise value_error(f"action must have shape {y.shape}, got {jnp.shape(x)}")
         slack: float | jax.Array = 0
@@ -409,7 +404,7 @@ def _differs(spec: PyTree, action: PyTree, made: PyTree, rows: tuple[int, ...]) 
             slack = 1e-5 * radius + 1e-6 * abs(y)
         return ~(abs(y - x) <= slack).all(tuple(range(len(rows), y.ndim)))
 
-    parts = jax.tree.map(of_part, spec, action, jax.tree.map(jnp.asarray, made))
+    parts = jax.tree.map(part_differs, spec, action, jax.tree.map(jnp.asarray, expected))
     return jax.tree.reduce(jnp.logical_or, parts)
 
 

@@ -48,7 +48,7 @@ __all__ = [
 
 # `mean_grad` speeds up a minibatch of more rows than this.
 _ROWS_IN_CACHE = 4096
-# The bounds of rsl_rl and brax on a rate that `desired_kl` adapts.
+# The bounds on a rate that `desired_kl` adapts, as in rsl_rl and brax.
 _LEAST_RATE, _MOST_RATE = 1e-5, 1e-2
 # For the tasks that need a longer run than the default.
 _PRESETS: dict[str, dict[str, float]] = {
@@ -304,10 +304,10 @@ def init(key: random.Key, env: Env, config: Config, *, mesh: Mesh | None = None)
     inputs = _critic_inputs(actor, envs.timestep.obs, config)
     params = Params(actor, critic.init(critic_key, inputs, 1))
     envs = envs._replace(carry=_first_carries(config))
-    optimiser = descent.init(_optimiser(config, 0), params)
+    opt_state = descent.init(_optimizer(config, 0), params)
     if config.desired_kl is not None:
-        optimiser = optimiser, jnp.float32(config.learning_rate)
-    return _placed(State(params, optimiser, envs, jnp.int32(0)), mesh)
+        opt_state = opt_state, jnp.float32(config.learning_rate)
+    return _on_mesh(State(params, opt_state, envs, jnp.int32(0)), mesh)
 
 
 @mappable
@@ -319,15 +319,15 @@ def step(
     The update count is folded into `key`, so the same key can be passed to every call.
     """
     rollout_key, shuffle_key = random.split(random.fold_in(key, state.updates))
-    envs, batch, observed = _collect(rollout_key, state, env, config, mesh)
+    envs, batch, statistics = _collect(rollout_key, state, env, config, mesh)
     # Every device holds the whole rollout, so that the minibatches are those of one device.
     batch = descent.replicate(batch._replace(action=None), mesh)  # The loss scores `raw_action`.
     # A row to shuffle is one step, or for a recurrent network all the steps of one environment.
     rows = lazy.of(batch.transposed()) if config.recurrent else lazy.of(batch, batch_axes=2)
-    policy, optimiser = make_policy(env, config), _optimiser(config, state.updates)
+    policy, optimizer = make_policy(env, config), _optimizer(config, state.updates)
 
     def learn(key: random.Key, carry: PyTree, rows: lazy.Tensor) -> tuple[PyTree, jax.Array]:
-        params, moments = carry
+        params, opt_state = carry
         minibatch = descent.shard(lazy.materialize(rows), mesh, "a minibatch's size")
         minibatch = minibatch.transposed() if config.recurrent else minibatch
         key = random.fold_in(key, rows.ids[0])  # No two minibatches of an epoch share a row.
@@ -336,12 +336,12 @@ def step(
         # Clipped together, a large value error would shrink the actor's gradient too.
         clipped, norms = zip(*(_clipped(x, config.max_grad_norm) for x in gradients), strict=True)
         if config.desired_kl is None:
-            carry = descent.step(optimiser, params, Params(*clipped), moments)
+            carry = descent.step(optimizer, params, Params(*clipped), opt_state)
         else:
-            moments, rate = moments
-            at_rate = _at_rate(config, optax.constant_schedule(rate))
-            params, moments = descent.step(at_rate, params, Params(*clipped), moments)
-            carry = params, (moments, _adapted(rate, terms[3], config.desired_kl))
+            (opt_state, rate), approx_kl = opt_state, terms[3]
+            adapted = _with_schedule(config, optax.constant_schedule(rate))
+            params, opt_state = descent.step(adapted, params, Params(*clipped), opt_state)
+            carry = params, (opt_state, _adapted_rate(rate, approx_kl, config.desired_kl))
         return carry, jnp.stack([*terms, jnp.hypot(*norms)])
 
     def epoch(carry: PyTree, key: random.Key) -> tuple[PyTree, jax.Array]:
@@ -349,18 +349,18 @@ def step(
         return minibatches.scan(functools.partial(learn, key), carry)
 
     keys = random.split(shuffle_key, config.epochs)
-    (params, moments), terms = lax.scan(epoch, (state.params, state.optimiser), keys)
+    (params, opt_state), terms = lax.scan(epoch, (state.params, state.optimiser), keys)
     # The statistics change only now, so that training saw the inputs that the rollout did.
-    params = params._replace(actor=params.actor._replace(**observed))
-    state = _placed(State(params, moments, envs, state.updates + 1), mesh)
+    params = params._replace(actor=params.actor._replace(**statistics))
+    state = _on_mesh(State(params, opt_state, envs, state.updates + 1), mesh)
 
     steps = config.steps_after(state.updates)
     names = ("policy_loss", "value_loss", "entropy", "approx_kl", "clip_fraction", "gradient_norm")
-    figures = dict(zip(names, terms.mean((0, 1)), strict=True), steps=steps)
+    scalars = dict(zip(names, terms.mean((0, 1)), strict=True), steps=steps)
     targets = batch.value + batch.advantage
-    figures["explained_variance"] = descent.explained_variance(batch.value, targets)
-    figures |= {} if config.desired_kl is None else {"learning_rate": moments[1]}
-    metrics = base.as_metrics(Metrics, figures, envs.metrics(steps.dtype))
+    scalars["explained_variance"] = descent.explained_variance(batch.value, targets)
+    scalars |= {} if config.desired_kl is None else {"learning_rate": opt_state[1]}
+    metrics = base.as_metrics(Metrics, scalars, envs.metrics(steps.dtype))
     return state, descent.replicate(metrics, mesh)
 
 
@@ -421,11 +421,11 @@ def _collect(
     critic_carry, (values, next_values) = _rollout_values(
         state.params, (obs, after.final_obs), critic_carry, ended, config
     )
-    of_returns, envs = normalization.update_returns(
+    return_statistics, envs = normalization.update_returns(
         actor.return_statistics, envs, after.reward, ended, config.gamma
     )
     discounts = jnp.where(after.terminated, 0, config.gamma)
-    rewards = normalization.scale_rewards(of_returns, after.reward, discounts)
+    rewards = normalization.scale_rewards(return_statistics, after.reward, discounts)
     advantages = returns.gae(
         rewards=config.reward_scale * rewards,
         values=values,
@@ -438,8 +438,8 @@ def _collect(
     first = jax.tree.map(lambda x: x[None], state.envs.carry)
     envs = envs._replace(carry=(actor_carry, critic_carry) if config.recurrent else None)
     batch = Batch(obs, legal, action, log_prob, values, advantages, raw_action, ended, first)
-    of_obs = normalization.update(actor.obs_statistics, obs)
-    return envs, batch, {"obs_statistics": of_obs, "return_statistics": of_returns}
+    obs_statistics = normalization.update(actor.obs_statistics, obs)
+    return envs, batch, {"obs_statistics": obs_statistics, "return_statistics": return_statistics}
 
 
 def loss(
@@ -451,27 +451,22 @@ def loss(
     key: random.Key | None = None,
     advantage: jax.Array | None = None,
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    """Compute PPO's loss on a minibatch: policy loss plus value loss, minus the entropy bonus.
+    """Return PPO's loss on a minibatch, and its terms as `Metrics` describes them.
 
-    Args:
-        params: the parameters to differentiate.
-        batch: a minibatch of steps from `collect`, with arrays `[B, ...]`. With a recurrent
-            network, it is the sequences of some of the environments, `[rollout_length, B, ...]`.
-        policy: the result of `make_policy`.
-        key: needed only to estimate an entropy that has no closed form.
-        advantage: the normalized advantages, if `batch` is only a part of the minibatch that they
-            were normalized over. None normalizes `batch.advantage`.
+    The terms are `(policy_loss, value_loss, entropy, approx_kl, clip_fraction)`.
+    The loss of `params` is the policy loss plus the value loss, minus the entropy bonus. `policy`
+    is from `make_policy`. `batch` holds steps from `collect`, `[B, ...]`, or with a recurrent
+    network the sequences of some of the environments, `[rollout_length, B, ...]`.
 
-    Returns:
-        The scalar loss, and the scalars `(policy_loss, value_loss, entropy, approx_kl,
-        clip_fraction)` that `Metrics` describes.
+    `key` is needed only to estimate an entropy that has no closed form. If `batch` is only a part
+    of a minibatch, pass its `advantage` as normalized over the whole.
     """
     if config.recurrent and (batch.ended is None or batch.carry is None):
         raise TypeError("ppo.loss: a recurrent network needs the batch's ended and carry")
     actor_carry, critic_carry = batch.first_carry
     ended = batch.ended if config.recurrent else None
-    taken = batch.obs, batch.legal, batch.action, batch.raw_action
-    log_prob, entropy = policy.score(params.actor, *taken, carry=actor_carry, ended=ended, key=key)
+    steps = batch.obs, batch.legal, batch.action, batch.raw_action
+    log_prob, entropy = policy.score(params.actor, *steps, carry=actor_carry, ended=ended, key=key)
     advantage = _normalized(batch.advantage) if advantage is None else advantage
     clip_high = config.clip if config.clip_high is None else config.clip_high
     policy_loss = losses.ppo_policy(
@@ -498,16 +493,17 @@ def loss(
 def _gradients(
     key: random.Key, params: Params, batch: Batch, policy: Policy, config: Config
 ) -> tuple[Params, tuple[jax.Array, ...]]:
-    def of_row(params: Params, row: tuple[Batch, jax.Array]) -> PyTree:
+    def row_loss(params: Params, row: tuple[Batch, jax.Array]) -> PyTree:
         batch, advantage = jax.tree.map(lambda x: x[None], row)
         return loss(params, batch, policy, config, advantage=advantage)
 
-    # Sequences are not rows, and an estimated entropy needs other noise in each row.
+    # `mean_grad` takes one step at a time, so it fits neither sequences nor an estimated entropy,
+    # which would get the same noise in every row.
     has_rows = not config.recurrent and heads.traits_of(policy.head).has_entropy
     if not has_rows or len(batch.value) <= _ROWS_IN_CACHE:
         return jax.grad(loss, has_aux=True)(params, batch, policy, config, key=key)
     rows = batch, _normalized(batch.advantage)
-    return mean_grad(of_row, has_aux=True, per_row=True)(params, rows)
+    return mean_grad(row_loss, has_aux=True, per_row=True)(params, rows)
 
 
 def _rollout_values(
@@ -528,7 +524,7 @@ def _rollout_values(
         return critic.reset(carry, ended), (values, value(final_obs, carry)[0])
 
     def many_steps(obs: PyTree) -> jax.Array:
-        # The environments lead, since they may be sharded.
+        # Put the environments' axis first, since it may be sharded.
         rows = jax.tree.map(lambda x: lax.collapse(x.swapaxes(0, 1), 0, 2), obs)
         return value(rows, None)[0].reshape(ended.shape[1], -1).T
 
@@ -536,8 +532,8 @@ def _rollout_values(
         return lax.scan(one_step, carry, (obs, ended))
     count = math.gcd(config.rollout_length, config.minibatches)  # For about a minibatch's memory.
     parts = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), obs)
-    found = lax.map(lambda both: tuple(map(many_steps, both)), parts)
-    return None, jax.tree.map(lambda x: x.reshape(ended.shape), found)
+    values = lax.map(lambda both: tuple(map(many_steps, both)), parts)
+    return None, jax.tree.map(lambda x: x.reshape(ended.shape), values)
 
 
 def _first_carries(config: Config) -> tuple[PyTree, PyTree] | None:
@@ -566,7 +562,7 @@ def _clipped(gradient: PyTree, limit: float) -> tuple[PyTree, jax.Array]:
     return unflatten(jnp.where(norm < limit, flat, flat / norm * limit).astype(flat.dtype)), norm
 
 
-def _optimiser(config: Config, updates: jax.Array | int) -> optax.GradientTransformation:
+def _optimizer(config: Config, updates: jax.Array | int) -> optax.GradientTransformation:
     rate, gradient_steps = config.learning_rate, config.updates * config.epochs * config.minibatches
     if callable(rate):
         schedule = rate
@@ -575,20 +571,20 @@ def _optimiser(config: Config, updates: jax.Array | int) -> optax.GradientTransf
     else:  # optax cannot count that far, so the rate falls once an update.
         left = jnp.maximum(1 - updates / float(config.updates), 0)
         schedule = optax.constant_schedule(rate * left)
-    return _at_rate(config, schedule)
+    return _with_schedule(config, schedule)
 
 
-def _at_rate(config: Config, schedule: optax.Schedule) -> optax.GradientTransformation:
+def _with_schedule(config: Config, schedule: optax.Schedule) -> optax.GradientTransformation:
     return (config.optimizer or functools.partial(optax.adam, eps=1e-5))(schedule)
 
 
-def _adapted(rate: jax.Array, kl: jax.Array, desired_kl: float) -> jax.Array:
+def _adapted_rate(rate: jax.Array, kl: jax.Array, desired_kl: float) -> jax.Array:
     # A rate that starts beyond a bound never moves the wrong way.
     lower = jnp.minimum(rate, jnp.maximum(rate / 1.5, _LEAST_RATE))
     higher = jnp.maximum(rate, jnp.minimum(rate * 1.5, _MOST_RATE))
     return jnp.select([kl > 2 * desired_kl, kl < desired_kl / 2], [lower, higher], rate)
 
 
-def _placed(state: State, mesh: Mesh | None) -> State:
-    params, optimiser, updates = descent.replicate((*state[:2], state.updates), mesh)
-    return State(params, optimiser, descent.shard(state.envs, mesh), updates)
+def _on_mesh(state: State, mesh: Mesh | None) -> State:
+    params, opt_state, updates = descent.replicate((*state[:2], state.updates), mesh)
+    return State(params, opt_state, descent.shard(state.envs, mesh), updates)

@@ -132,9 +132,9 @@ def reset(key: random.Key, env: Env, count: int) -> Envs:
         )
     with named("rollout.reset"):
         _check(timestep)
-    zeros, none = jnp.zeros(count, jnp.float32), jnp.zeros(count, jnp.int32)
+    zeros, counts = jnp.zeros(count, jnp.float32), jnp.zeros(count, jnp.int32)
     last_info = dict.fromkeys(timestep.info or (), zeros)
-    return Envs(state, timestep, zeros, zeros, none, none, none, last_info, zeros)
+    return Envs(state, timestep, zeros, zeros, counts, counts, counts, last_info, zeros)
 
 
 def step(key: random.Key, env: Env, envs: Envs, actions: PyTree) -> Envs:
@@ -193,19 +193,15 @@ def _as_rows(timestep: Timestep, agents: int) -> Timestep:
 
 
 def resume(env: Env, state: PyTree, carry: PyTree = None) -> PyTree:
-    """Give an agent's state a new episode in place of each one that was lost.
+    """Return an agent's `state` with a new episode in place of each one that was lost.
 
     A `Gymnasium` loses its episodes when a state is loaded or used twice. A step from such a state
-    would be no real one, so the built-in agents and every run call this before each update. It
-    restarts the `Envs` in the state, and calls `replay.interrupt` on any buffer. With any other
-    environment it does nothing.
+    would be no real one, so the built-in agents and every run call this before each update. With
+    any other environment it does nothing.
 
-    Args:
-        state: any pytree that holds an `Envs`, or a `HostState` beside its `Timestep`.
-        carry: the `Envs.carry` with which episodes start. None is zeros.
-
-    Returns:
-        A state of the same structure.
+    It restarts any `Envs` in the state, or a `HostState` beside its `Timestep`, and calls
+    `replay.interrupt` on any buffer. `carry` is the `Envs.carry` with which episodes start, and
+    None is zeros.
     """
     if not isinstance(env, Gymnasium):
         return state
@@ -277,19 +273,14 @@ def play(
     max_steps: int | None = None,
     carry: PyTree = None,
 ) -> Episodes:
-    """Run a policy for whole episodes, in parallel.
+    """Return the results of a policy's `episodes`, which are run in parallel to their ends.
 
-    Only the first episode of each environment counts, so short episodes get no extra weight.
+    Only the first episode of each environment counts, so short episodes get no extra weight. One is
+    cut after `max_steps`, which by default is `step_limit(env, episodes)`.
 
-    Args:
-        act: a function from a `Timestep` of arrays `[episodes, ...]` to actions `[episodes, ...]`.
-        episodes: the number of episodes. Without a `carry`, it is rounded up by `round_up`.
-        max_steps: the step after which an episode is cut. None is `step_limit(env, episodes)`.
-        carry: a recurrent policy's initial carry. With one, `act(timestep, carry)` returns the
-            actions and the next carry.
-
-    Returns:
-        The `Episodes`.
+    `act` maps a `Timestep` of arrays `[episodes, ...]` to actions. With a recurrent policy's
+    initial `carry`, `act(timestep, carry)` also returns the next carry. Without one, `episodes` is
+    rounded up by `round_up`.
 
     Examples:
         >>> push_left = lambda timestep: jnp.zeros(len(timestep.obs), int)
@@ -374,8 +365,8 @@ def _check(timestep: Timestep) -> None:
     scalars = {name: getattr(timestep, name) for name in ("reward", "terminated", "truncated")}
     for name, x in (scalars | {f"info[{name!r}]": x for name, x in info.items()}).items():
         if getattr(x, "ndim", None) != 1:
-            found = jax.tree.map(lambda x: x.shape[1:], x)
+            shapes = jax.tree.map(lambda x: x.shape[1:], x)
             raise value_error(
-                f"an environment's {name} must be a scalar, got shape {found}; "
+                f"an environment's {name} must be a scalar, got shape {shapes}; "
                 "for a value for each of several agents, use ps.envs.define(agents=N)"
             )

@@ -46,30 +46,20 @@ _Critics = tuple[PyTree, PyTree]
 class Config(base.ReplayConfig):
     """SAC's hyperparameters, beside those of `ReplayConfig`.
 
-    Every float may be a traced scalar, so `vmap` can sweep it.
+    Every float may be a traced scalar, so `vmap` can sweep it. Those that are not listed here are
+    as in `ppo.Config`.
 
     Attributes:
-        hidden_sizes: the widths of the default network's hidden layers.
         head: a continuous head that keeps to the bounds. None is `policy.for_actions`'s default.
         network: the actor's network. None is `networks.Mlp(hidden_sizes, "relu")`.
         critic_network: each critic's network, which gets `(obs, action)` with the action's bounds
             scaled to [-1, 1]. None is `network`.
-        obs_keys: the keys of a dict observation that the actor reads, or None for all.
-        critic_obs_keys: those that the critics read, or None for all.
-        normalize_obs: whether the networks get observations less their running mean, divided by
-            their running standard deviation.
-        normalize_rewards: whether rewards are divided by the running standard deviation of the
-            discounted return, before `reward_scale` is applied.
-        optimizer: a function from the learning rate to an optax transformation, such as
-            `optax.adamw`. None is Adam.
         learning_rate: the learning rate of the networks and the temperature, or an optax schedule
             of the number of gradient steps.
-        gamma: the discount.
         tau: how far the target critics move toward the critics in a gradient step.
         initial_alpha: the initial entropy temperature.
         target_entropy: the entropy to aim for in each dimension of the action, measured with its
             bounds scaled to [-1, 1].
-        reward_scale: a factor for the rewards that are learned from. Reported returns are unscaled.
 
     Examples:
         >>> ps.agents.sac.Config(total_steps=2000).updates
@@ -95,7 +85,7 @@ class Config(base.ReplayConfig):
     target_entropy: float = -1.0
     reward_scale: float = 1.0
 
-    # A run gives it to an MLP that is chosen by name.
+    # The default MLP's activation, which `--network mlp` gets too.
     mlp_activation: ClassVar[str] = "relu"
 
     def __post_init__(self) -> None:
@@ -123,15 +113,12 @@ class Params(NamedTuple):
 
 
 class State(NamedTuple):
-    """Everything that changes during training.
+    """Everything that changes during training. The fields not listed are as in `ppo.State`.
 
     Attributes:
         params: the learned parameters.
         target_critics: the target networks, a moving average of `params.critics`.
-        optimiser: the state of the optax optimizer.
-        envs: the environments, with arrays `[num_envs, ...]`.
         buffer: the replay buffer.
-        updates: the number of finished updates, an int32 scalar.
     """
 
     params: Params
@@ -145,19 +132,14 @@ class State(NamedTuple):
 class Metrics(NamedTuple):
     """The scalar metrics of one update. Each name in the environment's `info` adds a field.
 
-    Those that are not about steps or episodes are means over its gradient steps.
+    Those of steps and episodes are as in `ppo.Metrics`, and the rest means over gradient steps.
 
     Attributes:
-        steps: the environment steps so far.
-        episodes: the episodes that have ended so far.
-        episode_return: the mean return of each environment's last finished episode. It is NaN until
-            an episode has ended.
         critic_loss: half the squared error, summed over the two critics.
         actor_loss: the actor's loss, `alpha * log_prob - q`, with actions scaled to [-1, 1].
         entropy: an estimate of the policy's entropy, in nats, with actions in the environment's
             units.
         alpha: the entropy temperature.
-        episode_length: the mean length of the episodes of `episode_return`.
         explained_variance: how much of the variance of the targets the first critic foresaw.
         gradient_norm: the norm of the gradient of all the parameters.
     """
@@ -232,10 +214,12 @@ def init(key: random.Key, env: Env, config: Config) -> State:
     params = Params(actor, (first, second), jnp.log(jnp.float32(config.initial_alpha)))
 
     buffer = replay.init(obs=obs, action=action, capacity=config.capacity)
-    optimiser = descent.init(_optimiser(config), params)
-    state = State(params, params.critics, optimiser, envs, buffer, jnp.int32(0))
+    opt_state = descent.init(_optimizer(config), params)
+    state = State(params, params.critics, opt_state, envs, buffer, jnp.int32(0))
     keys = random.split(warmup_key, config.warmup_length)
-    state = _observed(*lax.scan(lambda state, key: _explore(key, state, env, config), state, keys))
+    state = _update_statistics(
+        *lax.scan(lambda state, key: _explore(key, state, env, config), state, keys)
+    )
     return state._replace(target_critics=state.params.critics)
 
 
@@ -251,18 +235,21 @@ def step(key: random.Key, state: State, env: Env, config: Config) -> tuple[State
         explore_key, learn_key = random.split(key)
         state, obs = _explore(explore_key, state, env, config)
         keys = random.split(learn_key, config.gradient_steps)
-        state, (terms, fit) = lax.scan(lambda s, key: _learn(key, s, policy, config), state, keys)
-        return state, (obs, terms, fit[-1])
+        state, (terms, q_pairs) = lax.scan(
+            lambda s, key: _learn(key, s, policy, config), state, keys
+        )
+        return state, (obs, terms, q_pairs[-1])
 
     keys = random.split(random.fold_in(key, state.updates), config.rollout_length)
-    state, (obs, terms, fit) = lax.scan(explore_and_learn, state, keys)
-    state = _observed(state, obs)._replace(updates=state.updates + 1)
+    state, (obs, terms, q_pairs) = lax.scan(explore_and_learn, state, keys)
+    state = _update_statistics(state, obs)._replace(updates=state.updates + 1)
 
     steps = config.steps_after(state.updates)
     names = ("critic_loss", "actor_loss", "entropy", "alpha", "gradient_norm")
-    figures = dict(zip(names, terms.mean((0, 1)), strict=True), steps=steps)
-    figures["explained_variance"] = descent.explained_variance(fit[:, 0], fit[:, 1])
-    return state, base.as_metrics(Metrics, figures, state.envs.metrics(steps.dtype))
+    scalars = dict(zip(names, terms.mean((0, 1)), strict=True), steps=steps)
+    values, targets = q_pairs[:, 0], q_pairs[:, 1]
+    scalars["explained_variance"] = descent.explained_variance(values, targets)
+    return state, base.as_metrics(Metrics, scalars, state.envs.metrics(steps.dtype))
 
 
 def act(
@@ -288,19 +275,11 @@ def loss(
     policy: Policy,
     config: Config,
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    """Compute the sum of the critics', the actor's and the temperature's losses.
+    """Return the sum of the three losses, and `(critic_loss, actor_loss, entropy, alpha)`.
 
-    Each of the three passes a gradient only to its own parameters.
-
-    Args:
-        params: the parameters to differentiate.
-        target_critics: the target networks.
-        batch: transitions from `ps.replay.sample`, with arrays `[B, ...]`.
-        policy: the result of `make_policy`.
-
-    Returns:
-        The scalar loss, and the scalars `(critic_loss, actor_loss, entropy, alpha)` that `Metrics`
-        describes.
+    The critics', the actor's and the temperature's loss each pass a gradient only to their own part
+    of `params`. `target_critics` are the target networks, `policy` is from `make_policy`, and
+    `batch` holds transitions from `ps.replay.sample`, `[B, ...]`.
     """
     total, terms = _loss(params, key, target_critics, batch, policy, config)
     return total, terms[:4]
@@ -346,8 +325,8 @@ def _loss(
     actor_loss = losses.sac_actor(log_prob, q, alpha=alpha).mean()
     target = config.target_entropy * sum(x.shape[-1] for x in jax.tree.leaves(taken))
     alpha_loss = losses.sac_temperature(params.log_alpha, log_prob, target_entropy=target).mean()
-    entropy, fit = policy.log_volume - log_prob.mean(), jnp.stack([first, targets])
-    return critic_loss + actor_loss + alpha_loss, (critic_loss, actor_loss, entropy, alpha, fit)
+    terms = critic_loss, actor_loss, policy.log_volume - log_prob.mean(), alpha
+    return critic_loss + actor_loss + alpha_loss, (*terms, jnp.stack([first, targets]))
 
 
 def _explore(key: random.Key, state: State, env: Env, config: Config) -> tuple[State, PyTree]:
@@ -374,12 +353,12 @@ def _explore(key: random.Key, state: State, env: Env, config: Config) -> tuple[S
     return state._replace(params=params, envs=envs, buffer=buffer), (obs, after.final_obs)
 
 
-def _observed(state: State, seen: tuple[PyTree, PyTree]) -> State:
-    """Add the observations of `_explore` to the statistics."""
+def _update_statistics(state: State, obs: tuple[PyTree, PyTree]) -> State:
+    """Add the observations of `_explore`, `(obs, final_obs)`, to the running statistics."""
     actor, _, log_alpha = state.params
-    actor = actor._replace(obs_statistics=normalization.update(actor.obs_statistics, seen[0]))
+    actor = actor._replace(obs_statistics=normalization.update(actor.obs_statistics, obs[0]))
     # A NaN observation could lie in a large buffer for long before a batch holds it.
-    has_nan = jnp.stack([jnp.isnan(x).any() for x in jax.tree.leaves(seen)]).any()
+    has_nan = jnp.stack([jnp.isnan(x).any() for x in jax.tree.leaves(obs)]).any()
     log_alpha = jnp.where(has_nan, jnp.nan, log_alpha)
     return state._replace(params=state.params._replace(actor=actor, log_alpha=log_alpha))
 
@@ -389,14 +368,14 @@ def _learn(key: random.Key, state: State, policy: Policy, config: Config) -> tup
     batch = replay.sample(
         batch_key, state.buffer, config.batch_size, gamma=config.gamma, n_step=config.n_step
     )
-    gradients, (*terms, fit) = jax.grad(_loss, has_aux=True)(
+    gradients, (*terms, q_pairs) = jax.grad(_loss, has_aux=True)(
         state.params, loss_key, state.target_critics, batch, policy, config
     )
     norm = jnp.linalg.norm(ravel_pytree(descent.trainable(gradients))[0])
-    params, optimiser = descent.step(_optimiser(config), state.params, gradients, state.optimiser)
+    params, opt_state = descent.step(_optimizer(config), state.params, gradients, state.optimiser)
     targets = optax.incremental_update(params.critics, state.target_critics, config.tau)
-    state = state._replace(params=params, target_critics=targets, optimiser=optimiser)
-    return state, (jnp.stack([*terms, norm]), fit)
+    state = state._replace(params=params, target_critics=targets, optimiser=opt_state)
+    return state, (jnp.stack([*terms, norm]), q_pairs)
 
 
 def _critic(config: Config) -> networks.Stepper:
@@ -411,7 +390,7 @@ def _critic_inputs(actor: Actor, obs: PyTree, config: Config) -> PyTree:
 
 
 def _require_traits(head: heads.Head) -> None:
-    """Nothing but a head's own word tells whether the gradient through its draws is unbiased."""
+    """Only a head's `traits` tell whether the gradient through its draws is unbiased."""
     if isinstance(head, heads.Composite):
         jax.tree.map(_require_traits, head.heads)
     elif heads.traits_of(head) != getattr(head, "traits", None):
@@ -423,7 +402,7 @@ def _require_traits(head: heads.Head) -> None:
         )
 
 
-def _optimiser(config: Config) -> optax.GradientTransformation:
+def _optimizer(config: Config) -> optax.GradientTransformation:
     if config.optimizer is not None:
         return config.optimizer(config.learning_rate)
     return optax.flatten(optax.adam(config.learning_rate))  # One vector makes fewer kernels.

@@ -1,17 +1,22 @@
 """Environments as pure functions. One call handles one environment; `jax.vmap` handles many."""
 
-from policysample.envs._brax import Brax
-from policysample.envs._cartpole import CartPole
+from policysample.envs._classic import CartPole, Pendulum
 from policysample.envs._episodes import State, define
 from policysample.envs._gymnasium import Gymnasium, HostState
 from policysample.envs._gymnax import Gymnax
-from policysample.envs._pendulum import Pendulum
 from policysample.envs._pgx import Pgx
-from policysample.envs._playground import Playground
-from policysample.envs._protocol import Env, Timestep
+from policysample.envs._physics import Brax, Playground
+from policysample.envs._protocol import (
+    Box,
+    Discrete,
+    Env,
+    MultiBinary,
+    MultiDiscrete,
+    Timestep,
+    random_action,
+)
 from policysample.envs._recording import save_episode
 from policysample.envs._registry import check, make, names
-from policysample.envs._specs import Box, Discrete, MultiBinary, MultiDiscrete, random_action
 
 __all__ = [
     "Box",

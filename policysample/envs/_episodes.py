@@ -1,4 +1,4 @@
-"""Environments from bare simulators: the time limit and the automatic reset, which all share."""
+"""The time limit and the automatic reset, around a user's simulator or another package's."""
 
 import abc
 import dataclasses
@@ -15,12 +15,14 @@ from policysample._core.arrays import strongly_typed
 from policysample._core.checks import check
 from policysample._core.errors import named, names_errors, type_error, user_code, value_error
 from policysample._core.types import Array, ArrayLike, PyTree, Shape
-from policysample.envs._protocol import Env, Timestep
-from policysample.envs._specs import random_action, require_specs
+from policysample.envs._protocol import Box, Env, Timestep, random_action, require_specs
 from policysample.random import Key
 
 # An episode's steps are counted in int32.
 _MOST_STEPS = 2**31 - 1
+# An environment that is made under `jit` must hold no tracers, since it can outlive the trace. pgx
+# even makes its games' constants as it imports them.
+untraced = jax.ensure_compile_time_eval
 
 
 class State(NamedTuple):
@@ -73,26 +75,19 @@ class AutoReset(abc.ABC):
     def _agents_axis(self) -> Shape:
         return ()
 
-    def _lasting(self, state: PyTree) -> tuple[PyTree, ...]:
+    def _persistent(self, state: PyTree) -> tuple[PyTree, ...]:
         """What outlasts an episode, as further arguments of the next one's `_start`."""
         return ()
 
-    def _call_start(self, key: Key, *lasting: PyTree) -> Snapshot:
-        return jax.tree.map(strongly_typed, self._start(key, *lasting))
+    def _call_start(self, key: Key, *persistent: PyTree) -> Snapshot:
+        return jax.tree.map(strongly_typed, self._start(key, *persistent))
 
     def _call_move(self, key: Key, state: PyTree, action: PyTree) -> tuple[Transition, Key]:
         """The step, and the key for the episode that follows if this one ends."""
         return self._move(key, state, action), key
 
     def reset(self, key: Key) -> tuple[Any, Timestep]:
-        """Start an episode.
-
-        Args:
-            key: a JAX key or a `Stream`, from which the first state is drawn.
-
-        Returns:
-            The environment's state, and a `Timestep` with the first observation and a reward of 0.
-        """
+        """Return the state and the first `Timestep` of an episode that `key` draws."""
         with named(f"envs.{type(self).__name__}.reset"):
             state, obs, legal = self._call_start(key)
         no, zero = jnp.array(False), jnp.zeros(self._agents_axis, jnp.float32)
@@ -100,22 +95,11 @@ class AutoReset(abc.ABC):
         return self._as_state((state, jnp.int32(0))), timestep
 
     def step(self, key: Key, state: Any, action: PyTree) -> tuple[Any, Timestep]:
-        """Take an action, and start a new episode if that ends this one.
-
-        Args:
-            key: a JAX key or a `Stream`, for the step and for the start of any new episode.
-            state: the state that `reset` or the previous `step` returned.
-            action: one environment's action: a scalar for a `Discrete` action space, or `[size]`
-                for a `Box`.
-
-        Returns:
-            The next state and a `Timestep`. When an episode ends, the state and `obs` belong to
-            the new episode, and `final_obs` is the last observation of the old one.
-        """
+        """Return the next `state` and `Timestep` after `action`. `key` also draws any new start."""
         inner, time = state
         with named(f"envs.{type(self).__name__}.step"):
             (final, reward, terminated, truncated, info), key = self._call_move(key, inner, action)
-            first = self._call_start(key, *self._lasting(inner))
+            first = self._call_start(key, *self._persistent(inner))
             reward = jnp.float32(reward if self._agents_axis else _scalar("reward", reward))
             terminated = _scalar("terminated", terminated).astype(bool)
             truncated = _scalar("truncated", truncated).astype(bool)
@@ -224,7 +208,7 @@ class Defined(AutoReset):
         with user_code():
             results = self.own_reset(key)
         if not isinstance(results, tuple) or len(results) != 2:
-            raise type_error(f"reset must return (state, obs), got {_described(results)}")
+            raise type_error(f"reset must return (state, obs), got {_types(results)}")
         return self._snapshot(*jax.tree.map(strongly_typed, results))
 
     def _move(self, key: Key, state: PyTree, action: PyTree) -> Transition:
@@ -236,96 +220,98 @@ class Defined(AutoReset):
         if not (count == 4 or (count == 5 and isinstance(results[4], dict | None))):
             raise type_error(
                 "step must return (state, obs, reward, terminated), and may add a dict of info, "
-                f"got {_described(results)}"
+                f"got {_types(results)}"
             )
         state, obs, reward, terminated, *info = jax.tree.map(strongly_typed, results)
         _require_alike(jax.eval_shape(self._start, key)[:2], (state, obs))
         if self.agents and getattr(reward, "shape", None) != (self.agents,):
-            raise value_error(f"reward must be one array [{self.agents}], got {_described(reward)}")
+            raise value_error(f"reward must be one array [{self.agents}], got {_types(reward)}")
         return Transition(self._snapshot(state, obs), reward, terminated, False, *info)
 
     def _snapshot(self, state: PyTree, obs: PyTree) -> Snapshot:
         with user_code():
             legal = self.own_legal and jax.tree.map(strongly_typed, self.own_legal(state))
-        self._require_agents_axis(obs=obs, legal=legal)
-        return Snapshot(state, obs, legal)
-
-    def _require_agents_axis(self, **trees: PyTree) -> None:
-        for name, tree in trees.items() if self.agents else ():
+        for name, tree in (("obs", obs), ("legal", legal)) if self.agents else ():
             if any(x.shape[:1] != (self.agents,) for x in jax.tree.leaves(tree)):
                 raise value_error(
                     f"{name} must have a leading axis of the {self.agents} agents, "
-                    f"got {_described(tree)}"
+                    f"got {_types(tree)}"
                 )
+        return Snapshot(state, obs, legal)
 
 
 def _require_alike(first: PyTree, later: PyTree) -> None:
     """A step's results are cast to the dtypes of `reset`'s, which must not drop their fractions."""
 
     def fits(x: Array, y: Array) -> bool:
-        return x.shape == y.shape and _kind(x) >= _kind(y)
+        return x.shape == y.shape and _dtype_rank(x) >= _dtype_rank(y)
 
     same_structure = len({*map(jax.tree.structure, (first, later))}) == 1
     if not (same_structure and jax.tree.all(jax.tree.map(fits, first, later))):
         raise type_error(
-            f"step must return a state and obs like those of reset, {_described(first)}, "
-            f"got {_described(later)}"
+            f"step must return a state and obs like those of reset, {_types(first)}, "
+            f"got {_types(later)}"
         )
 
 
-def _kind(x: Array) -> int:
+def _dtype_rank(x: Array) -> int:
     return 2 if jnp.issubdtype(x.dtype, jnp.floating) else int(x.dtype != bool)
 
 
-def _described(tree: PyTree) -> PyTree:
+def _types(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jax.typeof(x).str_short(), tree)
 
 
-class Bar(NamedTuple):
-    """A rectangle around the line between two points, each `x + 1j * y`."""
+class Adapter(AutoReset):
+    """Another package's environment, given JAX keys and clipped actions, and with fixed dtypes."""
 
-    start: complex
-    end: complex
-    width: float
-    color: tuple[int, int, int]
+    action_spec: Any
+    env: Any
+    _as_state = tuple
+
+    def __init__(self, time_limit: int | None, name: str | None) -> None:
+        self.time_limit = time_limit
+        self.name = name  # As `make` takes it, or None if an object was wrapped.
+
+    def __repr__(self) -> str:
+        wrapped = self.name or type(self.env).__name__
+        return f"{type(self).__name__}({wrapped}, {self._settings()})"
+
+    def _settings(self) -> str:
+        return f"time_limit={self.time_limit}"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Adapter) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> object:
+        """Adapters that were made from one name are equal, so that `jit` compiles once for all."""
+        # A user's own environment or subclass may differ in ways that cannot be seen from here.
+        if self.name is None or not type(self).__module__.startswith("policysample."):
+            return id(self)
+        return type(self), type(self.env), self.name, self.time_limit
+
+    def _call_start(self, key: random.Key, *persistent: PyTree) -> Snapshot:
+        key = random.jax_key(key)
+        with user_code():
+            return super()._call_start(key, *persistent)
+
+    def _call_move(
+        self, key: random.Key, state: PyTree, action: PyTree
+    ) -> tuple[Transition, random.Key]:
+        action = jnp.asarray(action)
+        if isinstance(self.action_spec, Box):
+            low, high = np.array([self.action_spec.low, self.action_spec.high], np.float32)
+            action = jnp.clip(action, low, high)
+        move_key = random.jax_key(random.skip(key, 0))
+        with user_code():
+            # Some environments write into the dicts of the state that they are given.
+            transition = self._move(move_key, jax.tree.map(lambda x: x, state), action)
+        return transition, random.skip(key, 1)
 
 
-@dataclasses.dataclass(frozen=True)
-class BuiltIn(AutoReset):
-    """An environment with a time limit, which can draw itself."""
-
-    time_limit: int
-
-    def __post_init__(self) -> None:
-        with named(f"envs.{type(self).__name__}"):
-            as_count("time_limit", self.time_limit, least=1)
-
-    @abc.abstractmethod
-    def _bars(self, physics: np.ndarray) -> list[Bar]:
-        """A picture of a state, from back to front, in a view that spans [-3, 3] by [-2, 2]."""
-
-    def render(self, state: State) -> np.ndarray:
-        """Draw one environment's state. This runs on the host, and not under `jit`.
-
-        Args:
-            state: the state that `reset` or `step` returned.
-
-        Returns:
-            An RGB image, uint8 `[200, 300, 3]`.
-        """
-        pixels = np.linspace(-3, 3, 300)[None] + 1j * np.linspace(2, -2, 200)[:, None]
-        image = np.full((*pixels.shape, 3), 255, np.uint8)
-        for start, end, width, color in self._bars(np.asarray(state.physics, float)):
-            along = (pixels - start) / (end - start)
-            across = abs(along.imag * (end - start))
-            image[(abs(along.real - 0.5) <= 0.5) & (across <= width / 2)] = color
-        return image
-
-
-def check_action_shape(action: Array, expected: Shape) -> None:
-    """Require one environment's action."""
-    if action.shape != expected:
-        raise value_error(
-            f"action must have shape {expected}, got {action.shape}; "
-            "use jax.vmap for several environments"
-        )
+def require_name(suite: str, name: str, names: Any) -> None:
+    if name not in names:
+        raise value_error(f"{suite} has no {name!r}; choose from {', '.join(names)}")

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from policysample._core.errors import public, type_error, user_code, value_error
+from policysample._core.extras import import_extra
 from policysample._core.types import Array, PyTree
-from policysample.envs._adapter import Adapter, import_suite, require_name, untraced
-from policysample.envs._episodes import Snapshot, Transition
-from policysample.envs._specs import Box, Discrete
+from policysample.envs._episodes import Adapter, Snapshot, Transition, require_name, untraced
+from policysample.envs._protocol import Box, Discrete
 
 
 class Gymnax(Adapter):
@@ -34,7 +34,7 @@ class Gymnax(Adapter):
     def __init__(self, env: Any, params: Any = None) -> None:
         name = env if isinstance(env, str) else None
         if name is not None:
-            gymnax = import_suite("gymnax")
+            gymnax = import_extra("gymnax")
             require_name("gymnax", name, gymnax.registered_envs)
             env, _ = gymnax.make(name)
         self._flattens = _check_wrappers(env)
@@ -46,12 +46,8 @@ class Gymnax(Adapter):
         if hasattr(space, "n"):
             self.action_spec = Discrete(int(space.n))
         elif hasattr(space, "low"):
-            bounds = (
-                np.broadcast_to(x, space.shape).astype(float) for x in (space.low, space.high)
-            )
-            self.action_spec = Box(
-                math.prod(space.shape), *(tuple(x.ravel().tolist()) for x in bounds)
-            )
+            bounds = (np.broadcast_to(x, space.shape).ravel() for x in (space.low, space.high))
+            self.action_spec = Box(math.prod(space.shape), *(tuple(map(float, x)) for x in bounds))
         else:
             raise type_error(f"actions must be Discrete or Box, got {type(space).__name__}")
 
@@ -94,7 +90,7 @@ def _time_limit(env: Any, params: Any) -> int | None:
 
 def _check_wrappers(env: Any) -> bool:
     """Refuse a `step` or `reset` that would be skipped. Returns whether a wrapper flattens."""
-    wrappers = import_suite("gymnax.wrappers.purerl")
+    wrappers = import_extra("gymnax.wrappers.purerl")
     flatten, log = vars(wrappers.FlattenObservationWrapper), vars(wrappers.LogWrapper)
     flattens = False
     for name in ("step", "reset"):

@@ -11,12 +11,12 @@ import numpy as np
 from policysample import random
 from policysample._core.arguments import as_count
 from policysample._core.errors import names_errors, user_code, value_error
+from policysample._core.extras import import_extra
 from policysample._core.files import replacing
 from policysample._core.types import PyTree
-from policysample.envs._adapter import import_suite
-from policysample.envs._brax import Brax
 from policysample.envs._episodes import Defined
 from policysample.envs._pgx import Pgx, game_and_memory
+from policysample.envs._physics import Brax
 from policysample.envs._protocol import Env, Timestep
 
 # The longer side of a GIF. Every frame is in memory until the file is written.
@@ -32,25 +32,18 @@ def save_episode(
     *,
     max_steps: int = 1000,
 ) -> float:
-    """Play one episode on the host, and save an animation of it. It needs the `train` extra.
+    """Return the sum of the rewards in one episode of `env`, and save it to watch at `path`.
 
-    A `.gif` shows `env.render(state)` if the environment has that method, and otherwise the largest
-    image among its observations: `[H, W]`, or `[H, W, C]` with RGB colors or any other planes.
-    A side over 600 pixels is scaled down. A brax environment is saved as brax's `.html` viewer, and
-    a pgx board game as pgx's `.svg`.
+    `act` maps one `Timestep` to an action, and is called once a step, in order, for at most
+    `max_steps`. `key` is for the environment. The result of several agents is their mean.
 
-    Args:
-        key: a JAX key or a `Stream`, for the environment.
-        env: the environment.
-        act: a function from one `Timestep` to an action. It is called once a step, in order.
-        path: the file to write. Its suffix must suit the environment.
-        max_steps: the recording ends after this many steps, if the episode has not.
-
-    Returns:
-        The sum of the rewards in the recording, or its mean over several agents.
+    A `.gif`, which needs the `train` extra, shows `env.render(state)` if the environment has that
+    method, and otherwise the largest image among its observations: `[H, W]`, or `[H, W, C]` with
+    RGB colors or any other planes. A side over 600 pixels is scaled down. A brax environment is
+    saved as brax's `.html` viewer, and a pgx board game as pgx's `.svg`.
 
     Raises:
-        ValueError: if the suffix is wrong, or the environment has nothing to draw.
+        ValueError: if the suffix does not suit the environment, or that has nothing to draw.
 
     Examples:
         >>> path = getfixture("tmp_path") / "fall.gif"
@@ -60,14 +53,14 @@ def save_episode(
     path, max_steps = Path(path), as_count("max_steps", max_steps, least=1)
     with user_code():
         obs = jax.eval_shape(env.reset, key)[1].obs
-    suffix, frame_of, write = _format(env, obs)
+    suffix, to_frame, write = _format(env, obs)
     if path.suffix.lower() != suffix:
         raise value_error(f"this environment is saved as a {suffix} file, got {str(path)!r}")
     path.parent.mkdir(parents=True, exist_ok=True)
     frames, total = [], 0.0
     with user_code():
         for state, obs, reward in _play(key, env, act, max_steps):
-            frames.append(frame_of(state, obs))
+            frames.append(to_frame(state, obs))
             total += float(np.mean(reward))
     with replacing(path) as partial:
         write(partial, env, [frame for frame in frames if frame is not None])
@@ -122,13 +115,13 @@ def _play(key: Any, env: Any, act: Callable[..., Any], max_steps: int) -> Iterat
 
 
 def _write_html(path: Path, env: Any, states: Sequence[Any]) -> None:
-    html = import_suite("brax.io.html")
+    html = import_extra("brax.io.html")
     system = env.env.sys.tree_replace({"opt.timestep": env.env.dt})  # For playback in real time.
     path.write_text(html.render(system, states, "100vh", colab=False), encoding="utf-8")
 
 
 def _write_svg(path: Path, _: object, states: Sequence[Any]) -> None:
-    import_suite("pgx").save_svg_animation(states, path, frame_duration_seconds=0.8)
+    import_extra("pgx").save_svg_animation(states, path, frame_duration_seconds=0.8)
 
 
 def _write_gif(path: Path, env: Any, frames: Sequence[np.ndarray]) -> None:

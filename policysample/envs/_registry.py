@@ -4,13 +4,11 @@ import re
 from collections.abc import Callable
 
 from policysample._core.errors import public, value_error
-from policysample.envs._brax import Brax
-from policysample.envs._cartpole import CartPole
+from policysample.envs._classic import CartPole, Pendulum
 from policysample.envs._gymnasium import Gymnasium
 from policysample.envs._gymnax import Gymnax
-from policysample.envs._pendulum import Pendulum
 from policysample.envs._pgx import Pgx
-from policysample.envs._playground import Playground
+from policysample.envs._physics import Brax, Playground
 from policysample.envs._protocol import Env
 
 _BUILT_IN: dict[str, Callable[[], Env]] = {"CartPole-v1": CartPole, "Pendulum-v1": Pendulum}
@@ -37,10 +35,7 @@ _SUITES: dict[str, Callable[[str], Env]] = {
 
 
 def names() -> tuple[str, ...]:
-    """List the built-in environments.
-
-    Returns:
-        The names that `make` accepts without any extra installed.
+    """Return the names of the built-in environments, which `make` accepts with no extra.
 
     Examples:
         >>> ps.envs.names()
@@ -51,17 +46,11 @@ def names() -> tuple[str, ...]:
 
 @public
 def make(name: str) -> Env:
-    """Make an environment from its name.
+    """Return the environment of this `name`, with its default settings.
 
-    Args:
-        name: one of `names()`, or `gymnasium:NAME`, `gymnax:NAME`, `pgx:NAME`, `brax:NAME` or
-            `playground:NAME` for an environment of that package, which needs the extra of the same
-            name. `brax:NAME:BACKEND` and `playground:NAME:IMPL` also choose the physics, as in
-            `brax:hopper:positional` and `playground:CartpoleBalance:jax`.
-
-    Returns:
-        The environment, with its default settings. Two that are made from one name are equal,
-        but for gymnasium's, which each hold their own copies.
+    That is one of `names()`, or `gymnasium:NAME`, `gymnax:NAME`, `pgx:NAME`, `brax:NAME[:BACKEND]`
+    or `playground:NAME[:IMPL]`, which need the extra of the same name. Two that are made from one
+    name are equal, but for gymnasium's, which each hold their own copies.
 
     Raises:
         ValueError: if there is no such environment. The message lists the choices.
@@ -85,14 +74,9 @@ def make(name: str) -> Env:
 
 
 def check(env: object) -> None:
-    """Require an object to be an `Env`. The agents call this before they trace anything.
+    """Require `env` to be an `Env`, as the agents do before they trace anything.
 
-    Args:
-        env: the object.
-
-    Raises:
-        TypeError: if it is not one. The message says what to do with an environment of gymnasium,
-            gymnax, pgx, brax or Playground.
+    The `TypeError` says how to wrap an environment of gymnasium, gymnax, pgx, brax or Playground.
 
     Examples:
         >>> ps.envs.check("CartPole-v1")

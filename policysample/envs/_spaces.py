@@ -12,15 +12,15 @@ import numpy as np
 
 from policysample._core.checks import check
 from policysample._core.errors import type_error
+from policysample._core.extras import import_extra
 from policysample._core.types import Array, PyTree, Shape
-from policysample.envs._adapter import import_suite
-from policysample.envs._specs import Box, Discrete, MultiBinary, MultiDiscrete
+from policysample.envs._protocol import Box, Discrete, MultiBinary, MultiDiscrete
 
 _SIMPLE = ("Box", "Discrete", "MultiDiscrete", "MultiBinary")
 
 
 def _kind(space: object) -> str | None:
-    spaces = import_suite("gymnasium.spaces")
+    spaces = import_extra("gymnasium.spaces")
     kinds = (*_SIMPLE, "Dict", "Tuple")
     return next((name for name in kinds if isinstance(space, getattr(spaces, name))), None)
 
@@ -55,7 +55,6 @@ def spec_of(space: Any) -> Discrete | MultiDiscrete | MultiBinary | Box:
 
 
 def action_shape(spec: Any) -> tuple[int, ...]:
-    """The shape of one action."""
     if isinstance(spec, Discrete):
         return ()
     return (len(spec.size) if isinstance(spec, MultiDiscrete) else spec.size,)
@@ -123,8 +122,8 @@ def stacked(space: Any, rows: tuple[np.ndarray, ...]) -> np.ndarray:
         if (narrow.dtype.kind == "f" or (narrow == obs).all()) and not outside(space, obs).any():
             return narrow
     misfit = next((x for x in rows if x.shape != space.shape), None)
-    got = np.array(rows) if misfit is None else misfit
-    raise ValueError(f"an observation does not fit {space}, got {got!r}")
+    culprit = np.array(rows) if misfit is None else misfit
+    raise ValueError(f"an observation does not fit {space}, got {culprit!r}")
 
 
 def outside(space: Any, x: Any) -> Any:
@@ -152,11 +151,6 @@ def one_hot(space: Any, x: Array) -> Array:
     classes = [start + np.arange(size) for size, start in zip(sizes, starts, strict=True)]
     repeated = labels[..., np.repeat(np.arange(len(sizes)), sizes)]
     return repeated == jnp.broadcast_to(np.concatenate(classes).astype("i4"), repeated.shape)
-
-
-def masks_like(spec: PyTree, mask: Any) -> PyTree:
-    """The arrays of `Timestep.legal`, for an `info["action_mask"]`."""
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, bool), as_legal(spec, mask))
 
 
 def as_legal(spec: PyTree, mask: Any, batch: Shape = ()) -> PyTree:

@@ -6,8 +6,16 @@
 from policysample.tape._blocked import Block
 from policysample.tape._faults import Fault
 from policysample.tape._graph import Node
-from policysample.tape._tape import Tape, blocked, first_nonfinite, partial_map, partials, record
-from policysample.tape._terms import Terms, by_term
+from policysample.tape._tape import (
+    Tape,
+    Terms,
+    blocked,
+    by_term,
+    first_nonfinite,
+    partial_map,
+    partials,
+    record,
+)
 
 __all__ = [
     "Block",

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from policysample._core.types import Array
-from policysample.tape._equations import is_float
+from policysample.tape._equations import is_float, printable
 from policysample.tape._graph import Graph, Node, Value
-from policysample.tape._locations import printable
 from policysample.tape._loops import Loop, OpenStep, Step
 
 Masks = dict[Value, Any]
@@ -28,7 +27,7 @@ _EXPLANATIONS = {
     "stop_gradient": "stop_gradient holds it back",
     "clip": "it lies beyond a clip; start it inside the limits, or bound it softly, as with tanh",
     "where": "its branch is not the one chosen",
-    "flat": "the slope is zero at these values, or its parts cancel",
+    "flat": "the derivative is zero at these values, or its parts cancel",
     "discrete": "no derivative passes through this operation",
     "unused": "the loss does not use it",
 }
@@ -57,13 +56,13 @@ def outline(step: Step, masks: list[Array]) -> tuple[Array, list[Array]]:
     touched = {x: mask for x, mask in zip(step.inputs, masks, strict=True) if x.active}
     flags = [mask.any() for mask in masks]
     for node in step.nodes:
-        if not (given := [touched[x].any() for x in node._inputs if x in touched]):
+        if not (is_touched := [touched[x].any() for x in node._inputs if x in touched]):
             continue
         if node._rule.holds_while:
             reached = {y: jnp.ones(y.data.shape, bool) for y in node._outputs}
         else:
             reached = _reached(node, touched, jnp)
-        reached = {y: mask & jnp.array(given).any() for y, mask in reached.items() if y.active}
+        reached = {y: mask & jnp.array(is_touched).any() for y, mask in reached.items() if y.active}
         is_met = jnp.array([has_gradient(*pair, jnp) for pair in reached.items()], bool).any()
         flags += [is_met, *(mask.any() for mask in reached.values())]
         touched.update((y, mask & ~is_met) for y, mask in reached.items())
@@ -85,47 +84,47 @@ class BlockSearch:
         self._nodes = graph.nodes
         self._needed = _ancestors(graph.nodes, [loss])
         self._loop = functools.lru_cache(maxsize=8)(Loop)
-        self._has_a_way = False
+        self._reaches_loss = False
 
     def cause_of(
         self, start: Value, entries: np.ndarray, inside: OpenStep | None = None
     ) -> tuple[str, Node | None]:
         """The cause, and the node after which there is a gradient that these entries do not get."""
-        self._has_a_way = start.sensitivity is not None
-        touched, found = {start: entries}, []
+        self._reaches_loss = start.sensitivity is not None
+        touched, obstacles = {start: entries}, []
         while inside:
             within, touched = self._through(inside.loop, touched, inside)
-            found += within
+            obstacles += within
             inside = inside.loop.inside
-        found += self._walk(touched, None)
-        return min(reversed(found), key=self._rank) if found else ("unused", None)
+        obstacles += self._walk(touched, None)
+        return min(reversed(obstacles), key=self._rank) if obstacles else ("unused", None)
 
     def _rank(self, obstacle: _Cause) -> tuple[bool, int]:
-        # While JAX has a way to the loss, a stop_gradient on another way is not the cause.
+        # If one path to the loss is differentiable, a stop_gradient on another is not the cause.
         cause, node = obstacle
         is_open = any(y.sensitivity is not None for y in node._outputs)
-        return is_open != self._has_a_way, _MOST_TELLING_FIRST.index(cause)
+        return is_open != self._reaches_loss, _MOST_TELLING_FIRST.index(cause)
 
     def _walk(self, touched: Masks, step: OpenStep | None) -> list[_Cause]:
         """The obstacles in the graph or in one step. What the entries reach joins `touched`."""
-        found, needed = [], self._needed_in(step)
+        obstacles, needed = [], self._needed_in(step)
         for node in step.nodes if step else self._nodes:
             if touched.keys().isdisjoint(node._inputs) or needed.isdisjoint(node._outputs):
                 continue
             if node._rule.is_control_flow and not _is_held_back_later(node, touched):
                 loop = self._loop(node, step)
                 within, spread = self._through(loop, touched)
-                found += within if within or spread else _never_run(loop, touched)
+                obstacles += within if within or spread else _never_run(loop, touched)
                 touched.update(spread)
                 continue
             spread = {y: m for y, m in propagate(node, touched).items() if y.active}
             if not any(output.active for output in node._outputs):
-                found.append((_CAUSES.get(node.op, "discrete"), node))
+                obstacles.append((_CAUSES.get(node.op, "discrete"), node))
             elif spread and not any(has_gradient(*pair) for pair in spread.items()):
                 touched.update(spread)
             elif spread or node.op not in _SELECTIONS:
-                found.append((_CAUSES.get(node.op, "flat"), node))
-        return found
+                obstacles.append((_CAUSES.get(node.op, "flat"), node))
+        return obstacles
 
     def _through(
         self, loop: Loop, touched: Masks, begun: OpenStep | None = None
@@ -136,7 +135,7 @@ class BlockSearch:
         """
         inputs, outputs = _masks(loop.node._inputs, touched), _masks(loop.node._outputs, {})
         carry, outlines = loop.carried(inputs), set()
-        found: list[_Cause] = []
+        obstacles: list[_Cause] = []
         has_opened = False
         for position in range(begun.position if begun else 0, loop.length):
             masks = loop.share(inputs, carry, position)
@@ -151,15 +150,15 @@ class BlockSearch:
                 step = begun or loop.open(position)
                 pairs = zip(step.inputs, masks, strict=True)
                 inner = dict(touched) if begun else {x: m for x, m in pairs if m.any()}
-                found = self._walk(inner, step) + found
+                obstacles = self._walk(inner, step) + obstacles
                 reached, begun, has_opened = _masks(step.outputs, inner), None, True
-                if any(self._rank(obstacle) <= _DECISIVE for obstacle in found):
-                    return found, {}
+                if any(self._rank(obstacle) <= _DECISIVE for obstacle in obstacles):
+                    return obstacles, {}
             carry = [np.asarray(mask) for mask in reached[: len(carry)]]
             for output, mask in list(zip(outputs, reached, strict=True))[len(carry) :]:
                 output[loop.rows(position)] = mask
         pairs = zip(loop.node._outputs, [*carry, *outputs[len(carry) :]], strict=True)
-        return found, {y: mask for y, mask in pairs if y.active and mask.any()}
+        return obstacles, {y: mask for y, mask in pairs if y.active and mask.any()}
 
     def _needed_in(self, step: OpenStep | None) -> set[Value]:
         """The values that the loss is computed from, in this step or through a later one."""
@@ -175,7 +174,7 @@ class BlockSearch:
 
 
 def _is_held_back_later(node: Node, touched: Masks) -> bool:
-    """Whether the entries come out of a scan that gets no gradient, which can then stay shut."""
+    """Whether the entries pass through a scan that gets no gradient, which need not be opened."""
     sensitivities = (y.sensitivity for y in node._outputs if y.sensitivity is not None)
     if node.op != "scan" or any(np.asarray(part).any() for part in sensitivities):
         return False
@@ -183,7 +182,7 @@ def _is_held_back_later(node: Node, touched: Masks) -> bool:
 
 
 def _never_run(loop: Loop, touched: Masks) -> list[_Cause]:
-    """The obstacle to entries that no step passes on, if it is the choice of what to run."""
+    """The obstacle if the entries only choose what runs, or lie in a branch that is not taken."""
     if loop.node.op == "cond":
         return [("where", loop.node)]
     is_deciding = any(loop.node._inputs[i] in touched for i in loop.body.deciding)
@@ -196,11 +195,11 @@ def _masks(values: list[Value], touched: Masks) -> list[np.ndarray]:
 
 def _ancestors(nodes: list[Node], results: Iterable[Value]) -> set[Value]:
     """The values that these results are computed from."""
-    found = set(results)
+    ancestors = set(results)
     for node in reversed(nodes):
-        if not found.isdisjoint(node._outputs):
-            found.update(node._inputs)
-    return found
+        if not ancestors.isdisjoint(node._outputs):
+            ancestors.update(node._inputs)
+    return ancestors
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -209,7 +208,7 @@ class Block:
 
     Attributes:
         parameter: the parameter's path among the arguments.
-        cause: "stop_gradient", "clip", "where", "flat" (a slope of zero here), "discrete" (no
+        cause: "stop_gradient", "clip", "where", "flat" (a derivative of zero), "discrete" (no
             derivative, as in a comparison) or "unused".
         node: the operation responsible, with its `file` and `line`; None if the cause is "unused".
         entries: a boolean mask in the parameter's shape, true where the gradient is zero.
@@ -235,9 +234,8 @@ class Block:
         return self.node.step if self.node else None
 
     def __repr__(self) -> str:
-        part = (
-            "" if self.entries.all() else f" in {self.entries.sum()} of {self.entries.size} entries"
-        )
+        count, size = self.entries.sum(), self.entries.size
+        part = f" in {count} of {size} entries" if count < size else ""
         lines = [f"{self.parameter} gets no gradient{part}: {_EXPLANATIONS[self.cause]}"]
         if self.node:
             lines += [f"  {self.node!r}", f"    {self.node.source}"]

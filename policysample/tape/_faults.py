@@ -7,21 +7,24 @@ from typing import Literal
 import numpy as np
 
 from policysample.tape import _blocked, _origins
+from policysample.tape._equations import printable
 from policysample.tape._graph import Graph, Node, Value
-from policysample.tape._locations import printable
 from policysample.tape._origins import Entry, Occurrence, first_nonfinite_index, number_at
 
-MASKED_PRODUCT = (
+_MASKED_PRODUCT = (
     "this is 0 * inf, as in p * log(p) under a mask; use ps.categorical.entropy or .kl, or replace "
     "the infinite entries with jnp.where before multiplying"
 )
 MASK_IN_LOSS = "a probability of zero reaches the loss; is the action legal, and within any bounds?"
-MASK_MISUSED = "an infinite mask went into arithmetic; does every row have a legal entry?"
-BAD_ARGUMENT = "it was not finite when it came in, so look at what made it"
-
+_MASK_MISUSED = "an infinite mask went into arithmetic; does every row have a legal entry?"
+_BAD_ARGUMENT = "it was not finite when it came in, so look at what made it"
+_DROPPED = (
+    "{!r} leaves this value out, but its gradient is 0 * NaN; make the input safe first, "
+    "as in jnp.where(ok, f(jnp.where(ok, x, 1)), other)"
+)
 _ROOT = (
-    "a root's slope is infinite at 0, and it has no value below; add a small number inside it, "
-    "and for a norm write jnp.sqrt((x**2).sum(-1) + 1e-12)"
+    "a root's derivative is infinite at 0, and it has no value below; add a small number inside "
+    "it, and for a norm write jnp.sqrt((x**2).sum(-1) + 1e-12)"
 )
 _LOG = (
     "log needs a positive number; take log-probabilities from ps.log_softmax or a head's log_prob, "
@@ -35,7 +38,7 @@ _GROWTH = (
     "it overflowed; a value or a gradient that grows at every step needs a bound, smaller "
     "recurrent weights or a shorter loop"
 )
-_ANGLE = "its slope is infinite at -1 and 1, and it has no value beyond; clip to just inside them"
+_ANGLE = "its derivative is infinite at -1 and 1, and it has no value beyond; clip to just inside"
 _BY_NAME = {
     **dict.fromkeys(("log", "log1p"), _LOG),
     **dict.fromkeys(("sqrt", "rsqrt", "pow"), _ROOT),
@@ -55,7 +58,7 @@ _BY_NAME = {
 }
 
 
-def for_node(node: Node, is_infinite: bool = False) -> str | None:
+def _remedy(node: Node, is_infinite: bool = False) -> str | None:
     """The remedy for a fault that this node made from finite numbers."""
     known = _BY_NAME.get(node.op) or _BY_NAME.get(str(node.call))
     if known is None and node.call and node._location.is_ours:
@@ -67,14 +70,6 @@ def for_node(node: Node, is_infinite: bool = False) -> str | None:
     if known is None and node.steps and node.op in ("mul", "add", "dot_general") and is_infinite:
         return _GROWTH
     return known
-
-
-def for_dropped_branch(where: Node) -> str:
-    """The remedy for a value that the loss leaves out, but whose slope is not finite."""
-    return (
-        f"{where!r} leaves this value out, but its gradient is 0 * NaN; make the input safe first, "
-        "as in jnp.where(ok, f(jnp.where(ok, x, 1)), other)"
-    )
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -142,17 +137,13 @@ class Fault:
 
     def __repr__(self) -> str:
         number = "NaN" if np.isnan(self.number) else f"{self.number}"
-        origin = (
-            f"in the argument {self.argument}" if self.argument else f"in the {self.direction} pass"
-        )
+        origin = f"argument {self.argument}" if self.argument else f"{self.direction} pass"
         entry = f", in row {self.row} (index {list(self.index)})" if self.index else ""
         reaches = f"the gradient of {self.parameter}" if self.parameter else "the loss"
-        lines = [f"{number} {origin}{entry}, reaches {reaches}"]
+        lines = [f"{number} in the {origin}{entry}, reaches {reaches}"]
         if self.node:
-            lines += [
-                f"  {'used' if self.argument else 'made'} by {self.node!r}",
-                f"    {self.node.source}",
-            ]
+            verb = "used" if self.argument else "made"
+            lines += [f"  {verb} by {self.node!r}", f"    {self.node.source}"]
         if self.remedy:
             lines.append(f"  remedy: {self.remedy}")
         return "\n".join(printable(line) for line in lines if line.strip())
@@ -165,9 +156,9 @@ def find_fault(graph: Graph, loss: Value) -> Fault | None:
     for leaf in graph.parameters():
         if (index := first_nonfinite_index(leaf.sensitivity)) is not None:
             chain, cause = _origins.backward(Entry(leaf, index))
-            earlier, given = _origins.forward(cause) if cause else ([], None)
-            fault = _explain(chain + earlier, given)
-            dropped = None if given else _dropped_branch(graph, loss, chain[-1])
+            earlier, source = _origins.forward(cause) if cause else ([], None)
+            fault = _explain(chain + earlier, source)
+            dropped = None if source else _dropped_branch(graph, loss, chain[-1])
             remedy = dropped or fault.remedy
             return dataclasses.replace(
                 fault, direction="backward", parameter=leaf.argument, remedy=remedy
@@ -175,32 +166,32 @@ def find_fault(graph: Graph, loss: Value) -> Fault | None:
     return None
 
 
-def _explain(chain: list[Occurrence], given: Entry | None) -> Fault:
-    """`chain` leads from the damage back to its origin, which is `given` if no node made it."""
-    origin = number_at(given.value.data, given.index) if given else chain[-1].number
-    argument = given.value.argument if given else None
+def _explain(chain: list[Occurrence], source: Entry | None) -> Fault:
+    """`chain` leads from the damage back to its origin, which is `source` if no node made it."""
+    origin = number_at(source.value.data, source.index) if source else chain[-1].number
+    argument = source.value.argument if source else None
     chain = chain[::-1]
     first_nan = next((i for i, link in enumerate(chain) if np.isnan(link.number)), None)
     # An infinity that the user wrote is a mask, as is the log of one. Only its misuse is a fault.
     if np.isinf(origin) and first_nan is not None:
         is_product = chain[first_nan].node.op in ("mul", "dot_general")
-        is_mask = given and (origin < 0 or not argument)
+        is_mask = source and (origin < 0 or not argument)
         if is_mask or (is_product and origin < 0 and chain[0].node.op == "log"):
-            remedy = MASKED_PRODUCT if is_product else MASK_MISUSED
+            remedy = _MASKED_PRODUCT if is_product else _MASK_MISUSED
             return _fault(chain[first_nan:], remedy)
-    if given is None:
-        return _fault(chain, for_node(chain[0].node, bool(np.isinf(origin))))
-    remedy = MASK_IN_LOSS if origin == -np.inf else BAD_ARGUMENT
+    if source is None:
+        return _fault(chain, _remedy(chain[0].node, bool(np.isinf(origin))))
+    remedy = MASK_IN_LOSS if origin == -np.inf else _BAD_ARGUMENT
     if not chain:
-        return Fault(None, "forward", origin, given.index, _first(given.index), argument)
+        return Fault(None, "forward", origin, source.index, _first(source.index), argument)
     if argument:
-        fault, row = _fault(chain, remedy), _first(given.index)
+        fault, row = _fault(chain, remedy), _first(source.index)
         return dataclasses.replace(
-            fault, number=origin, index=given.index, row=row, argument=argument
+            fault, number=origin, index=source.index, row=row, argument=argument
         )
     # A library function writes NaN into an invalid row on purpose.
     is_invalid_row = np.isnan(origin) and chain[0].node._location.is_ours
-    return _fault(chain, for_node(chain[0].node) if is_invalid_row else remedy)
+    return _fault(chain, _remedy(chain[0].node) if is_invalid_row else remedy)
 
 
 def _fault(chain: list[Occurrence], remedy: str | None) -> Fault:
@@ -210,11 +201,8 @@ def _fault(chain: list[Occurrence], remedy: str | None) -> Fault:
         lambda s: s.node.call and s.node._location == first.node._location, chain
     )
     leaving = [link for link in inside if link.index] or [first]
-    node = (
-        leaving[-1].node
-        if first.node.op in ("convert_element_type", "broadcast_in_dim")
-        else first.node
-    )
+    is_cast = first.node.op in ("convert_element_type", "broadcast_in_dim")
+    node = leaving[-1].node if is_cast else first.node
     path = tuple(link.node for link in chain)
     index = leaving[-1].index
     row = _mapped_row(first) if first.node._location.is_mapped else None
@@ -252,4 +240,4 @@ def _dropped_branch(graph: Graph, loss: Value, first: Occurrence) -> str | None:
     if _blocked.has_gradient(output, entries):
         return None
     cause, node = _blocked.BlockSearch(graph, loss).cause_of(output, entries, first.inside)
-    return for_dropped_branch(node) if node and cause == "where" else None
+    return _DROPPED.format(node) if node and cause == "where" else None

@@ -11,8 +11,7 @@ import numpy as np
 from policysample._core.errors import type_error, value_error
 from policysample._core.types import Array, PyTree
 from policysample.tape import _equations
-from policysample.tape._equations import Rule, is_float
-from policysample.tape._locations import Frame, Location, location_of, printable
+from policysample.tape._equations import Frame, Location, Rule, is_float, location_of, printable
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -102,7 +101,7 @@ class Node:
 
     @property
     def _loops(self) -> list[tuple["Node", int]]:
-        # How a function of ours loops within one line of the user's is no concern of theirs.
+        # Leave out the loops that are inside one call of this library.
         return [
             (loop, step)
             for loop, step in self._around
@@ -157,12 +156,12 @@ def build(
             active = is_float(data) and path[0].idx in chosen
             values[i] = Value(data, active, argument=jax.tree_util.keystr(path))
 
-    def of_arrays(arrays: dict[int, Array]) -> Any:
+    def call(arrays: dict[int, Array]) -> Any:
         merged = (arrays.get(i, leaf) for i, (_, leaf) in enumerate(leaves))
         return f(*jax.tree.unflatten(structure, merged))
 
     arrays = {i: value.data for i, value in values.items()}
-    jaxpr, shapes = jax.make_jaxpr(of_arrays, return_shape=True)(arrays)
+    jaxpr, shapes = jax.make_jaxpr(call, return_shape=True)(arrays)
     nodes, outputs = run(jaxpr, list(values.values()), Location())
     if any(isinstance(x.data, jax.core.Tracer) for x in (*outputs, *values.values())):
         raise type_error("it needs values, so it must go outside jit, vmap and grad")
@@ -180,11 +179,8 @@ class _Call:
         self.equations: Iterator[Any] = iter(self.jaxpr.eqns)
         self.location, self.targets = location, targets
         variables = (*self.jaxpr.constvars, *self.jaxpr.invars)
-        values = (
-            *(Value(x if isinstance(x, jax.Array) else np.asarray(x)) for x in constants),
-            *inputs,
-        )
-        self.values = dict(zip(variables, values, strict=True))
+        values = (Value(x if isinstance(x, jax.Array) else np.asarray(x)) for x in constants)
+        self.values = dict(zip(variables, (*values, *inputs), strict=True))
 
     def read(self, atoms: Sequence[Any]) -> list[Value]:
         return [
@@ -221,7 +217,6 @@ def run(jaxpr: Any, inputs: list[Value], location: Location) -> tuple[list[Node]
 
 
 def require_scalar(name: str, result: Any) -> Value:
-    """`result`, which must be a floating-point scalar."""
     if not isinstance(result, Value):
         raise type_error(
             f"{name} must be a scalar, got a {type(result).__name__}; use has_aux=True "
@@ -244,18 +239,18 @@ def sweep(
 
     `seeds` pairs results with their sensitivities, and `cotangents` differentiates one node.
     """
-    found: dict[Value, Array] = {}
+    totals: dict[Value, Array] = {}
 
     def send(x: Value, cotangent: Any, add: Callable[..., Array]) -> None:
         if x.active and cotangent is not None:
-            found[x] = add(found[x], cotangent) if x in found else cotangent
+            totals[x] = add(totals[x], cotangent) if x in totals else cotangent
 
     for y, seed in seeds:
         send(y, seed, y.maker._rule.add if y.maker else jnp.add)
     for node in reversed(nodes):
-        sensitivities = [found.get(output) for output in node._outputs]
+        sensitivities = [totals.get(output) for output in node._outputs]
         if any(part is not None for part in sensitivities):
             parts = cotangents(node, [x.data for x in node._inputs], sensitivities)
             for x, cotangent in zip(node._inputs, parts, strict=True):
                 send(x, cotangent, node._rule.add)
-    return found
+    return totals

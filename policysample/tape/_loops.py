@@ -16,9 +16,8 @@ from jax import lax
 
 from policysample._core.types import Array
 from policysample.tape import _equations, _graph
-from policysample.tape._equations import Rule, is_float, opened
+from policysample.tape._equations import Location, Rule, is_float, opened
 from policysample.tape._graph import Node, Value, sweep
-from policysample.tape._locations import Location
 
 _BYTES_PER_LEVEL = 2**26
 _FEWEST_PER_LEVEL = 8
@@ -186,7 +185,6 @@ class Loop:
         return [inputs[i] for i in self.body.carried]
 
     def scanned(self, inputs: Sequence[Any]) -> list[Any]:
-        """The scanned ones among the inputs."""
         return [inputs[i] for i in self.body.scanned]
 
     def index(self, position: int) -> int:
@@ -223,17 +221,17 @@ class Loop:
         """Each step's position and the cotangents of its inputs, from the last step."""
         carry = self._last_sensitivities
         for position in reversed(range(self.length)):
-            found = self._pull_back(position, carry)
-            yield position, found
-            carry = self._filled(self.carried(found), self._last_sensitivities)
+            cotangents = self._vjp(position, carry)
+            yield position, cotangents
+            carry = self._filled(self.carried(cotangents), self._last_sensitivities)
 
     def cotangents(self) -> list[Array | None]:
         """The cotangents of the node's inputs, summed or stacked over the steps that ran."""
         totals: list[Any] = [None] * len(self._inputs)
         carry = self._last_sensitivities
-        for position, found in self.backward():
-            carry = self.carried(found)
-            for i, part in enumerate(found):
+        for position, cotangents in self.backward():
+            carry = self.carried(cotangents)
+            for i, part in enumerate(cotangents):
                 if part is None or i in self.body.carried:
                     continue
                 if i in self.body.scanned:
@@ -258,7 +256,7 @@ class Loop:
         carry = self._carries[position] if self.body.carried else []
         return self.share(self._inputs, carry, position)
 
-    def _pull_back(self, position: int, carry: list[Any]) -> list[Any]:
+    def _vjp(self, position: int, carry: list[Any]) -> list[Any]:
         seeds = self._seeds(position, carry)
         return self._replay(_input_sensitivities, self._arguments(position), seeds)
 
@@ -277,10 +275,10 @@ class Loop:
         """A scan gives zeros to a carry that only later steps read, and 0 * inf can come of it."""
         carry = self._incoming[: len(self.body.carried)]
         while self.node.op == "scan" and self.length and any(x is None for x in carry):
-            found = self.carried(self._pull_back(self.length - 1, carry))
-            if all(x is not None or y is None for x, y in zip(carry, found, strict=True)):
+            cotangents = self.carried(self._vjp(self.length - 1, carry))
+            if all(x is not None or y is None for x, y in zip(carry, cotangents, strict=True)):
                 break
-            carry = self._filled(carry, found)
+            carry = self._filled(carry, cotangents)
         return carry
 
     def _filled(self, carry: list[Any], like: list[Any]) -> list[Any]:
@@ -295,8 +293,8 @@ class Loop:
         """The sensitivity of the carry that each step passes on, from the last step."""
 
         def earlier(count: int, carry: list[Any]) -> list[Any]:
-            found = self._pull_back(self.length - 1 - count, carry)
-            return self._filled(self.carried(found), self._last_sensitivities)
+            cotangents = self._vjp(self.length - 1 - count, carry)
+            return self._filled(self.carried(cotangents), self._last_sensitivities)
 
         return Checkpoints(self._last_sensitivities, earlier)
 
@@ -363,5 +361,5 @@ def cotangents(
 ) -> list[Array | None]:
     """Each input's cotangent: by JAX's rule or, as a `while` has none, over the steps that ran."""
     if _is_reversible(node, sensitivities):
-        return node._rule.pull_back(tuple(x.active for x in node._inputs), inputs, sensitivities)
+        return node._rule.vjp(tuple(x.active for x in node._inputs), inputs, sensitivities)
     return Loop(node, None, inputs, sensitivities).cotangents()

@@ -32,9 +32,9 @@ class Entry:
 def first_nonfinite_index(array: Any) -> tuple[int, ...] | None:
     """The first entry that is NaN, or else infinite. A missing sensitivity has none."""
     x = np.asarray(0 if array is None else array)
-    for found in (np.isnan(x), np.isinf(x)):
-        if found.any():
-            return unravel(found.argmax(), x.shape)
+    for mask in (np.isnan(x), np.isinf(x)):
+        if mask.any():
+            return unravel(mask.argmax(), x.shape)
     return None
 
 
@@ -79,8 +79,8 @@ def _responsible_entry(
     for placeholder in (lambda _: 0.5, _positive_definite):
 
         def is_still_nonfinite(kept: int, placeholder: Any = placeholder) -> bool:
-            found = number_with(kept, placeholder)
-            return bool(np.isnan(found) if np.isnan(number) else not np.isfinite(found))
+            result = number_with(kept, placeholder)
+            return bool(np.isnan(result) if np.isnan(number) else not np.isfinite(result))
 
         if not is_still_nonfinite(0):
             last = bisect.bisect_left(range(1, len(owners)), True, key=is_still_nonfinite)
@@ -114,7 +114,7 @@ class _Pattern:
 
 @dataclasses.dataclass(frozen=True)
 class _Path:
-    """A way through one step, by places in flattened arrays, which ends in one of the carry."""
+    """An entry's path through one step, as indices into flattened arrays. It ends in a carry."""
 
     pattern: _Pattern
     places: np.ndarray
@@ -129,7 +129,7 @@ class _Path:
 class _KnownPaths:
     """The paths that one search has taken, by which it skips the steps that only hand an entry on.
 
-    A NaN usually takes the same path through thousands of steps. A step stays shut if every entry
+    A NaN usually takes the same path through thousands of steps. A step is skipped if every entry
     on a known path is non-finite in that step too, and every `where` and `cond` chooses as it did.
     """
 
@@ -151,8 +151,8 @@ class _KnownPaths:
         starts, drift = [order[x] for x in self._ways_in(step)], self._drift(loop.body.jaxpr, path)
 
         def holds(path: _Path) -> bool:
-            found = loop.replay(path.pattern, position, path.places, is_backward=self._is_backward)
-            return np.array_equal(found, path.expected)
+            marks = loop.replay(path.pattern, position, path.places, is_backward=self._is_backward)
+            return np.array_equal(marks, path.expected)
 
         direction, last = (1, loop.length - 1) if self._is_backward else (-1, 0)
         position = step.position + direction
@@ -162,9 +162,9 @@ class _KnownPaths:
             else:
                 moved = dataclasses.replace(path, places=path.places + drift)
                 known = [moved] if ((moved.places >= 0) & (moved.places < sizes)).all() else []
-            if (found := next(filter(holds, known), None)) is None:
+            if (match := next(filter(holds, known), None)) is None:
                 break
-            path, position = found, position + direction
+            path, position = match, position + direction
         step = loop.open(position)
         value = self._ways_in(step)[path.carry]
         return Entry(value, unravel(path.end, value.data.shape), step)
@@ -255,16 +255,16 @@ class _LoopSearch:
 
 def _first_nonfinite_sum(loop: Loop, which: int, index: tuple[int, ...]) -> int | None:
     """The step at which the cotangent of an input shared by all turns NaN, or else infinite."""
-    total, spoiled = np.zeros((), loop.node._inputs[which].data.dtype), None
+    total, first_infinite = np.zeros((), loop.node._inputs[which].data.dtype), None
     for position, cotangents in loop.backward():
         if cotangents[which] is not None:
             with np.errstate(over="ignore", invalid="ignore"):
                 total = total + np.asarray(cotangents[which])[index]
         if np.isnan(total):
             return position
-        if spoiled is None and np.isinf(total):
-            spoiled = position
-    return spoiled
+        if first_infinite is None and np.isinf(total):
+            first_infinite = position
+    return first_infinite
 
 
 @dataclasses.dataclass(frozen=True)
@@ -306,8 +306,8 @@ def backward(entry: Entry) -> tuple[list[Occurrence], Entry | None]:
     chain: list[Occurrence] = []
     search, number = _LoopSearch(is_backward=True), np.nan
     while True:
-        step, found = entry.inside, search.visit(entry)
-        number = number if np.isfinite(found) else found  # One step's share of a sum may be finite.
+        step, here = entry.inside, search.visit(entry)
+        number = number if np.isfinite(here) else here  # One step's share of a sum may be finite.
         if step and entry.value in step.results:
             if (later := search.leave(entry, step)) is None:
                 return [*chain, Occurrence(step.loop.node, (), number, step.loop.inside)], None
@@ -315,12 +315,14 @@ def backward(entry: Entry) -> tuple[list[Occurrence], Entry | None]:
             _forget_other_steps(chain, step)
             continue
         parts = _cotangents(entry)
-        if result := _result(entry, max((_size(link.number) for link, _ in parts), default=(0, 0))):
+        if result := _result(
+            entry, max((_severity(link.number) for link, _ in parts), default=(0, 0))
+        ):
             entry = result
             continue
         if not parts:
             return chain, None
-        link, which = max(parts, key=lambda part: _size(part[0].number))
+        link, which = max(parts, key=lambda part: _severity(part[0].number))
         if np.isfinite(link.number):  # Finite cotangents, whose sum overflowed.
             return [*chain, dataclasses.replace(link, number=number)], None
         chain.append(link)
@@ -371,11 +373,13 @@ def _inherited(step: OpenStep | None) -> set[Value]:
 
     outer = _inherited(step.loop.inside)
     pairs = zip(step.inputs, step.loop.node._inputs, strict=True)
-    found = nonfinite([*step.loop.carried(step.inputs), *(x for x, own in pairs if own in outer)])
+    inherited = nonfinite(
+        [*step.loop.carried(step.inputs), *(x for x, own in pairs if own in outer)]
+    )
     for node in step.nodes:
-        if not found.isdisjoint(node._inputs):
-            found |= nonfinite(node._outputs)
-    return found
+        if not inherited.isdisjoint(node._inputs):
+            inherited |= nonfinite(node._outputs)
+    return inherited
 
 
 def _input(link: Occurrence, which: int, inherited: set[Value]) -> Entry | None:
@@ -397,9 +401,8 @@ def _cotangent_source(link: Occurrence, which: int) -> tuple[Entry | None, bool]
     def cotangent(arrays: list[Any]) -> Any:
         return _loops.cotangents(node, arrays[count:], arrays[:count])[which]
 
-    if (
-        source := _responsible_entry(cotangent, arrays, range(len(arrays)), link.index, link.number)
-    ) is None:
+    source = _responsible_entry(cotangent, arrays, range(len(arrays)), link.index, link.number)
+    if source is None:
         return None, False
     value = [*node._outputs, *node._inputs][source[0]]
     return Entry(value, source[1], link.inside), source[0] < count
@@ -407,22 +410,16 @@ def _cotangent_source(link: Occurrence, which: int) -> tuple[Entry | None, bool]
 
 def _cotangents(entry: Entry) -> list[tuple[Occurrence, int]]:
     """What each node adds to this sensitivity, and the input by which it does."""
-    found = []
+    parts = []
     for node in entry.value.users:
         incoming = [y.sensitivity for y in node._outputs]
         if any(part is not None for part in incoming):
             cotangents = _loops.cotangents(node, [x.data for x in node._inputs], incoming)
             for i, part in enumerate(cotangents):
                 if part is not None and node._inputs[i] is entry.value:
-                    found.append(
-                        (
-                            Occurrence(
-                                node, entry.index, number_at(part, entry.index), entry.inside
-                            ),
-                            i,
-                        )
-                    )
-    return found
+                    number = number_at(part, entry.index)
+                    parts.append((Occurrence(node, entry.index, number, entry.inside), i))
+    return parts
 
 
 def _result(entry: Entry, worst: tuple[float, float]) -> Entry | None:
@@ -431,10 +428,10 @@ def _result(entry: Entry, worst: tuple[float, float]) -> Entry | None:
     for y, result in zip(step.outputs, step.results, strict=True) if step else ():
         if y is entry.value:
             number = number_at(result.sensitivity, entry.index)
-            if not np.isfinite(number) and _size(number) >= worst:
+            if not np.isfinite(number) and _severity(number) >= worst:
                 return Entry(result, entry.index, step)
     return None
 
 
-def _size(number: float) -> tuple[float, float]:
+def _severity(number: float) -> tuple[float, float]:
     return (1, 0) if np.isnan(number) else (0, abs(number))

@@ -1,21 +1,25 @@
 """Record a loss, and ask about it."""
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from policysample._core.arguments import as_count
 from policysample._core.errors import public, type_error, user_code
 from policysample._core.types import Array, PyTree
 from policysample.tape import _blocked, _faults, _graph, _loops, _views
 from policysample.tape._blocked import Block
+from policysample.tape._equations import printable
 from policysample.tape._faults import Fault
 from policysample.tape._graph import Graph, Node, Value
-from policysample.tape._locations import printable
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -24,9 +28,9 @@ class Tape:
 
     It prints as a table, and Jupyter shows it as a graph.
 
+    - `rows`: the most rows of operations to show, at least 3. Neighbors are grouped to fit.
+
     Attributes:
-        value: the loss, a scalar.
-        nodes: every operation, in the order in which they ran.
         aux: the function's second result if `has_aux` was set, and otherwise None.
 
     Examples:
@@ -42,7 +46,7 @@ class Tape:
 
     @property
     def value(self) -> Array:
-        """The loss."""
+        """The loss, a scalar."""
         return jnp.asarray(self._loss.data)
 
     @property
@@ -52,28 +56,12 @@ class Tape:
 
     @public
     def text(self, rows: int = 40) -> str:
-        """Format the tape as a table of values and gradients.
-
-        Args:
-            rows: the most rows of operations to show, at least 3. Neighboring operations are
-                grouped to fit.
-
-        Returns:
-            The table, followed by a report of any NaN or infinity that reaches the results.
-        """
+        """Return a table of values and gradients, and a report of any NaN or infinity."""
         return _views.text(*self._view(rows))
 
     @public
     def svg(self, rows: int = 40) -> str:
-        """Draw the tape as a graph, with the path of any NaN or infinity in red.
-
-        Args:
-            rows: the most rows of operations to show, at least 3. Neighboring operations are
-                grouped to fit.
-
-        Returns:
-            The text of an SVG image.
-        """
+        """Return the text of an SVG graph, with the path of any NaN or infinity in red."""
         return _views.svg(*self._view(rows))
 
     def __repr__(self) -> str:
@@ -99,25 +87,18 @@ def record(
     argnums: int | Sequence[int] | None = None,
     has_aux: bool = False,
 ) -> Tape:
-    """Run `f(*args)` forward and backward one operation at a time, and keep every value.
+    """Return the `Tape` of `f(*args)`, run forward and backward one operation at a time.
+
+    `f` returns a scalar loss, or with `has_aux` a pair `(loss, aux)`, and `jax.jit` must be able to
+    trace it. `argnums` are the positions of the `args` to differentiate, and None is all of them.
+    Python integers and strings stay static. Integers, booleans and keys get no gradient.
 
     The tape looks inside `jit` and `checkpoint`. A `scan`, a `cond` or a `while` is one node, which
     `first_nonfinite` and `blocked` open at the steps that matter. A `while` is differentiated over
     the steps that ran. A function with a custom derivative is one node that stays closed.
 
-    Args:
-        f: a function that returns a scalar loss, and that `jax.jit` could trace.
-        *args: its arguments, as pytrees. Python integers and strings stay static. Integers,
-            booleans and keys get no gradient.
-        argnums: the positions of the arguments to differentiate. None means all of them.
-        has_aux: whether `f` returns `(loss, aux)`. The tape keeps the second as `aux`.
-
-    Returns:
-        A `Tape`.
-
     Raises:
-        TypeError: if the loss is not a floating-point scalar, or if `record` is called inside
-            `jit`, `vmap` or `grad`.
+        TypeError: if the loss is no floating-point scalar, or inside `jit`, `vmap` or `grad`.
 
     Examples:
         >>> print(ps.tape.record(lambda x, n: (x**n).sum(), jnp.array([1.0, 2.0]), 3).value)
@@ -140,14 +121,9 @@ def record(
 
 @public
 def partials(t: Tape) -> tuple[PyTree, ...]:
-    """The gradients of the recorded loss, as `jax.grad` gives them.
+    """Return the gradients on the tape `t` as `jax.grad` would, with a pytree for each argument.
 
-    Args:
-        t: a tape from `record`.
-
-    Returns:
-        A tuple with a pytree for each argument, in that argument's shapes. A leaf that is not
-        differentiated, such as an integer, is None.
+    A leaf that is not differentiated, such as an integer, is None.
 
     Examples:
         >>> print(*ps.tape.partials(ps.tape.record(lambda x, y, n: x * n, 1.0, 2.0, 3)))
@@ -162,14 +138,9 @@ def partials(t: Tape) -> tuple[PyTree, ...]:
 
 @public
 def partial_map(t: Tape) -> dict[str, Array]:
-    """The gradients of the recorded loss, by the path of each parameter.
+    """Return the gradients on the tape `t` by each parameter's path, such as `"[0]['w']"`.
 
-    Args:
-        t: a tape from `record`.
-
-    Returns:
-        A dict from a path such as `"[0]['w']"` to the gradient, in that leaf's shape. Leaves that
-        no gradient reaches are left out.
+    Leaves that no gradient reaches are left out.
 
     Examples:
         >>> list(ps.tape.partial_map(ps.tape.record(lambda p: p["w"] ** 2, {"w": 1.0, "b": 0.0})))
@@ -181,17 +152,10 @@ def partial_map(t: Tape) -> dict[str, Array]:
 
 @public
 def first_nonfinite(t: Tape) -> Fault | None:
-    """Find the origin of a NaN or an infinity that reaches the loss or a gradient.
+    """Return the `Fault` that made a NaN or an infinity in the loss or gradients of `t`, or None.
 
     One that reaches neither, such as a `-inf` mask, is not reported. If there are several, one that
     reaches the loss is preferred to one that reaches only a gradient.
-
-    Args:
-        t: a tape from `record`.
-
-    Returns:
-        A `Fault` with the operation, its source line, its row and its step in a loop, or None if
-        all is finite.
 
     Examples:
         >>> ps.tape.first_nonfinite(ps.tape.record(jnp.log, 0.0)).op
@@ -202,14 +166,9 @@ def first_nonfinite(t: Tape) -> Fault | None:
 
 @public
 def blocked(t: Tape, *, partly: bool = False) -> dict[str, Block]:
-    """Find the parameters whose gradient is zero, and the reason for each.
+    """Return a `Block` for each parameter whose gradient on the tape `t` is zero, by its path.
 
-    Args:
-        t: a tape from `record`.
-        partly: whether to include parameters whose gradient is zero in only some entries.
-
-    Returns:
-        A dict from each such parameter's path to a `Block`.
+    With `partly`, that includes those whose gradient is zero in only some entries.
 
     Examples:
         >>> t = ps.tape.record(lambda log_std: jnp.clip(log_std, -5, 2), 3.0)
@@ -223,3 +182,89 @@ def _require_tape(t: Tape) -> Tape:
     if not isinstance(t, Tape):
         raise type_error(f"t must come from tape.record, got {type(t).__name__}")
     return t
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Terms:
+    """The result of `by_term`. It prints as a table.
+
+    Attributes:
+        values: each term's value.
+        norms: `norms[group][term]` is the norm of that term's gradient in that group.
+        cosines: `cosines[group][term, other]` is the cosine between two terms' gradients, in either
+            order. It is NaN if either gradient is zero.
+
+    Examples:
+        >>> ps.tape.by_term(lambda x: {"up": -2 * x, "down": x}, 1.0)
+        group  |up|  |down|  cos(up, down)
+        [0]    2     1       -1
+    """
+
+    values: dict[str, float]
+    norms: dict[str, dict[str, float]]
+    cosines: dict[str, dict[tuple[str, str], float]]
+
+    def __repr__(self) -> str:
+        pairs = list(itertools.combinations(self.values, 2))
+        table = [["group", *(f"|{a}|" for a in self.values), *(f"cos({a}, {b})" for a, b in pairs)]]
+        for group, norms in self.norms.items():
+            cosines = (
+                f"{self.cosines[group][a, b]:.2g}" if norms[a] and norms[b] else ""
+                for a, b in pairs
+            )
+            table.append([group, *(f"{norm:.3g}" for norm in norms.values()), *cosines])
+        return "\n".join(_views.aligned([list(map(printable, cells)) for cells in table]))
+
+
+@public
+def by_term(
+    f: Callable[..., Mapping[str, Any]],
+    *args: Any,
+    argnums: int | Sequence[int] | None = None,
+    depth: int = 1,
+) -> Terms:
+    """Return the `Terms` of a loss: the norms of its terms' gradients, and their cosines.
+
+    `f` returns a dict of scalar terms, and `args` and `argnums` are as in `record`. Each subtree
+    that is `depth` levels down an argument is one group of parameters.
+
+    Examples:
+        >>> terms = lambda p: {"policy": 3 * p["actor"], "value": p["critic"] ** 2}
+        >>> ps.tape.by_term(terms, {"actor": 1.0, "critic": 1.0}).norms["[0]['actor']"]
+        {'policy': 3.0, 'value': 0.0}
+    """
+    depth = as_count("depth", depth)
+
+    def in_order(*args: Any) -> Any:
+        with user_code():
+            terms = f(*args)
+        if not isinstance(terms, Mapping):
+            raise type_error(f"f must return a dict of terms, got {type(terms).__name__}")
+        return collections.OrderedDict(terms)  # JAX would sort a plain dict.
+
+    graph = _graph.build(in_order, args, argnums)
+    terms = {
+        name: _graph.require_scalar(f"the term {name!r}", x) for name, x in graph.result.items()
+    }
+    sweeps = []
+    for term in terms.values():
+        sweep = _loops.sensitivities(graph.nodes, term)
+        sweeps.append({leaf: sweep[leaf] for leaf in graph.parameters() if leaf in sweep})
+
+    products: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros((len(terms),) * 2))
+    for path, leaf in jax.tree.leaves_with_path(graph.arguments):
+        if leaf.active:
+            gradients = np.zeros((len(terms), leaf.data.size))
+            for row, sweep in zip(gradients, sweeps, strict=True):
+                row[:] = np.ravel(np.asarray(sweep.get(leaf, 0)))
+            with np.errstate(invalid="ignore"):
+                products[jax.tree_util.keystr(path[: depth + 1])] += gradients @ gradients.T
+
+    norms, cosines = {}, {}
+    for group, gram in products.items():
+        norms[group] = length = dict(zip(terms, np.sqrt(gram.diagonal()).tolist(), strict=True))
+        cosines[group] = {
+            (a, b): float(gram[i, j]) / (length[a] * length[b] or math.nan)
+            for (i, a), (j, b) in itertools.permutations(enumerate(terms), 2)
+        }
+    return Terms({name: float(x.data) for name, x in terms.items()}, norms, cosines)

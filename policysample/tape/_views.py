@@ -11,10 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from policysample.tape._equations import is_float
+from policysample.tape._equations import is_float, printable
 from policysample.tape._faults import Fault
 from policysample.tape._graph import Graph, Node, Value
-from policysample.tape._locations import printable
 
 HEADINGS = ("op", "result", "value", "sensitivity", "line", "source")
 _LONGEST_CELL = 60
@@ -42,12 +41,8 @@ def fold(graph: Graph, fault: Fault | None, most: int) -> list[Row]:
     rows: list[Row] = []
     row_of: dict[Value, int] = {}
     for name, values in _argument_groups(graph):
-        cells = (
-            name,
-            *(_value_cells(values[0]) if len(values) == 1 else (f"{len(values)} arrays", "", "")),
-            "",
-            "",
-        )
+        summary = _value_cells(values[0]) if len(values) == 1 else (f"{len(values)} arrays", "", "")
+        cells = (name, *summary, "", "")
         row_of.update(dict.fromkeys(values, len(rows)))
         rows.append(Row(cells, any(x.argument in named for x in values), False))
     for group in _node_groups(graph.nodes, origin, most):
@@ -147,15 +142,15 @@ def svg(title: str, rows: list[Row], notes: list[str]) -> str:
     def middle(row: int) -> float:
         return _ROW_HEIGHT * (row + 2.5)
 
-    def write(row: int, words: str, colour: str = _INK, weight: str = "normal") -> str:
+    def write(row: int, words: str, color: str = _INK, weight: str = "normal") -> str:
         # Viewers differ on keeping runs of spaces, but all keep no-break ones.
         escaped = html.escape(words).replace(" ", "&#160;")
-        style = f'fill="{colour}" font-weight="{weight}"'
+        style = f'fill="{color}" font-weight="{weight}"'
         return f'<text x="{left}" y="{middle(row) + 4}" {style}>{escaped}</text>'
 
     tints, arcs, elements = [], [], [write(-2, title, weight="bold"), write(-1, heading, "#667")]
     for i, (row, line) in enumerate(zip(rows, lines, strict=True)):
-        colour = _FAULT if row.is_faulty else _INK
+        color = _FAULT if row.is_faulty else _INK
         if row.is_origin:
             top = middle(i) - _ROW_HEIGHT / 2
             tints.append(
@@ -170,8 +165,8 @@ def svg(title: str, rows: list[Row], notes: list[str]) -> str:
             )
             stroke = f'stroke="{_FAULT}" stroke-width="2"' if is_red else f'stroke="{_EDGE}"'
             arcs.append((is_red, f'<path d="{curve}" fill="none" {stroke}/>'))
-        elements.append(f'<circle cx="{_ARCS_WIDTH}" cy="{middle(i)}" r="4" fill="{colour}"/>')
-        elements.append(write(i, line, colour))
+        elements.append(f'<circle cx="{_ARCS_WIDTH}" cy="{middle(i)}" r="4" fill="{color}"/>')
+        elements.append(write(i, line, color))
     elements += [write(len(rows) + i, note, _FAULT) for i, note in enumerate(notes)]
     return "\n".join(
         [

@@ -27,10 +27,10 @@ def test_every_kind_of_leaf_comes_back(path):
     tree = {"keys": keys, "arrays": arrays, "count": 7, "none": None}
     checkpoint.save(path, tree)
     for like in (tree, {**jax.eval_shape(lambda: tree), "count": 0}):
-        found = checkpoint.load(path, like)
-        assert (found["keys"] == keys).all()
-        assert (found["count"], found["none"]) == (7, None)
-        for x, y in zip(found["arrays"], arrays, strict=True):
+        actual = checkpoint.load(path, like)
+        assert (actual["keys"] == keys).all()
+        assert (actual["count"], actual["none"]) == (7, None)
+        for x, y in zip(actual["arrays"], arrays, strict=True):
             assert x.dtype == y.dtype
             assert_equal(x, y)
 
@@ -47,7 +47,10 @@ def test_a_failed_write_keeps_the_old_file(path, monkeypatch):
 
 
 def test_every_dtype_that_is_accepted_comes_back(path):
-    tree = {name: np.arange(3).astype(name) for name in checkpoint._DTYPES}
+    with pytest.raises(TypeError, match="cast it to one of") as caught:
+        checkpoint.save(path, np.zeros(1, complex))
+    names = str(caught.value).partition("one of ")[2].split(", ")
+    tree = {name: np.arange(3).astype(name) for name in names}
     checkpoint.save(path, tree, {"sizes": (1, 2), "norm": float("inf"), "": "é\0"})
     assert checkpoint.metadata(path) == {"sizes": [1, 2], "norm": float("inf"), "": "é\0"}
     for name, x in checkpoint.load(path, tree).items():

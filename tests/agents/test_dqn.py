@@ -46,7 +46,9 @@ def test_the_loss_is_a_plain_loops(quantiles):
         each, _ = dqn.loss(Actor(online), target, batch, config)
         return each.sum(), each
 
-    (slope, of_target), found = quick_jit(jax.grad(total, (0, 1), has_aux=True))(online, target)
+    (derivative, target_gradient), actual = quick_jit(jax.grad(total, (0, 1), has_aux=True))(
+        online, target
+    )
     expected, gradient, choices = np.zeros(rows), np.zeros((5, actions, atoms)), []
     online, target = (np.float64(x).reshape(5, actions, atoms) for x in (online, target))
     for i in range(rows):
@@ -60,9 +62,9 @@ def test_the_loss_is_a_plain_loops(quantiles):
                 expected[i] += pull * error if quantiles else error**2 / 2
                 gradient[:, action[i], k] -= pull * obs[i]
     assert len({*map(tuple, np.transpose(choices))}) == 3  # The mask and both networks matter.
-    assert_close(found, expected, 1e-5)
-    assert_close(slope, gradient.reshape(5, -1), 1e-5)
-    assert not of_target.any()
+    assert_close(actual, expected, 1e-5)
+    assert_close(derivative, gradient.reshape(5, -1), 1e-5)
+    assert not target_gradient.any()
 
 
 def doors(scale=1.0):
@@ -101,9 +103,9 @@ def test_it_learns_the_values_of_legal_actions_through_truncations(changes):
     # V0 = 4 + V1 / 2 and V1 = 1 + V0 / 2.
     first, second = 6, 4
     legal = np.array([[1, 1, 1], [1, 1, 0]], bool)
-    found = dqn.action_values(state.params, np.eye(2, dtype=np.float32), legal, config)
+    actual = dqn.action_values(state.params, np.eye(2, dtype=np.float32), legal, config)
     expected = [[1 + second / 2, second / 2, first], [second, first / 2, -np.inf]]
-    np.testing.assert_allclose(found, expected, atol=0.5 if changes else 0.2)
+    np.testing.assert_allclose(actual, expected, atol=0.5 if changes else 0.2)
     assert np.isfinite(metrics).all()
     assert_equal(metrics.steps, 200 + 800 * np.arange(1, 16))
     assert_close(metrics.epsilon[:5], [1, 5 / 6, 4 / 6, 0.5, 0.5])

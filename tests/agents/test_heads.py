@@ -54,7 +54,7 @@ def test_ppo_with_a_mixture_keeps_both_peaks():
 
 @pytest.mark.parametrize("spec", [Box(1, -1.0, 1.0), Box(2, (0.0, 3.0), 3.0)])
 def test_sac_refuses_a_mixture(spec):
-    with raises(ValueError, "must be reparameterized", "Mixture(tanh_normal, 2)"):
+    with raises(ValueError, "must be reparameterized", "Mixture(tanh_normal, 2)", "use ppo"):
         sac.make_policy(tasks.InUnits(spec), sac.Config(head=ps.Mixture(ps.tanh_normal, 2)))
 
 

@@ -84,17 +84,17 @@ def test_a_state_that_was_saved_with_the_old_defaults_opens_with_the_new(tmp_pat
     }
     monkeypatch.setattr(checkpoint, "FORMAT_VERSION", 2)
     checkpoint.save(tmp_path / "old", old)
-    found = checkpoint.load(tmp_path / "old", {"state": state, "metrics": metrics, "batch": batch})
+    actual = checkpoint.load(tmp_path / "old", {"state": state, "metrics": metrics, "batch": batch})
 
-    actor, moments = found["state"].params.actor, found["state"].optimiser[0]
+    actor, moments = actual["state"].params.actor, actual["state"].optimiser[0]
     assert (actor.obs_statistics, actor.return_statistics) == (None, None)
     assert_equal(actor.network[1].weights, old["state/params/actor/1/weights"])
     assert_equal(moments.nu.actor.network[0].bias, old["state/optimiser/0/nu/actor/0/bias"])
-    assert_equal(found["batch"].raw_action, old["batch/action"])
-    assert_equal(found["metrics"].entropy, old["metrics/entropy"])
-    assert np.isnan(found["metrics"].gradient_norm).all()
+    assert_equal(actual["batch"].raw_action, old["batch/action"])
+    assert_equal(actual["metrics"].entropy, old["metrics/entropy"])
+    assert np.isnan(actual["metrics"].gradient_norm).all()
     # The episodes that were under way have no known length, and the later ones have.
-    envs, lengths, step = found["state"].envs, [], quick_jit(rollout.step, static_argnums=1)
+    envs, lengths, step = actual["state"].envs, [], quick_jit(rollout.step, static_argnums=1)
     for t in range(30):
         envs = step(ps.random.stream(t), task[0], envs, np.zeros(4, int))
         lengths.append(envs.metrics()["episode_length"])
@@ -122,8 +122,8 @@ def test_shifted_nested_bounds_and_several_seeds(tmp_path, monkeypatch):
         inputs, parts = np.hstack([obs, action]), [0 * x for x in jax.tree.leaves(params.actor)]
         for first, last in params.critics:
             hidden = np.maximum(inputs @ first.weights + first.bias, 0)
-            slope = (hidden > 0) * last.weights.T
-            parts += [inputs.T @ slope, slope.sum(0), hidden.sum(0), len(obs)]
+            derivative = (hidden > 0) * last.weights.T
+            parts += [inputs.T @ derivative, derivative.sum(0), hidden.sum(0), len(obs)]
         return np.hstack([*map(np.ravel, parts), 0])
 
     mu = np.float32([flat_gradient(old, seed, center + radius * unit) for seed in (0, 1)])
@@ -134,11 +134,11 @@ def test_shifted_nested_bounds_and_several_seeds(tmp_path, monkeypatch):
 
     new = jax.device_get(checkpoint.load(tmp_path / "old", like, action_spec=env.action_spec))
     for seed in (0, 1):
-        found, before = (
+        actual, before = (
             jax.tree.map(lambda x, i=seed: x[i], p.critics[1]) for p in (new.params, old)
         )
         assert_close(
-            q_values(found, obs, unit), q_values(before, obs, center + radius * unit), 1e-5
+            q_values(actual, obs, unit), q_values(before, obs, center + radius * unit), 1e-5
         )
         assert_close(new.optimiser[0].mu[seed], flat_gradient(new.params, seed, unit), 1e-4)
     # Adam's step is the ratio of the moments. It was 1, and the triangle inequality limits it.

@@ -50,8 +50,8 @@ def test_conv_agrees_with_xlas_convolution():
         weights, bias = params.dense[0]
         return jnp.hstack([x.reshape(2, -1), obs[1]]) @ weights + bias[None]
 
-    found = quick_jit(lambda *args: (conv.apply(*args), plain(*args)))(params, (pixels, speed))
-    assert_close(*found, 1e-5)
+    actual = quick_jit(lambda *args: (conv.apply(*args), plain(*args)))(params, (pixels, speed))
+    assert_close(*actual, 1e-5)
 
 
 @pytest.mark.parametrize(("image", "features"), [((10, 10, 4), 8 * 8 * 16), ((84, 84), 7 * 7 * 64)])
@@ -89,16 +89,16 @@ def test_a_gru_is_the_plain_formula_and_unrolls_as_a_loop_of_steps():
         return lax.scan(step, carry, (obs, ended))[1]
 
     def with_gradients(f):
-        outputs, pull_back = jax.vjp(lambda *args: f(*args, ended), params, obs, first)
-        return outputs, pull_back(normals(5, 3, 2, seed=2))
+        outputs, vjp = jax.vjp(lambda *args: f(*args, ended), params, obs, first)
+        return outputs, vjp(normals(5, 3, 2, seed=2))
 
-    found, expected = quick_jit(lambda: (with_gradients(gru.unroll), with_gradients(loop)))()
-    assert_trees_close(found, expected, 1e-5)
+    actual, expected = quick_jit(lambda: (with_gradients(gru.unroll), with_gradients(loop)))()
+    assert_trees_close(actual, expected, 1e-5)
     x = np.split(np.float64(obs[0]) @ params.inputs[0].weights + params.inputs[0].bias, 3, 1)
     h = np.split(np.float64(first) @ params.recurrent, 3, 1)
     reset, update = expit(x[0] + h[0]), expit(x[1] + h[1])
     state = (1 - update) * np.tanh(x[2] + reset * h[2]) + update * first
-    assert_close(found[0][0], state @ params.output[0].weights + params.output[0].bias, 1e-5)
+    assert_close(actual[0][0], state @ params.output[0].weights + params.output[0].bias, 1e-5)
 
 
 @dataclasses.dataclass(frozen=True)

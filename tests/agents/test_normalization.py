@@ -22,16 +22,18 @@ KEY = ps.random.stream(0)
 
 @jax.jit
 def add_batches(statistics, batches):
-    return lax.scan(lambda found, x: (normalization.update(found, x), None), statistics, batches)[0]
+    return lax.scan(lambda actual, x: (normalization.update(actual, x), None), statistics, batches)[
+        0
+    ]
 
 
 def test_statistics_agree_with_float64_and_a_constant_feature_gives_zero():
     x = np.float32(normals(50, 7, 4) * [1000, 1e-9, 0, 0] + [1e4, 1e-8, 12345.678, 0])
-    found = add_batches(jax.jit(normalization.init)(x[0]), x)
+    actual = add_batches(jax.jit(normalization.init)(x[0]), x)
     rows = np.float64(x).reshape(-1, 4)
-    assert found.count == len(rows)
-    assert_equal(found.variance[2:], [0, 0])
-    standard = jax.jit(normalization.standardize)(found, x).reshape(-1, 4)
+    assert actual.count == len(rows)
+    assert_equal(actual.variance[2:], [0, 0])
+    standard = jax.jit(normalization.standardize)(actual, x).reshape(-1, 4)
     assert_close(standard[:, :2], (rows - rows.mean(0))[:, :2] / rows.std(0)[:2], 1e-5)
     assert_equal(standard[:, 2:], np.zeros((len(rows), 2)))
 
@@ -106,11 +108,11 @@ def test_statistics_still_move_after_a_billion_steps():
     # Each batch moves the count, the mean and the variance by less than half of float32's spacing.
     count, mean, variance = before = np.float32([1e9, 1e4, 1e6])
     x = 12000 + 1000 * normals(200_000, 4)
-    found = add_batches(normalization.Statistics(*before, (np.float32(0),) * 3), x)
+    actual = add_batches(normalization.Statistics(*before, (np.float32(0),) * 3), x)
     x, weight = np.float64(x), x.size / (float(count) + x.size)
     shift = x.mean() - mean
     moves = x.size, weight * shift, weight * (x.var() + (1 - weight) * shift**2 - variance)
-    assert_close(np.float64(found[:3]) - before, moves, 1e-3)
+    assert_close(np.float64(actual[:3]) - before, moves, 1e-3)
 
 
 def test_returns_are_summed_as_a_plain_loop_would_and_the_best_policy_stays():
@@ -122,7 +124,7 @@ def test_returns_are_summed_as_a_plain_loop_would_and_the_best_policy_stays():
         statistics, envs = normalization.update_returns(first, envs, rewards, ended, 0.01)
         return statistics, envs, normalization.scale_rewards(statistics, rewards, 0.01 * ~ended)
 
-    statistics, envs, found = quick_jit(scaled)(rewards)
+    statistics, envs, actual = quick_jit(scaled)(rewards)
     totals, total = [], np.float64(before)
     for reward, end in zip(rewards, ended, strict=True):
         totals.append(0.01 * total + reward)
@@ -131,11 +133,11 @@ def test_returns_are_summed_as_a_plain_loop_would_and_the_best_policy_stays():
     assert_close(statistics[:3], (21, np.mean(totals), np.var(totals)), 1e-4)
     # Every return, of one step or of two, loses one and the same constant.
     std, offset = np.std(totals), np.mean(totals) - 5 * np.std(totals)
-    assert_close(found[ended], (rewards[ended] - offset) / std, 1e-3)
+    assert_close(actual[ended], (rewards[ended] - offset) / std, 1e-3)
     first = ~ended[:-1] & ended[1:]
     assert first.any()
-    of_two = [(x[:-1] + 0.01 * x[1:])[first] for x in (found, np.float64(rewards))]
-    assert_close(of_two[0], (of_two[1] - offset) / std, 1e-3)
+    two_step = [(x[:-1] + 0.01 * x[1:])[first] for x in (actual, np.float64(rewards))]
+    assert_close(two_step[0], (two_step[1] - offset) / std, 1e-3)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -209,9 +211,9 @@ def trainer(agent, normalizes):
 @pytest.mark.parametrize("agent", [ppo, sac])
 def test_normalized_training_is_the_same_in_any_units(agent):
     train = trainer(agent, True)
-    (found, metrics), (expected, plain) = train(1e3, 1e4, -1), train(1.0, 0.0, -1)
+    (actual, metrics), (expected, plain) = train(1e3, 1e4, -1), train(1.0, 0.0, -1)
     assert_trees_close(metrics[3:], plain[3:], 1e-3)
-    assert_trees_close(found.params.actor.network, expected.params.actor.network, 1e-3)
+    assert_trees_close(actual.params.actor.network, expected.params.actor.network, 1e-3)
 
 
 @pytest.mark.slow

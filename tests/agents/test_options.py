@@ -43,9 +43,9 @@ def test_a_member_of_a_sweep_over_every_float_equals_the_single_run(agent, unset
     }
     floats = {name: x for name, x in floats.items() if name != unset}
     swept = {name: np.float32([x / 2, x]) for name, x in floats.items()}
-    found = jax.device_get(quick_jit(jax.vmap(run))(swept))
-    assert_trees_close(jax.tree.map(lambda x: x[1], found), quick_jit(lambda: run(floats))(), 1e-4)
-    assert not np.allclose(*found[0].actor.network[0].weights, atol=1e-3)
+    actual = jax.device_get(quick_jit(jax.vmap(run))(swept))
+    assert_trees_close(jax.tree.map(lambda x: x[1], actual), quick_jit(lambda: run(floats))(), 1e-4)
+    assert not np.allclose(*actual[0].actor.network[0].weights, atol=1e-3)
 
 
 @pytest.mark.slow
@@ -127,11 +127,6 @@ def test_ppo_estimates_an_entropy_with_no_closed_form():
     # The bonus alone has a steady gradient, so each of Adam's 16 steps is about its learning rate.
     assert_close(state.params.actor.log_std, np.full(2, 0.01 * 17 / 2), 0.005)
     assert_close(metrics.entropy[0], np.log(2 * np.pi * np.e) + 2 * 0.03, 0.03)
-
-
-def test_sac_refuses_a_head_that_is_not_reparameterized():
-    with raises(ValueError, "sac: the head must be reparameterized", "use ppo"):
-        sac.make_policy(ENV, sac.Config(head=ps.Mixture(ps.tanh_normal, 2)))
 
 
 def test_ppos_loss_asks_for_a_key_when_it_needs_one():

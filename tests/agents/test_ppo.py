@@ -123,8 +123,8 @@ def test_seeds_under_vmap_equal_a_loop_of_steps():
     for seed, key in enumerate(keys):
         state = init(key)
         for update in range(2):
-            state, figures = step(key, state)
-            assert_close(figures, np.array(metrics)[:, seed, update], 1e-4)
+            state, scalars = step(key, state)
+            assert_close(scalars, np.array(metrics)[:, seed, update], 1e-4)
         assert_trees_close(state, jax.tree.map(lambda x, seed=seed: x[seed], states), 1e-4)
     assert len(traces) == 1
     assert metrics.value_loss[0, 0] != metrics.value_loss[1, 0]
@@ -155,10 +155,10 @@ def test_the_metrics_of_the_critic_and_the_gradient_are_their_formulas():
         metrics = ppo.step(key, state, env, config)[1]
         return rows, gradient, [metrics.explained_variance, metrics.gradient_norm]
 
-    rows, gradient, found = jax.tree.map(np.float64, quick_jit(run)(KEY))
+    rows, gradient, actual = jax.tree.map(np.float64, quick_jit(run)(KEY))
     explained = 1 - rows.advantage.var() / (rows.value + rows.advantage).var()
     norm = np.sqrt(sum((x**2).sum() for x in jax.tree.leaves(gradient)))
-    assert_close(found, [explained, norm], 1e-4)
+    assert_close(actual, [explained, norm], 1e-4)
 
 
 @pytest.mark.slow

@@ -10,7 +10,6 @@ import pytest
 
 import policysample as ps
 from policysample.agents import dqn, networks, ppo, sac
-from policysample.cli import _settings
 from tests.agents import tasks
 from tests.support import assert_close, assert_trees_close, normals, quick_jit, raises
 
@@ -55,12 +54,6 @@ def test_wrong_keys_are_named():
         jax.eval_shape(lambda: dqn.init(KEY, ps.envs.CartPole(), dqn.Config(obs_keys="a")))
     with raises(TypeError, "obs_keys must be one or more keys"):
         sac.Config(obs_keys=())
-
-
-def test_the_command_reads_keys():
-    texts = [("obs_keys", "a,b"), ("critic_obs_keys", "None"), ("network.layer_norm", "true")]
-    expected = {"obs_keys": ("a", "b"), "critic_obs_keys": None, "network": {"layer_norm": True}}
-    assert _settings.read("ppo", ppo.Config, texts) == expected
 
 
 def test_the_rate_adapts_after_each_gradient_step_and_is_the_one_that_is_used():

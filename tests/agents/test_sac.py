@@ -66,8 +66,8 @@ def test_a_time_limit_bootstraps_for_each_seed():
         inputs = jnp.hstack([jnp.ones_like(actions), actions])
         return [networks.apply(x, inputs, activation=jax.nn.relu) for x in state.params.critics]
 
-    found = quick_jit(jax.vmap(values))(ps.random.split(KEY))
-    assert_close(found, np.full((2, 2, 8, 1), 2.0), 0.05)
+    actual = quick_jit(jax.vmap(values))(ps.random.split(KEY))
+    assert_close(actual, np.full((2, 2, 8, 1), 2.0), 0.05)
 
 
 def test_x64_widens_nothing():

@@ -62,12 +62,12 @@ def assert_same_moved_actions(actions, unit_actions):
 @pytest.mark.slow
 @pytest.mark.parametrize("agent", [ppo, sac])
 def test_an_update_is_the_same_in_any_units(agent):
-    (found, metrics), (expected, unit_metrics) = first_updates(agent, (MOVED, UNIT))
-    assert_trees_close(found.params, expected.params, 1e-4)
+    (actual, metrics), (expected, unit_metrics) = first_updates(agent, (MOVED, UNIT))
+    assert_trees_close(actual.params, expected.params, 1e-4)
     entropy = metrics.entropy - np.log(1000 * 1e-9)
     assert_trees_close(metrics._replace(entropy=entropy), unit_metrics, 1e-4)
     if agent is sac:
-        assert_same_moved_actions(found.buffer.steps.action, expected.buffer.steps.action)
+        assert_same_moved_actions(actual.buffer.steps.action, expected.buffer.steps.action)
 
 
 @pytest.mark.slow
@@ -79,17 +79,17 @@ def test_so_it_is_with_other_heads_single_bounds_and_constant_parts(agent, head)
     ]
     defaults = [for_actions(env.action_spec).head for env in envs]
     heads = [ps.Composite(getattr(x, "head", x).heads | {"moved": head}) for x in defaults]
-    (found, metrics), (expected, unit_metrics) = first_updates(agent, envs, heads)
+    (actual, metrics), (expected, unit_metrics) = first_updates(agent, envs, heads)
     assert np.isfinite(metrics).all()
     # Two outputs for each free dimension, of which the means start at their single bounds.
-    bias, starts = found.params.actor.network[-1].bias, np.r_[[0] * 4, 100, -50, [0] * 6]
+    bias, starts = actual.params.actor.network[-1].bias, np.r_[[0] * 4, 100, -50, [0] * 6]
     assert bias.shape == starts.shape
-    params = jax.tree.map(lambda x: x - starts if x is bias else x, found.params)
+    params = jax.tree.map(lambda x: x - starts if x is bias else x, actual.params)
     assert_trees_close(params, expected.params, 1e-4)
     entropy = metrics.entropy - np.log(1000 * 1e-9 * 1000)
     assert_trees_close(metrics._replace(entropy=entropy), unit_metrics, 1e-4)
     if agent is sac:
-        assert_same_moved_actions(*(x.buffer.steps.action["moved"] for x in (found, expected)))
+        assert_same_moved_actions(*(x.buffer.steps.action["moved"] for x in (actual, expected)))
 
 
 def rollout_at(means, env, steps):
@@ -105,8 +105,12 @@ def rollout_at(means, env, steps):
         batch = jax.tree.map(lambda x: x[0], batch)
         # With each ratio at 2, k3's derivative is the mean derivative of the log-probability.
         moved = ppo.Batch(**batch._asdict() | {"log_prob": batch.log_prob - np.log(2)})
-        slope = jax.grad(lambda params: ppo.loss(params, moved, policy, config)[1][3])(params)
-        return batch, slope.actor.network[0].bias[0], ppo.loss(params, batch, policy, config)[1][3]
+        derivative = jax.grad(lambda params: ppo.loss(params, moved, policy, config)[1][3])(params)
+        return (
+            batch,
+            derivative.actor.network[0].bias[0],
+            ppo.loss(params, batch, policy, config)[1][3],
+        )
 
     return jax.device_get(quick_jit(jax.vmap(run))(np.float32(means)))
 
@@ -114,9 +118,11 @@ def rollout_at(means, env, steps):
 @pytest.mark.slow
 def test_ppo_scores_the_value_before_tanh():
     means = np.array([0.0, 7, 12, 20])
-    batch, slopes, kl = rollout_at(means, InUnits(Box(1, 10.0, 20.0)), 4096)
-    assert (abs(slopes) < 4.5 / np.sqrt(4096)).all()
-    assert_close(slopes, np.full(4, slopes[0]), 1e-5)  # The noise is the same for each mean.
+    batch, derivatives, kl = rollout_at(means, InUnits(Box(1, 10.0, 20.0)), 4096)
+    assert (abs(derivatives) < 4.5 / np.sqrt(4096)).all()
+    assert_close(
+        derivatives, np.full(4, derivatives[0]), 1e-5
+    )  # The noise is the same for each mean.
 
     assert_equal(batch.action[3], np.full((4096, 1), 20))
     x = (np.float64(batch.action[0, :, 0]) - 15) / 5
@@ -139,8 +145,8 @@ def test_an_action_that_its_raw_action_does_not_give_is_marked():
 
         return draw.log_prob, *jax.grad(total, has_aux=True)(actor)
 
-    expected, gradient, found = quick_jit(scores)(KEY)
-    assert_close(found, expected * np.array([1, np.nan, np.nan, 1]))
+    expected, gradient, actual = quick_jit(scores)(KEY)
+    assert_close(actual, expected * np.array([1, np.nan, np.nan, 1]))
     assert np.isnan(gradient.network[-1].bias).any()
     with raises(ps.CheckError, "action is not the one that raw_action gives, in row 1"):
         ps.checked(quick_jit(scores))(KEY)
@@ -152,8 +158,8 @@ def test_every_rollout_is_one_type_with_plain_fields():
         return jax.eval_shape(lambda: ppo.collect(KEY, ppo.init(KEY, *task), *task)[1])
 
     batches = batch(UNIT, head=FORWARDING), batch(MoveAndAim()), batch(UNIT, network=networks.Gru())
-    for found in batches:
-        assert type(found) is ppo.Batch
-        assert found.raw_action == found.action
+    for actual in batches:
+        assert type(actual) is ppo.Batch
+        assert actual.raw_action == actual.action
     with raises(TypeError, "raw_action"):
         ppo.Batch(*batches[0][:6])

@@ -2,7 +2,9 @@
 
 import csv
 from pathlib import Path
+from unittest import mock
 
+import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 # Runs as each format version wrote them. They must open in every release, and are never remade.
@@ -36,6 +38,21 @@ COUNTING = ["train", "tests.cli.counting", "tests.cli.counting:TASK", "--out", "
 SHORT = [*RUNS["ppo"], "--steps", "192"]
 
 
+class Started(Exception):
+    pass
+
+
+def first_config(agent, start, *args, **options):
+    """The config that the agent's `init` gets from `start`, which is stopped there."""
+
+    def init(key, env, config):
+        raise Started(config)
+
+    with mock.patch.object(agent, "init", init), pytest.raises(Started) as caught:
+        start(*args, **options)
+    return caught.value.args[0]
+
+
 def rows(folder, name="metrics.csv"):
     return list(csv.DictReader(Path(folder, name).read_text().splitlines()))
 
@@ -46,10 +63,10 @@ def contents(folder):
 
 def scalars(folder, tag):
     """Each `(step, value)` in a folder's event files. A record has 12 bytes before and 4 after."""
-    found = []
+    points = []
     for data in (path.read_bytes() for path in Path(folder).glob("events.*")):
         while data:
             end = 12 + int.from_bytes(data[:8], "little")
             event, data = Event.FromString(data[12:end]), data[end + 4 :]
-            found += [(event.step, x.simple_value) for x in event.summary.value if x.tag == tag]
-    return found
+            points += [(event.step, x.simple_value) for x in event.summary.value if x.tag == tag]
+    return points

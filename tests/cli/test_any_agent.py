@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
+import importlib
 import json
 import re
+import sys
 import threading
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -17,12 +19,12 @@ from scipy import stats
 import policysample as ps
 from examples import actor_critic
 from policysample.agents import RunError, ppo, sac
-from policysample.agents._runs import _experiment, _programs, _reports
+from policysample.agents._runs import _programs
 from policysample.agents.networks import Conv
-from policysample.cli import _settings, main
+from policysample.cli import main
 from tests.cli import counting
 from tests.cli.counting import TASK
-from tests.cli.runs import COUNTING, VERSION_1, contents, rows, scalars
+from tests.cli.runs import COUNTING, VERSION_1, contents, first_config, rows, scalars
 from tests.support import assert_close, assert_equal, assert_trees_close, raises
 
 pytestmark = [pytest.mark.unoptimized, pytest.mark.usefixtures("compiles_once")]
@@ -139,9 +141,21 @@ def test_the_standard_error_beside_the_seeds_mean_is_that_means_own(capsys, monk
     assert ["episodes that they share" in line for line in lines[1:3]] == [False, True]
 
 
-def test_a_seed_that_diverged_is_no_part_of_the_standard_error():
-    means, errors = np.array([[1, 1], [3, np.nan], [np.nan] * 2]), np.full((3, 2), 0.5)
-    assert_close(_reports._over_seeds(means, errors), [[2, 1], [1, 0.5]])
+def test_a_seed_that_diverged_is_no_part_of_the_standard_error(no_curve):
+    def init(key, env, config):
+        # The first seed diverges at either rate, and the second only at the higher one.
+        total = (jax.random.key_data(key)[None] == keys).all(1) @ jnp.array([9.0, 3.0, 1.0])
+        return counting.State({"total": total}, {}, 0)
+
+    def step(key, state, env, config):
+        return state, {"loss": jnp.sqrt(8 - config.rate * state.params["total"])}
+
+    keys = np.stack([jax.random.key_data(ps.random.jax_key(ps.random.stream(i))) for i in range(3)])
+    run = train(changed(init=init, step=step), seeds=3, sweep={"rate": [1, 4]}, steps=10)
+    two_left, one_left = run.summary["sweep_results"]
+    assert_equal(np.isnan(run.summary["eval_returns"]), [1, 0, 0, 1, 1, 0])
+    assert_close(two_left["eval_stderr"], stats.sem(two_left["eval_returns"][1:]))
+    assert_close(one_left["eval_stderr"], one_left["eval_stderrs"][2])
 
 
 def endless(reward, **options):
@@ -177,14 +191,15 @@ def test_a_long_evaluation_says_that_it_is_running(monkeypatch):
     assert lines[0].startswith("evaluating 3 episodes of at most 100000 steps")
 
 
-def test_a_copy_of_ppo_has_its_presets():
+def test_a_copy_of_ppo_has_its_presets(monkeypatch):
     Path("my_ppo.py").write_text(Path(ppo.__file__).read_text())
-    plans = [
-        _experiment.plan({"agent": agent, "env": "gymnax:Breakout-MinAtar", "lam": 0.5}).settings
-        for agent in (ppo, "my_ppo")
-    ]
-    assert plans[0].config == plans[1].config
-    assert [plans[1].config[name] for name in ("minibatches", "lam")] == [16, 0.5]
+    monkeypatch.syspath_prepend(".")
+    original, copied = (
+        dataclasses.asdict(first_config(agent, train, agent, "gymnax:Breakout-MinAtar", lam=0.5))
+        for agent in (ppo, importlib.import_module("my_ppo"))
+    )
+    assert original == copied
+    assert (copied["minibatches"], copied["lam"]) == (16, 0.5)
 
 
 def test_a_member_that_diverges_is_marked_and_the_others_go_on(capsys, no_curve):
@@ -276,21 +291,24 @@ def test_a_config_derives_its_fields_once_and_for_each_swept_value(no_curve):
         train(agent, config=Config(), out="other")
 
 
-def test_any_field_can_be_set_and_keeps_the_rest_of_its_default():
+def test_any_field_can_be_set_and_keeps_the_rest_of_its_default(monkeypatch):
     agent = with_fields(network=Conv(hidden_sizes=(8,)), span=(0.0, 1.0), tag=None, speed=1.0)
     texts = {"network.activation": "elu", "span": "0.5,2", "tag": "a", "squash": "jax.nn:relu"}
-    given = _settings.read("mine", agent.Config, texts.items()) | {"sweep": {"speed": [2]}}
-    config = _experiment.plan(given | {"agent": agent, "env": TASK}, None).config
+    monkeypatch.setitem(sys.modules, "mine", agent)
+    flags = [f"--set={name}={text}" for name, text in texts.items()]
+    config = first_config(agent, main, ["train", "mine", "CartPole-v1", *flags, "--sweep=speed=2"])
     assert (config.network, config.span, config.tag) == (Conv(None, (8,), "elu"), (0.5, 2), "a")
     assert (config.squash, config.speed) == (jax.nn.relu, 2)
 
 
 def test_a_game_that_reports_its_losses_has_not_diverged():
-    timestep = ps.envs.Timestep(jnp.zeros(1), 0.0, False, False, 0.0, info={"loss": False})
-    state = counting.State({}, timestep, 0)
-    nan = jnp.float32(np.nan)
-    flags = _programs._is_sound(state, {"loss": nan, "actor_loss": nan})
-    assert [name for name, flag in flags.items() if not flag] == ["actor_loss"]
+    def init(key, env, config):
+        timestep = ps.envs.Timestep(jnp.zeros(1), 0.0, False, False, 0.0, info={"loss": False})
+        return counting.State({"total": 0.0}, timestep, 0)
+
+    agent = with_metrics({"loss": np.nan, "actor_loss": np.nan})
+    with raises(RunError, "actor_loss turned non-finite"):
+        train(changed(init=init, step=agent.step))
 
 
 def test_an_object_with_memory_is_an_agent(no_curve):

@@ -7,9 +7,9 @@ import pytest
 
 import policysample as ps
 from policysample.agents import RunError, rollout
-from policysample.agents._runs._programs import evaluation_row
+from tests.cli import counting
 from tests.cli.runs import rows, scalars
-from tests.support import assert_close, assert_equal, raises
+from tests.support import assert_equal, raises
 
 pytestmark = [pytest.mark.unoptimized, pytest.mark.usefixtures("no_curve")]
 TINY = {"num_envs": 2, "rollout_length": 4, "minibatches": 1, "hidden_sizes": (), "progress": False}
@@ -106,5 +106,12 @@ def test_the_info_is_that_of_the_first_episodes_last_step():
 
 
 def test_the_agents_of_one_episode_count_once_in_its_standard_error():
-    played = rollout.Episodes(np.array([[0, 2, 2, 4]]), None, {})
-    assert_close(evaluation_row(played, paying(1, agents=2), [])["eval_stderr"], 1)
+    env = ps.envs.define(
+        reset=lambda key: (jax.random.normal(key), jnp.zeros(2)),
+        step=lambda key, x, _: (x, jnp.zeros(2), x + jnp.arange(2), True),
+        action_spec=ps.envs.Discrete(2),
+        agents=2,
+    )
+    run = ps.agents.train(counting, env, eval_episodes=800, progress=False)
+    # 400 episodes with a deviation of 1. Their 800 agents would give 0.04.
+    assert abs(run.summary["eval_stderr"] - 0.05) < 0.005

@@ -88,8 +88,8 @@ def test_the_same_code_is_known_again_and_other_code_is_refused(trained):
         with raises(RunError, f"this {name} does not do"):
             ps.agents.load("run", **to_act | {name: other})
     # Another environment may be meant, and acting needs no critic.
-    found = ps.agents.evaluate("run", **to_act | {"env": Walk(sign=-1)})
-    assert_close(found["eval_return"], -trained.summary["eval_return"])
+    actual = ps.agents.evaluate("run", **to_act | {"env": Walk(sign=-1)})
+    assert_close(actual["eval_return"], -trained.summary["eval_return"])
 
 
 @pytest.mark.parametrize("flags", [["--head", "beta"], ["--network", "conv"]])
@@ -132,8 +132,8 @@ def test_an_agent_that_acts_otherwise_is_refused(compiles_once):
 def test_code_that_only_an_agents_step_uses_is_known_too(first, other):
     agent = with_fields(rule=optax.adam(1e-3))
 
-    def experiment(saved=None, **given):
-        return _experiment.plan({"agent": agent, "env": "CartPole-v1"} | given, saved)
+    def experiment(saved=None, **received):
+        return _experiment.plan({"agent": agent, "env": "CartPole-v1"} | received, saved)
 
     before = experiment(rule=first)
     like = jax.eval_shape(lambda: counting.init(None, None, None))

@@ -16,10 +16,10 @@ from safetensors.numpy import load_file
 
 import policysample as ps
 from policysample.agents import RunError, checkpoint, ppo
-from policysample.agents._runs import _experiment, _record
+from policysample.agents._runs import _experiment
 from policysample.cli import main
 from tests.cli import own
-from tests.cli.runs import SHORT, VERSION_1, VERSION_2, contents, rows, scalars
+from tests.cli.runs import SHORT, VERSION_1, VERSION_2, VERSION_4, contents, rows, scalars
 from tests.support import assert_close, assert_equal, assert_trees_close, normals, raises
 
 pytestmark = [pytest.mark.unoptimized, pytest.mark.usefixtures("compiles_once", "no_curve")]
@@ -235,15 +235,18 @@ def test_a_file_never_decides_what_is_imported(field, capsys, monkeypatch):
 @pytest.mark.parametrize("is_marked", [False, True])
 def test_no_other_stored_name_is_looked_up(field, stored, is_marked):
     Path("planted.py").write_text("raise SystemExit")
-    saved = _record.describe(VERSION_1 / "ppo/checkpoint.safetensors").settings
-    saved.config[field], saved.own[:] = stored, [field] * is_marked
+    path = Path("checkpoint.safetensors")
+    about = checkpoint.metadata(VERSION_4 / "frames" / path)
+    about["experiment"] |= {"env": "Pendulum-v1", "own": [field] * is_marked}
+    about["experiment"]["config"][field] = stored
+    checkpoint.save(path, {}, about)
     with raises(RunError, field if is_marked or isinstance(stored, str) else "must be"):
-        _experiment.plan({}, saved)
+        ps.agents.train("ppo", "Pendulum-v1", out=".", resume=True)
 
 
 def test_a_suites_environment_is_stored_by_name_or_by_what_sets_it_apart():
     def stored(env):
-        return _experiment.plan({"agent": "ppo", "env": env}, None).settings.env
+        return _experiment.plan({"agent": "ppo", "env": env}).settings.env
 
     env = ps.envs.Gymnax("Acrobot-v1")
     assert stored(env) == "gymnax:Acrobot-v1"

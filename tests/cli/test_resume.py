@@ -1,6 +1,5 @@
 """Runs that are stopped, and go on from their checkpoints."""
 
-import dataclasses
 import io
 import json
 import os
@@ -17,7 +16,7 @@ from safetensors.numpy import load_file
 
 import policysample as ps
 from policysample._core.files import replacing
-from policysample.agents._runs import _folder, _probes, _reports
+from policysample.agents._runs import _probes, _reports
 from policysample.cli import main
 from tests.cli import own
 from tests.cli.runs import (
@@ -30,6 +29,7 @@ from tests.cli.runs import (
     VERSION_3,
     VERSION_4,
     contents,
+    first_config,
     rows,
     scalars,
 )
@@ -41,7 +41,7 @@ pytestmark = [pytest.mark.unoptimized, pytest.mark.usefixtures("no_curve")]
 # The command, in a process that is killed between an update's row of metrics and its checkpoint.
 KILLED = """
 import runpy, signal, sys
-from policysample.agents._runs._record import Record
+from policysample.agents._runs._folder import Record
 last, save = int(sys.argv.pop()), Record.save
 Record.save = lambda x, path: signal.raise_signal(9) if len(x.metrics) > last else save(x, path)
 runpy.run_module("policysample", run_name="__main__")
@@ -72,10 +72,10 @@ def test_a_killed_run_ends_as_an_uninterrupted_one(flags, updates, compiles_once
         {k: x for k, x in contents(out).items() if ".csv" in k} for out in (log.parent, "whole")
     ]
     assert tables[0] == tables[1]
-    found, expected = (load_file(f"{out}/checkpoint.safetensors") for out in (log.parent, "whole"))
-    assert found.keys() == expected.keys()
+    actual, expected = (load_file(f"{out}/checkpoint.safetensors") for out in (log.parent, "whole"))
+    assert actual.keys() == expected.keys()
     for name in expected:
-        assert_equal(found[name], expected[name])
+        assert_equal(actual[name], expected[name])
 
 
 def assert_goes_on(stored, folder, steps):
@@ -117,8 +117,8 @@ def test_a_stored_run_opens_whole(stored, agent, capsys, compiles_once):
 def test_a_stored_run_with_every_option_opens_whole(stored, compiles_once):
     folder = shutil.copytree(stored / "every_option", Path("run"))
     summary = json.loads((folder / "summary.json").read_text())
-    found = ps.agents.evaluate(folder, env="tests.cli.own:Camera")
-    assert_close(found["eval_returns"], summary["eval_returns"], 1e-3)
+    actual = ps.agents.evaluate(folder, env="tests.cli.own:Camera")
+    assert_close(actual["eval_returns"], summary["eval_returns"], 1e-3)
     again = [*EVERY_OPTION[:3], *EVERY_OPTION[-2:], "--steps", "96"]
     assert main([*again, "--out", "run", "--resume"]) == 0
     assert_goes_on(stored / "every_option", folder, "96")
@@ -127,9 +127,9 @@ def test_a_stored_run_with_every_option_opens_whole(stored, compiles_once):
 @pytest.mark.slow
 def test_a_stored_run_of_ones_own_agent_opens_whole(compiles_once):
     stored, folder = VERSION_3 / "own_agent", shutil.copytree(VERSION_3 / "own_agent", "run")
-    found = ps.agents.evaluate(folder, agent=OWN_AGENT[1], best=True)["eval_returns"]
+    actual = ps.agents.evaluate(folder, agent=OWN_AGENT[1], best=True)["eval_returns"]
     curves = np.reshape([float(row["eval_return"]) for row in rows(folder, "eval.csv")], (-1, 2))
-    assert_close(found, curves.max(0), 0.02)
+    assert_close(actual, curves.max(0), 0.02)
     assert main([*OWN_AGENT, "--out", folder, "--resume"]) == 0
     assert_goes_on(stored, folder, "192")
 
@@ -172,12 +172,11 @@ def test_an_older_state_comes_back_without_statistics_of_its_integers():
 def test_an_eval_csv_that_an_older_release_left_does_not_lock_its_folder():
     folder = shutil.copytree(VERSION_1 / "ppo", Path("run"))
     shutil.copy(VERSION_3 / "own_agent/eval.csv", folder)
-    saved = _folder.earlier_run(folder, resume=True, overwrite=False)
-    settings = dataclasses.replace(saved.settings, eval_every=32)
-    _folder.require_room(folder, settings, saved)
+    ppo, options = ps.agents.ppo, {"resume": True, "eval_every": 32}
+    assert first_config(ppo, train, ppo, "CartPole-v1", **options).from_checkpoint
     (folder / "eval.csv").write_text("steps,mine")
     with raises(ps.agents.RunError, "holds a eval.csv"):
-        _folder.require_room(folder, settings, saved)
+        train(ppo, "CartPole-v1", **options)
 
 
 def test_such_an_eval_csv_goes_with_the_run_that_is_replaced(compiles_once):

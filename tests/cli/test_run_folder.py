@@ -11,15 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
-import numpy as np
 import pytest
 
-from policysample.agents._runs import _experiment, _folder, _record, _reports, _train
+from policysample.agents import checkpoint
+from policysample.agents._runs import _reports, _train
+from policysample.agents._runs._folder import Record, Table
 from policysample.agents._runs._programs import Programs
-from policysample.agents._runs._record import Record, Table
 from policysample.cli import main
 from tests.cli.runs import SHORT, VERSION_1, contents, rows
-from tests.support import raises
 
 pytestmark = [pytest.mark.unoptimized, pytest.mark.usefixtures("compiles_once")]
 DEFAULT = Path("runs/ppo-CartPole-v1-seed0")
@@ -39,7 +38,7 @@ def before_call(monkeypatch, module, name, action, number=1):
 
 
 def saved_updates(folder):
-    return _record.describe(Path(folder, "checkpoint.safetensors")).updates
+    return checkpoint.metadata(Path(folder, "checkpoint.safetensors"))["updates"]
 
 
 def fail():
@@ -63,13 +62,9 @@ def test_an_earlier_run_is_kept(out, fragment, capsys):
     assert contents("old") == {"summary.json": b"mine"}
 
 
-def test_default_folders_are_numbered():
-    with (
-        _folder.locked(None, "run", resume=False) as first,
-        _folder.locked(None, "run", resume=False) as second,
-        _folder.locked(None, "run", resume=False) as third,
-    ):
-        assert [first.name, second.name, third.name] == ["run", "run-2", "run-3"]
+def test_default_folders_are_numbered(no_curve):
+    assert [main(SHORT) for _ in range(3)] == [0, 0, 0]
+    assert sorted(Path("runs").iterdir()) == [Path(f"{DEFAULT}{x}") for x in ("", "-2", "-3")]
 
 
 @pytest.mark.parametrize("stage", [(_train, "_prepare"), (_reports, "following")])
@@ -93,7 +88,7 @@ def test_a_killed_run_leaves_no_lock_and_no_litter():
     for name in ("checkpoint.safetensors.0a1b2c3d.partial.0a1b2c3d.partial", *mine):
         Path("run", name).touch()
     hold = "import filelock, sys; (lock := filelock.FileLock(sys.argv[1])).acquire(); input('.')"
-    command = [sys.executable, "-c", hold, f"run/{_folder._LOCK}"]
+    command = [sys.executable, "-c", hold, "run/.policysample.lock"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert process.stdout.read(1) == b"."
         assert main([*SHORT, "--out", "run"]) == 1
@@ -172,21 +167,17 @@ def test_no_moment_of_an_overwrite_mixes_two_runs_or_shows_half_a_file(monkeypat
 
 
 @pytest.mark.parametrize("name", ["summary.json", "curve.png", "metrics.csv"])
-def test_a_failed_write_leaves_the_file_as_it_was(name, monkeypatch):
-    Path(name).write_text("old")
-    monkeypatch.setattr(os, "fsync", lambda _: fail())
-    experiment = _experiment.plan({"agent": "ppo", "env": "CartPole-v1"}, None)
-    record = Record(experiment, None, {}, Table({"steps": np.ones(3)}))
-    writers = {
-        "summary.json": lambda: _reports.write_summary(Path(), {}),
-        "curve.png": lambda: _reports.write_curve(Path(), record),
-        "metrics.csv": lambda: _reports._csv(
-            Path(name), experiment.settings, [], Table()
-        ).__enter__(),
-    }
-    with raises(OSError, "no space left"):
-        writers[name]()
-    assert contents(".") == {name: b"old"}
+def test_a_failed_write_leaves_no_part_of_a_file(name, monkeypatch):
+    def fsync(descriptor):
+        if any(Path("run").glob(f"{name}.*")):
+            fail()
+
+    before = contents(shutil.copytree(VERSION_1 / "ppo", "run"))
+    monkeypatch.setattr(os, "fsync", fsync)
+    assert main([*SHORT, "--out", "run", "--resume"]) == 1
+    assert contents("run").keys() <= FILES
+    # The summary of the earlier end goes as the run resumes.
+    assert contents("run").get(name) == (None if name == "summary.json" else before.get(name))
 
 
 def send(*numbers):
@@ -199,7 +190,7 @@ def send(*numbers):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_a_signal_saves_the_run_and_a_second_does_not_spoil_that(number, monkeypatch, no_curve):
+def test_a_signal_saves_the_run_and_a_second_does_not_prevent_it(number, monkeypatch, no_curve):
     previous = signal.signal(number, signal.default_int_handler)  # The tests may run under nohup.
     before_call(monkeypatch, Table, "append", send(number), 5)
     before_call(monkeypatch, Record, "save", send(number, signal.SIGTERM), 2)

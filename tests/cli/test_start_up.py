@@ -36,17 +36,17 @@ def folder(tmp_path, monkeypatch):
 
 @contextlib.contextmanager
 def hits():
-    found = []
-    listener = lambda event, **_: found.extend([event] * event.endswith("/cache_hits"))  # noqa: E731
+    actual = []
+    listener = lambda event, **_: actual.extend([event] * event.endswith("/cache_hits"))  # noqa: E731
     jax.monitoring.register_event_listener(listener)
-    yield found
+    yield actual
     jax.monitoring.unregister_event_listener(listener)
 
 
 def compile_in_the_cache(n=2):
-    with _cache.kept(True), hits() as found:
+    with _cache.kept(True), hits() as actual:
         assert int(jax.jit(lambda x: x * n)(3)) == 3 * n
-    return len(found)
+    return len(actual)
 
 
 def test_a_second_run_reads_its_programs_and_jax_is_left_as_it_was(folder):
@@ -54,9 +54,9 @@ def test_a_second_run_reads_its_programs_and_jax_is_left_as_it_was(folder):
     first = train()
     assert dict(jax.config.values) == settings
     assert folder.stat().st_mode & 0o077 == 0
-    with hits() as found:
+    with hits() as actual:
         second = train(seed=1)
-    assert len(found) >= 3
+    assert len(actual) >= 3
     assert (first.metrics["draw/uniform"] != second.metrics["draw/uniform"]).all()
 
 

@@ -3,7 +3,6 @@ import dataclasses
 import json
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import gymnasium
@@ -13,13 +12,13 @@ from gymnax.environments.classic_control import mountain_car
 
 import policysample as ps
 from policysample.agents import ppo
-from policysample.agents._runs import _experiment, _programs, _reports
+from policysample.agents._runs import _experiment
 from policysample.agents._runs._settings import Settings
 from policysample.agents.networks import Conv, Gru, Mlp
-from policysample.cli import _settings, main
-from policysample.cli._flags import parse
+from policysample.cli import main
+from policysample.cli._flags import read_settings
 from tests.cli import own
-from tests.cli.runs import RUNS
+from tests.cli.runs import RUNS, first_config
 
 CARTPOLE = ["train", "ppo", "CartPole-v1"]
 
@@ -121,6 +120,8 @@ def test_the_default_sac_run_solves_pendulum():
             "built-in networks",
         ),
         (["ppo", "CartPole-v1", "--sweep", "normalize_obs=0,1"], "normalize_obs cannot be swept"),
+        (["sac", "Pendulum-v1", "--set", "warmup_steps=1e9"], "lower it, or raise --steps"),
+        (["dqn", "CartPole-v1", "--set", "warmup_steps=1e6"], "fills the run's 300000 steps"),
         (["ppo", "pgx:2048"], "pgx is missing; run: pip install 'policysample[pgx]'"),
     ],
 )
@@ -155,10 +156,6 @@ def test_a_bad_flag_gets_one_line_with_the_choices(arguments, fragment, capsys):
     assert not any(Path().iterdir())
 
 
-def test_a_64_bit_seed_is_read_exactly():
-    assert parse([*CARTPOLE, "--seed", str(2**64 - 1)]).seed == 2**64 - 1
-
-
 @pytest.mark.parametrize(
     ("setting", "expected"),
     [
@@ -176,12 +173,22 @@ def test_a_64_bit_seed_is_read_exactly():
         ("hidden_sizes=(8,)", (8,)),
         ("hidden_sizes=[8, 4]", (8, 4)),
         ("hidden_sizes=()", ()),
+        ("obs_keys=a,b", ("a", "b")),
+        ("critic_obs_keys=None", None),
     ],
 )
 def test_a_setting_is_read_by_its_fields_type(setting, expected):
-    options = parse([*CARTPOLE, "--set", setting])
-    found = _settings.read("ppo", ppo.Config, options.set)[options.set[0][0]]
-    assert repr(found) == repr(expected)
+    config = first_config(ppo, main, [*CARTPOLE, "--set", setting])
+    name = setting.partition("=")[0].strip().replace("-", "_")
+    assert repr(getattr(config, name)) == repr(expected)
+
+
+@pytest.mark.parametrize("setting", ["capacity=64", "warmup_steps=5000"])
+def test_a_short_run_may_end_with_its_warm_up_and_is_told_so(setting, capsys):
+    first_config(
+        ps.agents.sac, main, ["train", "sac", "Pendulum-v1", "--steps=9", "--set", setting]
+    )
+    assert "fills the run's 9 steps, so the run ends after one update" in capsys.readouterr().err
 
 
 RELU = Mlp((64, 64), "relu")
@@ -198,6 +205,7 @@ RELU = Mlp((64, 64), "relu")
             Conv([[8, 3, 1], [4, 2, 2]]),
             None,
         ),
+        ("ppo", {"network.layer_norm": "true"}, Mlp(layer_norm=True), None),
         ("ppo", {"network": "tests.cli.own:Linear"}, own.Linear(), None),
         (
             "ppo",
@@ -217,15 +225,15 @@ RELU = Mlp((64, 64), "relu")
     ],
 )
 def test_a_setting_of_a_network_changes_no_other(agent, settings, network, critic_network):
-    given = _settings.read(agent, ps.agents.find(agent).Config, settings.items())
-    given |= {"agent": agent, "env": "Pendulum-v1"}
-    experiment = _experiment.plan(given, None)
+    request = read_settings(agent, ps.agents.find(agent).Config, settings.items())
+    request |= {"agent": agent, "env": "Pendulum-v1"}
+    experiment = _experiment.plan(request, None)
     assert (experiment.config.network, experiment.config.critic_network) == (
         network,
         critic_network,
     )
     stored = Settings(**json.loads(json.dumps(dataclasses.asdict(experiment.settings))))
-    assert _experiment.plan(given, stored).config == experiment.config
+    assert _experiment.plan(request, stored).config == experiment.config
 
 
 @pytest.mark.parametrize(
@@ -254,23 +262,15 @@ def test_a_suite_is_not_blamed_for_a_wrong_name(capsys):
 
 @pytest.mark.unoptimized
 @pytest.mark.parametrize("flags", [[], ["--deterministic"]])
-def test_deterministic_reaches_the_compiler_and_the_summary(flags, monkeypatch, no_curve):
-    given = []
-
-    def jit(function, compiler_options):
-        given.append(compiler_options)
-        return jax.jit(function)
-
-    monkeypatch.setattr(_programs, "jax", SimpleNamespace(**vars(jax) | {"jit": jit}))
-    assert main(["train", "tests.cli.counting", "CartPole-v1", *flags, "--out", "run"]) == 0
-    assert json.loads(Path("run/summary.json").read_text())["deterministic"] is bool(flags)
+def test_deterministic_and_a_64_bit_seed_reach_the_run(flags, monkeypatch, no_curve):
+    monkeypatch.setattr(jax, "jit", jit := Mock(wraps=jax.jit))
+    flags = [*flags, "--seed", str(2**64 - 1), "--out", "run"]
+    assert main(["train", "tests.cli.counting", "CartPole-v1", *flags]) == 0
+    summary = json.loads(Path("run/summary.json").read_text())
+    assert (summary["deterministic"], summary["seed"]) == ("--deterministic" in flags, 2**64 - 1)
     repeatable = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0}
-    assert given == [repeatable if flags else {}] * 3
-
-
-def test_a_diverged_run_leaves_valid_json():
-    _reports.write_summary(Path(), {"eval_return": float("nan")})
-    assert json.loads(Path("summary.json").read_text())["eval_return"] is None
+    options = [call.kwargs.get("compiler_options") for call in jit.call_args_list]
+    assert options.count(repeatable) == 3 * summary["deterministic"]
 
 
 def test_a_missing_extra_names_the_install_command(monkeypatch, capsys):

@@ -15,7 +15,7 @@ from policysample.agents._runs import _train, _warm_start
 from policysample.agents._runs._programs import start
 from tests.agents.tasks import Custom
 from tests.cli import counting, own
-from tests.cli.runs import VERSION_1, VERSION_2, VERSION_3
+from tests.cli.runs import VERSION_1, VERSION_2, VERSION_3, first_config
 from tests.cli.test_any_agent import changed, train
 from tests.support import assert_equal, assert_trees_close, normals, raises
 
@@ -114,30 +114,26 @@ def test_a_sources_own_network_must_be_named_again():
         source.plan({"agent": "ppo", "env": "CartPole-v1"})
 
 
-def test_ones_own_agent_keeps_the_fields_that_it_acts_by(compiles_once):
+def test_ones_own_agent_keeps_the_fields_that_it_acts_by_unless_they_are_set(compiles_once):
     train(out="first", peak=5.0, rate=2.0)
-    config = checked_config("first", counting, counting.TASK)
-    assert (config.peak, config.rate) == (5, 1)
-    assert checked_config("first", counting, counting.TASK, peak=4.0).peak == 4
     train(out="second", squash=jnp.sin)
-    with raises(RunError, "name it again with `squash`"):
-        checked_config("second", counting, counting.TASK)
+    task = counting, counting.TASK
+    for whole in (None, counting.Config()):  # A default in a whole config counts as not set.
+        config = checked_config("first", *task, whole)
+        assert (config.peak, config.rate) == (5, 1)
+        with raises(RunError, "name it again with `squash`"):
+            checked_config("second", *task, whole)
+    assert checked_config("first", *task, peak=4.0).peak == 4
+    assert checked_config("first", *task, counting.Config(peak=4.0)).peak == 4
 
 
-def test_a_default_in_a_whole_config_leaves_such_a_field_to_the_source(compiles_once):
-    train(out="first", peak=5.0, rate=2.0)
-    config = checked_config("first", counting, counting.TASK, counting.Config())
-    assert (config.peak, config.rate) == (5, 1)
-    assert checked_config("first", counting, counting.TASK, counting.Config(peak=4.0)).peak == 4
-    train(out="second", squash=jnp.sin)
-    with raises(RunError, "name it again with `squash`"):
-        checked_config("second", counting, counting.TASK, counting.Config())
-
-
-def test_a_whole_config_still_turns_the_preset_off(relu_run, monkeypatch):
-    monkeypatch.setattr(ppo.Config, "env_presets", {"Pendulum-v1": {"lam": 0.5}})
-    assert checked_config(relu_run).lam == 0.5
-    assert checked_config(relu_run, config=ppo.Config()).lam == ppo.Config.lam
+def test_a_whole_config_still_turns_the_preset_off(monkeypatch):
+    monkeypatch.setattr(ppo.Config, "env_presets", {"CartPole-v1": {"lam": 0.5}})
+    run = ppo, train, ppo, "CartPole-v1"
+    assert first_config(*run, init_from=VERSION_1 / "ppo").lam == 0.5
+    assert (
+        first_config(*run, init_from=VERSION_1 / "ppo", config=ppo.Config()).lam == ppo.Config.lam
+    )
 
 
 def test_a_target_that_is_a_copy_follows(compiles_once):

@@ -122,14 +122,14 @@ def test_a_random_action_is_uniform_among_the_legal_ones():
     spec = {"a": Discrete(3), "b": (MultiDiscrete((2, 3)), MultiBinary(2)), "c": box}
     legal = {"a": [True, False, True], "b": (([False, True], [True] * 3), [False, True]), "c": None}
     draw = quick_jit(jax.vmap(lambda key: ps.envs.random_action(key, spec, legal)))
-    found = jax.device_get(draw(ps.random.split(KEY, 3000)))
-    choices = [found["a"], *found["b"][0].T, *found["b"][1].T]
+    actual = jax.device_get(draw(ps.random.split(KEY, 3000)))
+    choices = [actual["a"], *actual["b"][0].T, *actual["b"][1].T]
     for x, allowed in zip(choices, ([0, 2], [1], [0, 1, 2], [0], [0, 1]), strict=True):
         values, counts = np.unique(x, return_counts=True)
         assert_equal(values, allowed)
         assert len(counts) == 1 or stats.chisquare(counts).pvalue > SIGNIFICANCE
     laws = stats.uniform(1, 2), stats.halfnorm(5), stats.halfnorm(5), stats.norm()
-    for x, law in zip((found["c"] * [1, 1, -1, 1]).T, laws, strict=True):
+    for x, law in zip((actual["c"] * [1, 1, -1, 1]).T, laws, strict=True):
         assert stats.kstest(x, law.cdf).pvalue > SIGNIFICANCE
 
 

@@ -14,7 +14,7 @@ from gymnasium import spaces
 import policysample as ps
 from policysample._kernels import host
 from policysample.agents import ppo, rollout
-from policysample.envs import Box, Gymnasium, MultiBinary, MultiDiscrete, _simulators
+from policysample.envs import Box, Gymnasium, MultiBinary, MultiDiscrete, _gymnasium
 from tests.support import assert_close, assert_equal, quick_jit, raises
 
 KEY = ps.random.stream(0)
@@ -57,13 +57,13 @@ def seeds(keys):
 @pytest.mark.parametrize("call", [host.call_on_rows, host.call_on_rows_reference])
 def test_steps_are_those_of_a_plain_loop_in_one_call_each(call, monkeypatch):
     monkeypatch.setattr("policysample.envs._gymnasium.call_on_rows", call)
-    sizes, real = [], _simulators.Simulators.step
+    sizes, real = [], _gymnasium.Simulators.step
 
     def counted(self, handles, actions):
         sizes.append(len(handles))
         return real(self, handles, actions)
 
-    monkeypatch.setattr(_simulators.Simulators, "step", counted)
+    monkeypatch.setattr(_gymnasium.Simulators, "step", counted)
     env, keys = Gymnasium(Walk), ps.random.split(jax.random.key(0), 6)
     actions = np.random.default_rng(0).integers(3, size=(6, 11))
 
@@ -71,24 +71,24 @@ def test_steps_are_those_of_a_plain_loop_in_one_call_each(call, monkeypatch):
         state, first = env.reset(key)
         return first, jax.lax.scan(lambda state, x: env.step(key, state, x), state, actions)[1]
 
-    found = quick_jit(jax.vmap(jax.vmap(play)))(keys.reshape(2, 3), actions.reshape(2, 3, 11))
-    first, found = jax.tree.map(lambda x: np.asarray(x).reshape(6, *x.shape[2:]), found)
+    actual = quick_jit(jax.vmap(jax.vmap(play)))(keys.reshape(2, 3), actions.reshape(2, 3, 11))
+    first, actual = jax.tree.map(lambda x: np.asarray(x).reshape(6, *x.shape[2:]), actual)
     assert sizes == [6] * 11
-    assert (found.terminated > found.truncated).any()
-    assert (found.terminated < found.truncated).any()
+    assert (actual.terminated > actual.truncated).any()
+    assert (actual.terminated < actual.truncated).any()
     for i, seed in enumerate(seeds(keys)):
         obs, info = (theirs := Walk()).reset(seed=seed)
         assert_close(first.obs[i], obs)
         assert_equal(first.legal[i], info["action_mask"])
         for t, action in enumerate(actions[i]):
             obs, reward, terminated, truncated, info = theirs.step(action - 1)
-            assert_close(found.final_obs[i, t], obs)
-            assert_equal(found.final_legal[i, t], info["action_mask"])
-            assert_close(found.reward[i, t], reward)
-            assert (found.terminated[i, t], found.truncated[i, t]) == (terminated, truncated)
+            assert_close(actual.final_obs[i, t], obs)
+            assert_equal(actual.final_legal[i, t], info["action_mask"])
+            assert_close(actual.reward[i, t], reward)
+            assert (actual.terminated[i, t], actual.truncated[i, t]) == (terminated, truncated)
             obs, info = theirs.reset() if terminated or truncated else (obs, info)
-            assert_close(found.obs[i, t], obs)
-            assert_equal(found.legal[i, t], info["action_mask"])
+            assert_close(actual.obs[i, t], obs)
+            assert_equal(actual.legal[i, t], info["action_mask"])
 
 
 class Nested(gym.Env):
@@ -126,10 +126,10 @@ def test_nested_spaces():
     assert timestep.obs["image"].dtype == np.uint8
     assert legal == {"dials": ([1, 0], [0, 1, 1]), "rest": None}
     assert env.read(None, {"dials": [1, 0, 0, 1, 1]})[1]["dials"][1].tolist() == [0, 1, 1]
-    (given,) = log
-    assert Nested.action_space.contains(given)
+    (received,) = log
+    assert Nested.action_space.contains(received)
     expected = {"dials": [[10, 22]], "rest": ([[1, 0]], [[0.1], [-0.1]])}
-    assert jax.tree.map(np.ndarray.tolist, given) == expected
+    assert jax.tree.map(np.ndarray.tolist, received) == expected
 
 
 def test_a_state_that_is_stepped_again_restarts_and_counts_no_episode():
@@ -166,9 +166,9 @@ def test_policies_under_vmap_play_the_same_episodes():
 
         return rollout.evaluate(KEY, env, act, episodes=3, max_steps=60)
 
-    found = quick_jit(jax.vmap(returns))(np.float32([-1, 1]))
+    actual = quick_jit(jax.vmap(returns))(np.float32([-1, 1]))
     assert len(made) <= 2 + 6 + 3  # The loop that has finished takes one copy a row, and no more.
-    for gain, totals in zip([-1, 1], found.tolist(), strict=True):
+    for gain, totals in zip([-1, 1], actual.tolist(), strict=True):
         for seed, total in zip(seeds(ps.random.split(KEY, 3)), totals, strict=True):
             obs, _ = (theirs := gym.make("CartPole-v1")).reset(seed=seed)
             steps, ended = 0, False
@@ -176,7 +176,7 @@ def test_policies_under_vmap_play_the_same_episodes():
                 obs, _, ended, *_ = theirs.step(int(gain * (obs[2] + obs[3]) > 0))
                 steps += 1
             assert total == steps
-    assert found[0].max() < found[1].min()
+    assert actual[0].max() < actual[1].min()
 
 
 def test_old_copies_are_closed_and_their_states_refused():

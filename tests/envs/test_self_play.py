@@ -87,9 +87,9 @@ def test_a_recurrent_opponent_plays_from_either_seat_and_forgets_each_game():
         by_hand(starts, lambda *_: 0, lambda board, moves: 4 + 2 * moves + 3 * (board[0] == -1))
         for starts in (True, False)
     ]
-    found = np.c_[boards(seen.final_obs), seen.reward[..., None]][seen.terminated]
+    actual = np.c_[boards(seen.final_obs), seen.reward[..., None]][seen.terminated]
     assert seen.terminated.sum(0).min() >= 3
-    assert {tuple(x) for x in found} == {(*board, reward) for board, reward in games}
+    assert {tuple(x) for x in actual} == {(*board, reward) for board, reward in games}
 
 
 class Sampling:

@@ -1,7 +1,6 @@
 """Why a run does not start, or stops."""
 
 import contextlib
-import importlib
 import importlib.metadata
 import sys
 import traceback
@@ -18,16 +17,6 @@ _NOT_THE_USERS = {"policysample", "jax", "numpy", "optax", *sys.stdlib_module_na
 
 class RunError(Exception):
     """A run cannot start, go on or be opened as asked. The message says why."""
-
-
-def require_extra(extra: str, *packages: str) -> None:
-    """Say how to install a missing package, before any work is done."""
-    for package in packages:
-        try:
-            importlib.import_module(package)
-        except ModuleNotFoundError as error:
-            advice = f"{error.name} is missing; run: pip install 'policysample[{extra}]'"
-            raise ModuleNotFoundError(advice) from None
 
 
 @contextlib.contextmanager

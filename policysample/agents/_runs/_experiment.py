@@ -15,11 +15,10 @@ import numpy as np
 
 from policysample import envs, random
 from policysample._core.types import PyTree
-from policysample.agents import base, networks, rollout
-from policysample.agents._runs import _code
-from policysample.agents._runs._code import HEADS, Setting
+from policysample.agents import base, networks, normalization, rollout
+from policysample.agents._runs import _settings
 from policysample.agents._runs._errors import RunError, bad_input
-from policysample.agents._runs._settings import MAX_POINTS, OPTIONS, Settings, whole_number
+from policysample.agents._runs._settings import HEADS, OPTIONS, Setting, Settings
 
 Inputs = tuple[random.Stream, dict[str, np.ndarray]]
 _MOST_TRIES = 1024
@@ -65,6 +64,41 @@ class Experiment:
 
         return jax.vmap(bound) if self.settings.shape else bound
 
+    def one_member(self, like: PyTree) -> PyTree:
+        """These types without their axis over the members."""
+        axes = len(self.settings.shape)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[axes:], x.dtype), like)
+
+    def initial_carry(self, batch_size: int) -> PyTree:
+        """The agent's memory at the start of episodes, or None if it has none."""
+        make = getattr(self.agent, "initial_carry", None)
+        return make and make(batch_size, self.config)
+
+    def act(self, key: Any, params: PyTree, obs: PyTree, legal: PyTree, carry: PyTree) -> PyTree:
+        """The actions and the next carry, whether or not the agent has one."""
+        act = functools.partial(self.agent.act, key, params, obs, legal, self.env, self.config)
+        return (act(), None) if carry is None else act(carry=carry)
+
+    def first_action(self, key: Any, params: PyTree) -> PyTree:
+        """`act` at the start of one episode, to trace."""
+        timestep = first_timestep(self.env)
+        return self.act(key, params, timestep.obs, timestep.legal, self.initial_carry(1))
+
+    def select(self, obs: PyTree) -> PyTree:
+        """The part of an observation that the agent's `act` reads."""
+        return normalization.select(obs, getattr(self.config, "obs_keys", None))
+
+    def policy_inputs(self, env: envs.Env) -> envs.Timestep:
+        """The types of one agent's timestep in `env`, whose `obs` is what the policy reads."""
+        timestep = jax.eval_shape(lambda: jax.tree.map(lambda x: x[0], first_timestep(env)))
+        return timestep._replace(obs=self.select(timestep.obs))
+
+
+def first_timestep(env: envs.Env) -> envs.Timestep:
+    """The start of an episode as a batch of one row, to trace."""
+    timestep = rollout.reset(jax.random.key(0), env, rollout.round_up(env, 1)).timestep
+    return jax.tree.map(lambda x: x[:1], timestep)
+
 
 @bad_input()
 def plan(
@@ -81,9 +115,9 @@ def plan(
     """
     request = dict(request)
     if saved and "agent" not in request and saved.agent not in base.BUILT_IN:
-        raise _code.not_given("agent", saved.agent)
+        raise _settings.missing_code("agent", saved.agent)
     chosen = request.pop("agent", saved and saved.agent)
-    agent, name = _code.find(chosen), _code.name_of(chosen)
+    agent, name = _settings.find(chosen), _settings.name_of(chosen)
     if saved and name != saved.agent and {name, saved.agent} & {*base.BUILT_IN}:
         raise RunError(f"the checkpoint is of {saved.agent} on {saved.env}")
     options = {key: getattr(saved, key) for key in (*OPTIONS, "eval_seed") if saved}
@@ -97,19 +131,19 @@ def plan(
     if "eval_env" in request or (saved and saved.eval_env):
         eval_env = _environment("eval_env", request, saved)
     preset = {} if saved else agent.Config.env_presets.get(env.stored, {})
-    request = _code.with_networks_spelled_out(request, stored, agent.Config)
+    request = _settings.with_networks_spelled_out(request, stored, agent.Config)
     request = {field: x for field, x in preset.items() if field not in stored} | request
 
     def setting(field: str, default: Any) -> Setting:
         if field in request or not earlier or field not in stored:
-            return _code.from_caller(field, request.get(field, default), default)
+            return _settings.from_caller(field, request.get(field, default), default)
         if field not in earlier.own:
-            return _code.from_file(field, stored[field], default)
-        if _code.described(field, default).stored == stored[field]:
+            return _settings.from_file(field, stored[field], default)
+        if _settings.from_value(field, default).stored == stored[field]:
             return Setting(default, stored[field], True)
         if not (only_to_act and field in agent.Config.training_fields):
-            raise _code.not_given(field, stored[field])
-        placeholder = networks.Mlp() if field in _code.NETWORK_FIELDS else default
+            raise _settings.missing_code(field, stored[field])
+        placeholder = networks.Mlp() if field in _settings.NETWORK_FIELDS else default
         return Setting(placeholder, stored[field], True)
 
     fields = {field: setting(field, default) for field, default in defaults.items()}
@@ -118,12 +152,12 @@ def plan(
     values = {field: x.value for field, x in fields.items()}
     if "num_envs" in values.keys() - request.keys() and not saved:
         values["num_envs"] = _fitting_num_envs(agent, values, env.value, options.get("devices", 1))
-        fields["num_envs"] = _code.described("num_envs", values["num_envs"])
+        fields["num_envs"] = _settings.from_value("num_envs", values["num_envs"])
     config = _config(agent, values)
     for field in request:
         value = getattr(config, field)
         if isinstance(value, int | float) and np.array_equal(value, request[field]):
-            fields[field] = _code.described(field, value)  # Such as 5e5 as an integer.
+            fields[field] = _settings.from_value(field, value)  # Such as 5e5 as an integer.
     named = {"env": env, "eval_env": eval_env, **fields}
     own = [field for field, x in named.items() if x and x.is_own]
     settings = Settings(
@@ -133,16 +167,18 @@ def plan(
         sweep={field: _swept(agent, values, field, x) for field, x in sweep.items()},
         config={field: x.stored for field, x in fields.items()},
         own=own + ["agent"] * (name not in base.BUILT_IN),
-        default_head=_code.default_head(env.value) if values.get("head", True) is None else None,
+        default_head=_settings.default_head(env.value)
+        if values.get("head", True) is None
+        else None,
         integer_statistics=not earlier or earlier.integer_statistics,
         **options,
     )
     settings.check_members(config.num_envs)
-    tested = (eval_env or env).value
-    episodes = rollout.round_up(tested, settings.eval_episodes)
+    eval_task = (eval_env or env).value
+    episodes = rollout.round_up(eval_task, settings.eval_episodes)
     settings = dataclasses.replace(settings, eval_episodes=episodes)
-    # A sweep of one value is not mapped, so the config must hold it.
-    return Experiment(agent, env.value, values | settings.points[0], settings, bool(saved), tested)
+    values |= settings.points[0]  # A sweep of one value is not mapped, so the config must hold it.
+    return Experiment(agent, env.value, values, settings, bool(saved), eval_task)
 
 
 def _environment(field: str, request: dict[str, Any], saved: Settings | None) -> Setting:
@@ -150,10 +186,10 @@ def _environment(field: str, request: dict[str, Any], saved: Settings | None) ->
     stored = getattr(saved, field, None)
     if saved and field not in request:
         if field in saved.own:
-            raise _code.not_given(field, getattr(saved, field))
-        env = _code.from_file("env", stored)
+            raise _settings.missing_code(field, getattr(saved, field))
+        env = _settings.from_file("env", stored)
     else:
-        env = _code.from_caller("env", request.pop(field))
+        env = _settings.from_caller("env", request.pop(field))
     envs.check(env.value)
     # An older run's own environment may be given in another way, and so under another name.
     is_stored = env.stored == stored or (stored and saved and not saved.integer_statistics)
@@ -170,7 +206,7 @@ def _fitting_num_envs(
     """`num_envs`, rounded up to whole copies for several agents, and to what the config takes."""
     if (agents := rollout.round_up(env, 1)) == 1:
         return fields["num_envs"]
-    step = agents * whole_number("devices", devices, 1)
+    step = agents * _settings.whole_number("devices", devices, 1)
     least = step * math.ceil(fields["num_envs"] / step)
     for num_envs in range(least, least + _MOST_TRIES * step, step):
         with contextlib.suppress(ValueError):
@@ -179,15 +215,18 @@ def _fitting_num_envs(
 
 
 def require_same(saved: Settings, wanted: Experiment, probed: Collection[str]) -> None:
-    """Of what decides a run's results and is not `probed`, only its length may change."""
+    """Refuse a change to any setting that decides the results, but for the run's length.
+
+    The `probed` ones are code, which is compared by what it does.
+    """
     defaults = field_defaults(wanted.agent.Config)
 
     def compared(settings: Settings) -> dict[str, Any]:
-        values = {name: _code.described(name, x).stored for name, x in defaults.items()}
+        values = {name: _settings.from_value(name, x).stored for name, x in defaults.items()}
         values |= settings.config | {"env": settings.env, "eval_env": settings.eval_env}
         values |= {"seed": settings.seed, "seeds": settings.seeds}
         if values.get("head", True) is None:
-            values["head"] = settings.default_head or _code.default_head(wanted.env)
+            values["head"] = settings.default_head or _settings.default_head(wanted.env)
         # An agent's module may be named with its package or its suffix, or without.
         values["agent"] = re.split(r"[.:/]", settings.agent.removesuffix(".py"))[-1]
         return values | {"sweep": [*settings.sweep.items()], "total_steps": None}
@@ -245,19 +284,21 @@ def _swept(
 ) -> list[float]:
     hints = agent.Config.field_types()
     unions = {k: typing.get_args(x) for k, x in hints.items() if typing.get_origin(x) is not tuple}
-    floats = [field for field, kinds in unions.items() if float in (hints[field], *kinds)]
-    if name not in floats:
+    float_fields = [field for field, kinds in unions.items() if float in (hints[field], *kinds)]
+    if name not in float_fields:
         raise RunError(
             f"{name} cannot be swept: it sets a shape or the program itself, which all the values "
-            f"of a sweep share (choose from {', '.join(floats)})"
+            f"of a sweep share (choose from {', '.join(float_fields)})"
         )
     values = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else []
-    if len(values) > MAX_POINTS:
-        raise RunError(f"a sweep may have at most {MAX_POINTS} combinations, got {len(values)}")
+    if len(values) > _settings.MAX_POINTS:
+        raise RunError(
+            f"a sweep may have at most {_settings.MAX_POINTS} combinations, got {len(values)}"
+        )
     if not values or any(x is None or callable(x) for x in values):
         raise RunError(f"the sweep over {name} needs a list of one or more numbers")
     for value in values:
-        agent.Config(**fields | {name: value})  # Traced, it is not checked.
+        agent.Config(**fields | {name: value})  # Once it is traced, it cannot raise.
     values = [float(x) for x in values]
     if len(set(values)) < len(values):
         raise RunError(f"the sweep over {name} repeats a value: {values}")

@@ -5,17 +5,18 @@ import itertools
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxpr_as_fun
 
+from policysample._core.extras import import_extra
 from policysample._core.files import replacing
 from policysample._core.types import PyTree
 from policysample._kernels.dispatch import implementation
-from policysample.agents._runs._errors import RunError, require_extra
+from policysample.agents._runs._errors import RunError
 
 # A file's inputs or outputs by name, in their order.
 Named = dict[str, PyTree]
@@ -31,10 +32,11 @@ def write(path: Path, act: Callable[..., PyTree], examples: Named) -> None:
     """Write `act` for any batch size, if the file agrees with it on this batch of arguments."""
     match path.suffix.lower():
         case ".jax":
-            require_extra("train", "flatbuffers")
+            import_extra("flatbuffers", "train")
             convert = _to_jax
         case ".onnx":
-            require_extra("onnx", "jax2onnx", "onnxruntime")
+            import_extra("jax2onnx", "onnx")
+            import_extra("onnxruntime", "onnx")
             _require_nnx()
             convert, examples = _to_onnx, examples | {"obs": _without_bfloat16(examples["obs"])}
         case _:
@@ -71,9 +73,8 @@ def _traced(f: Program, arguments: Sequence[Any]) -> ClosedJaxpr:
     needed, equations = {*map(id, closed.jaxpr.outvars)}, []
     for equation in reversed(closed.jaxpr.eqns):
         is_printing = equation.primitive.name.startswith("debug_")
-        if (equation.effects and not is_printing) or not needed.isdisjoint(
-            map(id, equation.outvars)
-        ):
+        is_read = not needed.isdisjoint(map(id, equation.outvars))
+        if is_read or (equation.effects and not is_printing):
             needed.update(map(id, equation.invars))
             equations.append(equation)
     return closed.replace(jaxpr=closed.jaxpr.replace(eqns=equations[::-1]))
@@ -95,14 +96,11 @@ def _to_jax(program: Program, inputs: Named, outputs: Named) -> tuple[bytes, Pro
     (batch,) = jax.export.symbolic_shape("batch")
     like = jax.tree.map(lambda x: _with_batch(batch, x), [*inputs.values()])
     contents = jax.export.export(jax.jit(policy), platforms=("cpu", "cuda"))(*like).serialize()
-    loaded, structure = jax.export.deserialize(contents), jax.tree.structure(like)
-    return bytes(contents), lambda *x: jax.tree.leaves(
-        loaded.call(*jax.tree.unflatten(structure, x))
-    )
+    loaded, structure = jax.export.deserialize(contents), cast(Any, jax.tree.structure(like))
+    return bytes(contents), lambda *x: jax.tree.leaves(loaded.call(*structure.unflatten(x)))
 
 
 def _to_onnx(program: Program, inputs: Named, outputs: Named) -> tuple[bytes, Program]:
-    """The file's contents, and the program that is read back from them."""
     import jax2onnx
     import onnx_ir
     import onnxruntime

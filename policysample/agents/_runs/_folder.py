@@ -1,21 +1,33 @@
-"""The folder that a run holds, in which it replaces and deletes only what a run wrote."""
+"""A run so far, and the folder that holds it, in which it replaces only what a run wrote.
+
+The checkpoint holds the metrics too, so that a run and its CSV files go on from one moment.
+"""
 
 import contextlib
+import dataclasses
 import itertools
 import json
+import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
 
 from policysample._core.files import replacing, sync_folder
-from policysample.agents._runs import _code, _record
-from policysample.agents._runs._errors import RunError
-from policysample.agents._runs._programs import EVALUATION_COLUMNS
-from policysample.agents._runs._record import CHECKPOINT, Saved
-from policysample.agents._runs._settings import Settings
+from policysample._core.types import PyTree
+from policysample.agents import _migration, checkpoint
+from policysample.agents._runs import _programs, _settings
+from policysample.agents._runs._errors import RunError, bad_input
+from policysample.agents._runs._experiment import Experiment
+from policysample.agents._runs._programs import Programs, Row, evaluation_row, where_members
+from policysample.agents._runs._settings import Settings, in_words
 from policysample.agents.checkpoint import CheckpointError
 
+CHECKPOINT = "checkpoint.safetensors"
 METRICS, CURVE, SUMMARY, EVALUATIONS = "metrics.csv", "curve.png", "summary.json", "eval.csv"
 _FILES = (CHECKPOINT, METRICS, CURVE, SUMMARY, EVALUATIONS)
 EVENTS_SUFFIX = ".policysample"
@@ -24,9 +36,171 @@ _LOCK = ".policysample.lock"
 _RUNS = Path("runs")
 
 
-def name(request: Mapping[str, Any]) -> str:
-    """The default folder's name, from the caller's settings."""
-    agent, env = _code.name_of(request["agent"]), _code.described("env", request["env"])
+class Saved(NamedTuple):
+    """A checkpoint's metadata. Its fields are as in a `Record`."""
+
+    settings: Settings
+    updates: int
+    probes: dict[str, Any]
+    diverged: list[dict[str, Any]]
+
+
+class Table(Sequence[Row]):
+    """Named columns, `[rows]` or `[rows, members]`, which grow a row at a time."""
+
+    def __init__(self, columns: Mapping[str, np.ndarray] | None = None) -> None:
+        self._columns = dict(columns or {})
+        self._length = len(next(iter(self._columns.values()), ()))
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Row:  # type: ignore[override]
+        if index >= len(self):
+            raise IndexError(index)
+        return {name: x[index] for name, x in self._columns.items()}
+
+    @property
+    def columns(self) -> dict[str, np.ndarray]:
+        """Views of the rows so far."""
+        return {name: x[: len(self)] for name, x in self._columns.items()}
+
+    def append(self, row: Row) -> None:
+        """Add a row. The room doubles when it is full."""
+        for name, value in row.items():
+            column = self._columns.get(name, np.asarray(value)[None][:0])
+            if len(column) == len(self) or column.dtype != np.result_type(column, value):
+                column = np.concatenate([column[: len(self)], np.stack([value] * (len(self) + 1))])
+            column[len(self)] = value
+            self._columns[name] = column
+        self._length += 1
+
+
+@dataclasses.dataclass
+class Record:
+    """The agent's state after some updates, and all that they reported.
+
+    Attributes:
+        best: each member's parameters at the best of its evaluations.
+        diverged: for each member that has stopped, its index, the step and the cause.
+        probes: what the user's own code does.
+    """
+
+    experiment: Experiment
+    state: PyTree
+    probes: dict[str, Any]
+    metrics: Table = dataclasses.field(default_factory=Table)
+    evaluations: Table = dataclasses.field(default_factory=Table)
+    best: PyTree = None
+    diverged: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+    def advance(self, programs: Programs, stoppable: Callable[..., Any]) -> tuple[Row, Row]:
+        """Add an update and any evaluation that is due, and return their rows; or add nothing."""
+        config, settings, done = self.experiment.config, self.experiment.settings, len(self.metrics)
+        state, row, causes = stoppable(programs.step, self.state, done)
+        if diverged := self._with_diverged(causes):  # They keep their last good state.
+            stopped = np.isin(range(len(settings.members)), [x["index"] for x in diverged])
+            shardings = jax.tree.map(lambda x: x.sharding, state)
+            state = jax.device_put(where_members(stopped, self.state, state), shardings)
+            row |= {k: np.where(stopped, np.nan, x) for k, x in row.items() if x.dtype.kind == "f"}
+        evaluation, every = {}, settings.eval_every
+        before, after = (config.steps_after(n) // (every or 1) for n in (done, done + 1))
+        if every and (after > before or done + 1 == config.updates):
+            played, env = stoppable(programs.evaluate, state.params), self.experiment.eval_env
+            evaluation = {"steps": row["steps"], **evaluation_row(played, env, diverged)}
+            self.evaluations.append(evaluation)
+            highest = np.fmax.reduce(self.evaluations.columns["eval_return"])
+            best = state.params if self.best is None else self.best
+            self.best = where_members(evaluation["eval_return"] == highest, state.params, best)
+        self.state, self.diverged = state, diverged
+        self.metrics.append(row)
+        return row, evaluation
+
+    def _with_diverged(self, causes: Mapping[int, str]) -> list[dict[str, Any]]:
+        members = self.experiment.settings.members
+        done, diverged = len(self.metrics), [*self.diverged]
+        before, step = map(self.experiment.config.steps_after, (done, done + 1))
+        for i in sorted(causes.keys() - {member["index"] for member in diverged}):
+            diverged.append({"index": i, "step": step, "cause": causes[i]})
+            problem = f"{causes[i]} turned non-finite in the update that ended at step {step}"
+            if len(diverged) == len(members):
+                kept = f"the checkpoint holds step {before}" if done else "nothing was saved"
+                raise RunError(f"{problem}, for {in_words(members[i])}; {kept}")
+            print(f"{problem}, for {in_words(members[i])}; the others go on", file=sys.stderr)
+        return diverged
+
+    def save(self, path: Path) -> None:
+        """Replace the checkpoint."""
+        settings = dataclasses.asdict(self.experiment.settings)
+        metadata = {"experiment": settings, "updates": len(self.metrics)}
+        metadata |= {"probes": self.probes, "diverged": self.diverged}
+        tables = {"metrics": self.metrics.columns, "evaluations": self.evaluations.columns}
+        checkpoint.save(path, {"state": self.state, "best": self.best, **tables}, metadata)
+
+    def load(self, path: Path, programs: Programs) -> None:
+        """Take all that was saved in place of this first state."""
+        saved = describe(path)
+        metrics, evaluations = (checkpoint.arrays(path, x) for x in ("metrics/", "evaluations/"))
+        like = {"state": self.state, "best": self.state.params if evaluations else None}
+        like |= {"metrics": metrics, "evaluations": evaluations}
+        loaded = checkpoint.load(path, like, action_spec=self.experiment.env.action_spec)
+        self.state, self.best, self.diverged = loaded["state"], loaded["best"], saved.diverged
+        self.metrics = _restored(metrics, programs.names)
+        self.evaluations = _restored(evaluations, programs.eval_names)
+
+
+def _restored(columns: Mapping[str, np.ndarray], names: list[str]) -> Table:
+    """A saved table with today's `names`, of which an older release had fewer."""
+    if lost := sorted(columns.keys() - {*names}):
+        raise RunError(f"the run has a metric {lost[0]}, which going on without it would lose")
+    if not columns:
+        return Table()
+    shape = columns["steps"].shape
+    return Table({name: columns.get(name, np.full(shape, np.nan, np.float32)) for name in names})
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """A path as a user writes it, with any leading "~" made their home."""
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise RunError(f"{os.fspath(path)!r} starts at a home folder that is not known") from None
+
+
+def path_of(folder: str | os.PathLike[str]) -> Path:
+    """The checkpoint of a run that is named by its folder, or by that file."""
+    path = expanded(folder)
+    return path / CHECKPOINT if path.is_dir() else path
+
+
+@bad_input()
+def describe(path: Path, **unsaved: Any) -> Saved:
+    """Read no arrays. `unsaved` are values for the settings that an older format lacks."""
+    metadata = checkpoint.metadata(path)
+    if not isinstance(metadata, dict) or not metadata.keys() >= {"experiment", "updates"}:
+        raise RunError(f"{str(path)!r} was not written by `policysample train`")
+    settings = Settings(**unsaved | _migration.settings(metadata["experiment"]))
+    return Saved(
+        settings, metadata["updates"], metadata.get("probes", {}), metadata.get("diverged", [])
+    )
+
+
+def load_params(
+    path: Path, experiment: Experiment, like_state: PyTree, wanted: PyTree, *, best: bool = False
+) -> PyTree:
+    """The parameters alone, which open whatever has become of the environment's state.
+
+    `wanted` is `like_state.params`, with None for any leaf to leave out.
+    """
+    ids = {id(x) for x in jax.tree.leaves(wanted)}
+    bare = jax.tree.map(lambda x: x if id(x) in ids else None, like_state)
+    like = {"best": wanted} if best else {"state": bare}
+    loaded = checkpoint.load(path, like, partial=True, action_spec=experiment.env.action_spec)
+    return loaded["best"] if best else loaded["state"].params
+
+
+def default_name(request: Mapping[str, Any]) -> str:
+    agent, env = _settings.name_of(request["agent"]), _settings.from_value("env", request["env"])
     task = type(env.value).__name__ if env.is_own else env.stored
     return re.sub(r"[^\w.-]", "-", f"{agent}-{task}-seed{request.get('seed', 0)}")
 
@@ -94,7 +268,7 @@ def earlier_run(folder: Path, *, resume: bool, overwrite: bool) -> Saved | None:
     if not (folder / CHECKPOINT).exists():
         return None
     try:
-        saved = _record.describe(folder / CHECKPOINT, **_options_in_other_files(folder))
+        saved = describe(folder / CHECKPOINT, **_options_in_other_files(folder))
     except (CheckpointError, RunError) as error:
         if resume:
             raise
@@ -117,7 +291,7 @@ def _options_in_other_files(folder: Path) -> dict[str, Any]:
 
 
 def require_room(folder: Path, settings: Settings, earlier: Saved | None) -> None:
-    """Refuse to replace a file that the earlier run did not write. A checkpoint comes first."""
+    """Refuse to replace a file that the earlier run did not write."""
     for file in _files_of(settings):
         if (folder / file).exists() and not (earlier and _is_written_by(earlier, folder / file)):
             raise RunError(
@@ -130,7 +304,7 @@ def _is_written_by(run: Saved, path: Path) -> bool:
     if path.name in _files_of(run.settings):
         return True
     # Before format 4, a resumed run could be killed between its first eval.csv and its checkpoint.
-    header = ",".join(EVALUATION_COLUMNS).encode()
+    header = ",".join(_programs.EVALUATION_COLUMNS).encode()
     with path.open("rb") as file:
         return not run.settings.integer_statistics and file.read(len(header)) == header
 
@@ -161,7 +335,6 @@ def event_folders(folder: Path, sweep: Mapping[str, list[float]]) -> list[Path]:
 
 
 def remove_events(folder: Path, sweep: Mapping[str, list[float]]) -> None:
-    """Remove the TensorBoard files of a run with this sweep."""
     for place in event_folders(folder, sweep):
         for path in place.glob(_EVENTS):
             path.unlink()

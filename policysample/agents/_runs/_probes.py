@@ -17,9 +17,9 @@ import optax
 from policysample import envs, random, testing
 from policysample._core.types import PyTree
 from policysample.agents import descent, networks
-from policysample.agents._runs import _code, _programs
+from policysample.agents._runs import _settings
 from policysample.agents._runs._errors import RunError
-from policysample.agents._runs._experiment import Experiment
+from policysample.agents._runs._experiment import Experiment, first_timestep
 from policysample.agents.policy import Actor, for_actions
 from policysample.heads import Head
 
@@ -30,7 +30,7 @@ _ENVS = ("env", "eval_env")
 # most in a 16-bit network, and where it flips a choice.
 _TOLERANCES = {"agent": (1e-2, 0.01), "env": (1e-3, 0.02), "head": (1e-3, 0.01)}
 _TOLERANCES["eval_env"] = _TOLERANCES["env"]
-_TOLERANCES |= dict.fromkeys(_code.NETWORK_FIELDS, (1e-2, 0))
+_TOLERANCES |= dict.fromkeys(_settings.NETWORK_FIELDS, (1e-2, 0))
 
 
 def probe_all(experiment: Experiment, like_state: PyTree) -> dict[str, Probe]:
@@ -47,9 +47,9 @@ def require_same(
     """Refuse code that does not do what the saved probes say. `known` ones are not made again."""
     for name, before in saved.items():
         now = known.get(name) or probe(name, experiment, like_state)
-        # On other bounds, the same code gives other actions.
+        # With another action space, the same code gives other actions, so it cannot be compared.
         if before["actions"] == now["actions"] and not agree(name, before, now):
-            how = "" if name in (*_code.NETWORK_FIELDS, "head") else " with `init_from`"
+            how = "" if name in (*_settings.NETWORK_FIELDS, "head") else " with `init_from`"
             raise RunError(
                 f"this {name} does not do what the run's own did, which was {before['name']}; "
                 f"give that code again, or start a new run{how}"
@@ -57,7 +57,7 @@ def require_same(
 
 
 def agree(name: str, before: Probe, now: Probe) -> bool:
-    """Whether two probes are of code that does the same, or where that is unknown has one name."""
+    """Whether two probes show the same behavior. If they cannot tell, their names decide."""
     if before["actions"] != now["actions"]:
         return before["name"] == now["name"]
     if before["numbers"] is None or now["numbers"] is None:
@@ -72,17 +72,17 @@ def agree(name: str, before: Probe, now: Probe) -> bool:
     # Whole episodes may be chaotic, so only their means must agree.
     (x, x_error), (y, y_error) = (np.array(one["episodes"]) for one in (before, now))
     differs = (abs(x - y) > 5 * np.hypot(x_error, y_error) + tolerance * abs(x)).any()
-    # And random play may never meet what one of its fields changes.
+    # Random play may never reach what a field changes, so one class must also have one repr.
     kinds = {one["name"].partition("(")[0] for one in (before, now)}
     return not differs and (len(kinds) > 1 or before["name"] == now["name"])
 
 
 def probe(name: str, experiment: Experiment, like_state: PyTree) -> Probe:
     """What the agent, the environment or a field of the config does."""
-    like = _programs.of_one_member(experiment, like_state).params
+    like = experiment.one_member(like_state).params
     code = getattr(experiment if name in ("agent", *_ENVS) else experiment.config, name)
     actions = repr(experiment.env.action_spec) if name in ("agent", "head") else None
-    result: Probe = {"name": _code.in_words(code), "actions": actions, "numbers": None}
+    result: Probe = {"name": _settings.stable_repr(code), "actions": actions, "numbers": None}
     if isinstance(code, envs.Gymnasium):  # It may be slow, and need not follow its seed.
         return result
     if name in _ENVS:
@@ -91,7 +91,7 @@ def probe(name: str, experiment: Experiment, like_state: PyTree) -> Probe:
         means = [episodes.mean(1), episodes.std(1) / math.sqrt(episodes.shape[1])]
         numbers = _numbers(trial.first_steps[..., :15])
         return result | {"numbers": numbers, "episodes": np.array(means).tolist()}
-    programs = dict.fromkeys(_code.NETWORK_FIELDS, lambda: _network(code, name, experiment))
+    programs = dict.fromkeys(_settings.NETWORK_FIELDS, lambda: _network(code, name, experiment))
     programs["agent"] = lambda: _agent(experiment, like)
     programs["head"] = lambda: _head(code, experiment.env.action_spec)
     programs["optimizer"] = lambda: _optimizer(code, like)
@@ -113,7 +113,7 @@ def _numbers(tree: PyTree) -> list[float]:
 def noise(like: PyTree, rows: int | None = None) -> PyTree:
     """Fixed values: for parameters, or for a batch of `rows` inputs."""
 
-    def of_leaf(path: tuple[object, ...], x: jax.ShapeDtypeStruct) -> jax.Array:
+    def fill(path: tuple[object, ...], x: jax.ShapeDtypeStruct) -> jax.Array:
         seed = zlib.crc32(jax.tree_util.keystr(path, simple=True).encode())
         shape = x.shape if rows is None else (rows, *x.shape[1:])
         uniform = np.random.RandomState(seed).uniform(size=shape)  # NumPy has frozen its draws.
@@ -123,23 +123,23 @@ def noise(like: PyTree, rows: int | None = None) -> PyTree:
             return jnp.asarray(0.1 + 0.4 * uniform, x.dtype)
         return jnp.asarray((uniform - 0.5) * 6 / math.sqrt(1 if rows else max(shape)), x.dtype)
 
-    return jax.tree.map_with_path(of_leaf, like)
+    return jax.tree.map_with_path(fill, like)
 
 
 def _agent(experiment: Experiment, like_params: PyTree) -> PyTree:
     key, rows = jax.random.key(0, impl="threefry2x32"), _MOST_NUMBERS // 2
-    like = jax.eval_shape(lambda: _programs.first_timestep(experiment.env))
+    like = jax.eval_shape(lambda: first_timestep(experiment.env))
     legal = jax.tree.map(lambda x: jnp.ones((rows, *x.shape[1:]), bool), like.legal)
     inputs = noise(like_params), noise(like.obs, rows), legal
-    carry = _programs.initial_carry(experiment, rows)
-    return [_programs.act(experiment, x, *inputs, carry)[0] for x in (None, key)]
+    carry = experiment.initial_carry(rows)
+    return [experiment.act(x, *inputs, carry)[0] for x in (None, key)]
 
 
 def _network(network: Any, name: str, experiment: Experiment) -> PyTree:
     calls = []
 
     class Spy:
-        """Only the agent knows what the network is given."""
+        """Records the inputs and the number of outputs that the agent gives its network."""
 
         def __getattr__(self, attribute: str) -> Any:
             return getattr(network, attribute)
@@ -168,19 +168,21 @@ def _optimizer(make: Callable[..., Any], like_params: PyTree) -> PyTree:
     # The same tree, since an optimizer may tell parameters apart by their paths or ranks.
     small = jax.tree.map(lambda x: jax.ShapeDtypeStruct((2,) * x.ndim, x.dtype), like_params)
     params, optimizer = noise(descent.trainable(small)), make(lambda count: 0.1 + 0.0 * count)
-    state, found = optimizer.init(params), []
+    state, steps = optimizer.init(params), []
     for scale in (1.0, 1e-6, -1e2, 1.0):  # For the epsilon, any clipping, and the momentum.
         gradients = jax.tree.map(lambda x, scale=scale: scale * jnp.cos(9 * x), params)
         updates, state = optimizer.update(gradients, state, params)
-        found.append(updates)
-    return found
+        steps.append(updates)
+    return steps
 
 
 def _function(function: Callable[..., jax.Array]) -> list[jax.Array]:
     """As a schedule of counts, as an activation, and on two numbers, where it takes those."""
     counts = np.unique(np.geomspace(1, 2**30, 120).round().astype(np.int32) - 1)
-    floats, found = np.linspace(-8, 8, 70, dtype=np.float32), []
+    floats, outputs = np.linspace(-8, 8, 70, dtype=np.float32), []
     for inputs in ([counts], [floats], [floats, np.cos(floats)]):
         with contextlib.suppress(Exception):
-            found.append(jax.vmap(lambda *x: jnp.float32(function(*x)))(*map(jnp.asarray, inputs)))
-    return found
+            outputs.append(
+                jax.vmap(lambda *x: jnp.float32(function(*x)))(*map(jnp.asarray, inputs))
+            )
+    return outputs

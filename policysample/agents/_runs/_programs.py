@@ -18,7 +18,7 @@ import numpy as np
 from policysample import envs, random
 from policysample._core.arrays import strongly_typed
 from policysample._core.types import PyTree
-from policysample.agents import _migration, normalization, rollout
+from policysample.agents import _migration, rollout
 from policysample.agents._runs import _sizes
 from policysample.agents._runs._errors import RunError
 from policysample.agents._runs._experiment import Experiment, Inputs
@@ -29,45 +29,6 @@ _DETERMINISTIC = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotun
 _TAKE_STREAMS = envs.CartPole | envs.Pendulum | envs.Gymnax | envs.Pgx | envs.Brax
 _SILENT_SECONDS = 3
 EVALUATION_COLUMNS = ("steps", "eval_return", "eval_stderr", "sampled_return", "sampled_stderr")
-
-
-def initial_carry(experiment: Experiment, batch_size: int) -> PyTree:
-    """The agent's memory at the start of episodes, or None if it has none."""
-    make = getattr(experiment.agent, "initial_carry", None)
-    return make and make(batch_size, experiment.config)
-
-
-def act(
-    experiment: Experiment, key: Any, params: PyTree, obs: PyTree, legal: PyTree, carry: PyTree
-) -> tuple[PyTree, PyTree]:
-    """The actions and the next carry, of any agent."""
-    arguments = (key, params, obs, legal, experiment.env, experiment.config)
-    if carry is None:
-        return experiment.agent.act(*arguments), None
-    return experiment.agent.act(*arguments, carry=carry)  # type: ignore[call-arg]
-
-
-def first_timestep(env: envs.Env) -> envs.Timestep:
-    """The start of an episode as a batch of one row, to trace."""
-    timestep = rollout.reset(jax.random.key(0), env, rollout.round_up(env, 1)).timestep
-    return jax.tree.map(lambda x: x[:1], timestep)
-
-
-def policy_inputs(experiment: Experiment, env: envs.Env) -> envs.Timestep:
-    """The types of one agent's timestep in `env`, whose `obs` is what the policy reads."""
-    timestep = jax.eval_shape(lambda: jax.tree.map(lambda x: x[0], first_timestep(env)))
-    return timestep._replace(obs=normalization.select(timestep.obs, obs_keys(experiment)))
-
-
-def obs_keys(experiment: Experiment) -> tuple[str, ...] | None:
-    """The keys that the agent's `act` reads, or None for all."""
-    return getattr(experiment.config, "obs_keys", None)
-
-
-def first_action(experiment: Experiment, key: Any, params: PyTree) -> PyTree:
-    """`act` at the start of one episode, to trace."""
-    timestep = first_timestep(experiment.env)
-    return act(experiment, key, params, timestep.obs, timestep.legal, initial_carry(experiment, 1))
 
 
 def evaluation(experiment: Experiment, episodes: int, *, samples: bool) -> Callable[..., PyTree]:
@@ -84,10 +45,10 @@ def evaluation(experiment: Experiment, episodes: int, *, samples: bool) -> Calla
             count, carry = memory
             # The environments fold in the times from 0 up.
             own_key = random.jax_key(random.fold_in(key, ~count)) if is_sampled else None
-            action, carry = act(member, own_key, params, timestep.obs, timestep.legal, carry)
+            action, carry = member.act(own_key, params, timestep.obs, timestep.legal, carry)
             return action, (count + 1, carry)
 
-        first = (jnp.int32(0), initial_carry(member, episodes))
+        first = (jnp.int32(0), member.initial_carry(episodes))
         play = functools.partial(rollout.play, key, env, episodes=episodes, carry=first)
         kinds = [play(functools.partial(choose, kind)) for kind in (False, True)[: 1 + samples]]
         return jax.tree.map(lambda *x: jnp.stack(x), *kinds)
@@ -100,7 +61,7 @@ def _require_same_spaces(experiment: Experiment) -> None:
         return np.array(spec.bounds()).tolist() if isinstance(spec, envs.Box) else spec
 
     def spaces(env: envs.Env) -> tuple[PyTree, PyTree]:
-        obs = policy_inputs(experiment, env).obs
+        obs = experiment.policy_inputs(env).obs
         actions = jax.tree.map(with_bounds_spelled_out, env.action_spec)
         return jax.tree.map(lambda x: f"{x.dtype}{[*x.shape]}", obs), actions
 
@@ -170,12 +131,6 @@ def start(experiment: Experiment, **placement: Any) -> Callable[..., PyTree]:
     return experiment.mapped(first_state)
 
 
-def of_one_member(experiment: Experiment, like: PyTree) -> PyTree:
-    """Shapes without the axis over the members."""
-    axes = len(experiment.settings.shape)
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[axes:], x.dtype), like)
-
-
 class Programs:
     """`init`, `step` and the evaluation. Making this traces them, and raises for any bad input.
 
@@ -233,15 +188,14 @@ class Programs:
     def step(self, state: PyTree, done: int) -> tuple[PyTree, Row, dict[int, str]]:
         """The next state, its metrics, and for each member that is not finite the likely cause."""
         state, report = self._compiled_step(self.inputs, state, np.uint32(done % 2**32))
-        values, is_sound = jax.device_get(report)
+        values, is_finite = jax.device_get(report)
         row = dict(zip(self.names, values, strict=True))
         steps = self.experiment.config.steps_after(done + 1)
         row["steps"] = np.full(self.experiment.settings.shape, steps)[()]
-        flags = is_sound.reshape(-1, len(self._causes))
+        flags = is_finite.reshape(-1, len(self._causes))
         return state, row, {i: self._causes[x.argmin()] for i, x in enumerate(flags) if not x.all()}
 
     def evaluate(self, params: PyTree) -> rollout.Episodes:
-        """The results of `evaluation`."""
         play = functools.partial(self._compiled_evaluate, self._eval_inputs, params)
         env, episodes = self.experiment.eval_env, self.experiment.settings.eval_episodes
         return wait_for_episodes(play, env, episodes, self._progress)
@@ -256,9 +210,9 @@ class Programs:
             after = jax.tree.map(strongly_typed, result[0])
             _require_like(state, after)
             metrics = _as_scalars(result[1])
-            is_sound = _is_sound(after, metrics)
-            self.kind, self.names, self._causes = type(result[1]), [*metrics], [*is_sound]
-            return after, ([*metrics.values()], jnp.stack([*is_sound.values()]))
+            is_finite = _finite_parts(after, metrics)
+            self.kind, self.names, self._causes = type(result[1]), [*metrics], [*is_finite]
+            return after, ([*metrics.values()], jnp.stack([*is_finite.values()]))
 
         return self.experiment.mapped(step)(inputs, state)
 
@@ -302,7 +256,7 @@ def _as_scalars(metrics: PyTree) -> dict[str, jax.Array]:
     return scalars
 
 
-def _is_sound(state: PyTree, metrics: dict[str, jax.Array]) -> dict[str, jax.Array]:
+def _finite_parts(state: PyTree, metrics: dict[str, jax.Array]) -> dict[str, jax.Array]:
     """Whether each part of an update is finite, with the likeliest cause of a fault first."""
 
     def all_are(test: Callable[[jax.Array], jax.Array], tree: PyTree) -> jax.Array:

@@ -15,8 +15,8 @@ import numpy as np
 from policysample._core.files import replacing, writing_to
 from policysample.agents._runs import _folder
 from policysample.agents._runs._experiment import Experiment
+from policysample.agents._runs._folder import CHECKPOINT, Record, Table
 from policysample.agents._runs._programs import EVALUATION_COLUMNS, Programs, Row, evaluation_row
-from policysample.agents._runs._record import CHECKPOINT, Record, Table
 from policysample.agents._runs._settings import Settings, in_words
 from policysample.agents.rollout import Episodes
 
@@ -47,9 +47,8 @@ def following(
         stack.callback(write_curve, folder, record)
         stack.callback(record.save, folder / CHECKPOINT)
         start = stack.enter_context
-        on_update = [
-            start(_csv(folder / _folder.METRICS, settings, programs.names, record.metrics))
-        ]
+        path = folder / _folder.METRICS
+        on_update = [start(_csv(path, settings, programs.names, record.metrics))]
         (folder / _folder.SUMMARY).unlink(missing_ok=True)  # It describes an earlier end.
         if settings.eval_every:
             path, columns = folder / _folder.EVALUATIONS, programs.eval_names
@@ -151,7 +150,7 @@ def _tensorboard(folder: Path, record: Record) -> _Listener:
 
 
 def _as_tags(evaluation: Row) -> Row:
-    """TensorBoard has an info of the training episodes under its own name already."""
+    """An evaluation's `info` gets a prefix, since training's has the bare name in TensorBoard."""
     return {
         name if name in EVALUATION_COLUMNS else f"eval_{name}": x for name, x in evaluation.items()
     }
@@ -169,17 +168,17 @@ def write_curve(folder: Path, record: Record) -> None:
     ax, kinds = figure.subplots(), [("greedy", "eval", "o--"), ("sampled", "sampled", "x:")]
     band = "mean, from the lowest seed to the highest" if settings.seeds > 1 else None
     for i, point in enumerate(settings.points):
-        metrics, tests = (
+        metrics, evaluations = (
             {name: settings.by_point(x.T)[i] for name, x in table.columns.items()}
             for table in (record.metrics, record.evaluations)
         )
         returns = metrics.get("episode_return", np.nan * metrics["steps"])
         plot.learning_curve(metrics["steps"], returns, label=in_words(point) or band, ax=ax)
         color = ax.lines[-1].get_color()
-        for kind, prefix, style in kinds if tests else ():
-            y, dy = _over_seeds(tests[f"{prefix}_return"], tests[f"{prefix}_stderr"])
+        for kind, prefix, style in kinds if evaluations else ():
+            y, dy = _over_seeds(evaluations[f"{prefix}_return"], evaluations[f"{prefix}_stderr"])
             label = None if i else f"{kind} evaluation"
-            ax.errorbar(tests["steps"][0], y, dy, fmt=style, color=color, label=label)
+            ax.errorbar(evaluations["steps"][0], y, dy, fmt=style, color=color, label=label)
             ax.legend()
     ax.set_title(settings.title, parse_math=False)
     with replacing(folder / _folder.CURVE) as partial:
@@ -195,11 +194,14 @@ def summarize(
         means: np.ndarray, errors: np.ndarray, cut: np.ndarray, *info: np.ndarray
     ) -> dict[str, Any]:
         mean, error = _over_seeds(means.ravel(), errors.ravel())
-        each = {"eval_returns": means.ravel().tolist(), "eval_stderrs": errors.ravel().tolist()}
+        by_member = {
+            "eval_returns": means.ravel().tolist(),
+            "eval_stderrs": errors.ravel().tolist(),
+        }
         return {
             "eval_return": float(mean),
             "eval_stderr": float(error),
-            **each,
+            **by_member,
             "eval_cut": int(cut.sum(where=~np.isnan(means))),
             "eval_info": {k: float(_mean(x)) for k, x in zip(played.info, info, strict=True)},
         }
@@ -239,6 +241,6 @@ def _over_seeds(means: np.ndarray, errors: np.ndarray) -> tuple[np.ndarray, np.n
 
 
 def _mean(x: np.ndarray, axis: int | None = None) -> np.ndarray:
-    """Of the members that have a value."""
+    """The mean of the members that are not NaN."""
     known = ~np.isnan(x)
     return np.where(known, x, 0).sum(axis) / np.where(known.any(axis), known.sum(axis), np.nan)

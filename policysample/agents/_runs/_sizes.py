@@ -11,9 +11,10 @@ from typing import Any
 import jax
 
 from policysample._core.types import PyTree
-from policysample.agents._runs import _experiment, _settings
+from policysample.agents._runs import _experiment
 from policysample.agents._runs._errors import RunError
 from policysample.agents._runs._experiment import Experiment
+from policysample.agents._runs._settings import Settings
 
 # XLA holds the results of these in memory, where it may fuse others away.
 _MATERIALIZED = ("dot_general", "conv_general_dilated", "scan", "while", "sort")
@@ -94,7 +95,7 @@ def remedy(experiment: Experiment) -> str:
     settings, run_sizes = experiment.settings, ("seeds", "eval_episodes")
     values = settings.config | {name: getattr(settings, name) for name in run_sizes}
     defaults = _experiment.field_defaults(experiment.agent.Config)
-    defaults |= _experiment.field_defaults(_settings.Settings)
+    defaults |= _experiment.field_defaults(Settings)
     sizes = {name: _largest(x) for name, x in values.items() if name != "total_steps"}
     ratios = {name: x / max(_largest(defaults[name]), 1) for name, x in sizes.items()}
     names = [name for name in sorted(ratios, key=lambda x: -ratios[x]) if ratios[name] > 1][:2]

@@ -1,49 +1,38 @@
-"""Train an agent into a folder."""
+"""Train an agent into a folder, and stop at a signal only where that is safe."""
 
 import contextlib
 import dataclasses
 import importlib.metadata
 import os
 import platform
+import signal
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 
 import policysample
-from policysample._core.signals import StopSignals
+from policysample._core.extras import import_extra
 from policysample._core.types import PyTree
 from policysample._kernels.host import own_errors
 from policysample.agents import base
-from policysample.agents._runs import (
-    _cache,
-    _code,
-    _experiment,
-    _folder,
-    _load,
-    _probes,
-    _record,
-    _reports,
-    _sizes,
-    _warm_start,
-)
-from policysample.agents._runs._errors import (
-    RunError,
-    bad_input,
-    leaked_sweeps,
-    require_extra,
-    suite_errors,
-)
+from policysample.agents._runs import _cache, _experiment, _folder, _probes, _reports, _sizes
+from policysample.agents._runs._errors import RunError, bad_input, leaked_sweeps, suite_errors
 from policysample.agents._runs._experiment import Experiment
+from policysample.agents._runs._folder import CHECKPOINT, Record, Saved
+from policysample.agents._runs._load import policies
 from policysample.agents._runs._programs import Programs, Row, evaluation_row
-from policysample.agents._runs._record import CHECKPOINT, Record, Saved
-from policysample.agents._runs._warm_start import Source
+from policysample.agents._runs._settings import find, name_of
+from policysample.agents._runs._warm_start import Source, set_fields, with_params
 from policysample.envs import Env, Gymnasium
 
 _Values = dict[str, Any]
+_SIGNALS = [s for s in signal.Signals if s.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+_Result = TypeVar("_Result")
 
 
 class Run(NamedTuple):
@@ -138,22 +127,23 @@ def train(
         RunError: if a setting is wrong, the run does not fit in memory or on its disk, the folder
             is in use or holds a run, or every seed and swept value diverges.
     """
-    require_extra("train", "filelock", "matplotlib", "platformdirs", "safetensors", "tqdm")
+    for package in ("filelock", "matplotlib", "platformdirs", "safetensors", "tqdm"):
+        import_extra(package, "train")
     options: _Values = {"total_steps": steps, "seed": seed, "seeds": seeds, "sweep": sweep}
     options |= {"eval_every": eval_every, "eval_episodes": eval_episodes, "init_from": init_from}
     options |= {"devices": devices, "deterministic": deterministic, "tensorboard": tensorboard}
     options |= {"cache": cache, "checkpoint_seconds": checkpoint_seconds, "eval_env": eval_env}
     with bad_input():
         request = _request(agent, config, settings, options) | {"agent": agent, "env": env}
-        place = None if out is None else _record.expanded(out)
+        place = None if out is None else _folder.expanded(out)
     for name, function in {"callback": callback, "on_evaluation": on_evaluation}.items():
         if not (function is None or callable(function)):
             raise RunError(f"{name} must be a function, got {function!r}")
     if resume and overwrite:
         raise RunError("pass `resume` or `overwrite`, but not both")
 
-    with StopSignals() as signals, own_errors(), contextlib.ExitStack() as stack:
-        folder = stack.enter_context(_folder.locked(place, _folder.name(request), resume))
+    with _StopSignals() as signals, own_errors(), contextlib.ExitStack() as stack:
+        folder = stack.enter_context(_folder.locked(place, _folder.default_name(request), resume))
         started, stoppable = time.perf_counter(), signals.interruptible
         earlier = _folder.earlier_run(folder, resume=resume, overwrite=overwrite)
         saved = earlier if resume else None
@@ -168,7 +158,7 @@ def train(
 
         def announce(results: Row) -> None:
             if on_evaluation is not None:
-                stoppable(on_evaluation, results, _load.policies(experiment, record.state.params))
+                stoppable(on_evaluation, results, policies(experiment, record.state.params))
 
         announced = len(record.evaluations)
         if not saved:
@@ -179,7 +169,7 @@ def train(
             with bad_input():  # The state may have a dtype that no checkpoint can hold.
                 _folder.start(folder, record.save, earlier)
         elif experiment.settings != saved.settings:
-            record.save(folder / CHECKPOINT)  # It must account for each file before that exists.
+            record.save(folder / CHECKPOINT)  # So that it accounts for any new kind of file.
         with _reports.following(folder, record, programs, progress) as report:
             saved_at = time.monotonic()
             for update in range(done, experiment.config.updates):
@@ -203,7 +193,7 @@ def train(
             "versions": _versions(),
         }
         _reports.write_summary(folder, summary)
-        if not experiment.settings.eval_every:  # Or else it was the last one during training.
+        if not experiment.settings.eval_every:  # Otherwise training has announced this one.
             results = evaluation_row(played, experiment.eval_env, record.diverged)
             announce({"steps": record.metrics.columns["steps"][-1], **results})
     metrics = {name: x.T for name, x in record.metrics.columns.items()}
@@ -213,8 +203,8 @@ def train(
 def _request(agent: base.Agent | str, config: Any, settings: _Values, options: _Values) -> _Values:
     """The options and the fields of the config that the caller has set, by name."""
     options = {name: x for name, x in options.items() if x is not None}
-    if not isinstance(config, (config_type := _code.find(agent).Config) | None):
-        raise RunError(f"config must be a {_code.name_of(agent)}.Config, got {config!r}")
+    if not isinstance(config, (config_type := find(agent).Config) | None):
+        raise RunError(f"config must be a {name_of(agent)}.Config, got {config!r}")
     if not isinstance(sweep := options.get("sweep", {}), Mapping):
         raise RunError(f"sweep must be a dict from a field's name to its values, got {sweep!r}")
     if both := sorted(settings.keys() & {*sweep, *options}):
@@ -226,13 +216,15 @@ def _request(agent: base.Agent | str, config: Any, settings: _Values, options: _
     if "init_from" not in options:
         return fields | settings | options
     options["init_from"] = os.fspath(options["init_from"])
-    return _warm_start.set_fields(config_type, fields, settings) | options
+    return set_fields(config_type, fields, settings) | options
 
 
 def _plan(request: _Values, saved: Saved | None) -> tuple[Experiment, Source | None]:
     if not saved:
         source = Source(request["init_from"]) if "init_from" in request else None
-        return source.plan(request) if source else _experiment.plan(request), source
+        experiment = source.plan(request) if source else _experiment.plan(request)
+        _check_warmup(experiment.config)
+        return experiment, source
     experiment = _experiment.plan(request, saved.settings)
     _experiment.require_same(saved.settings, experiment, saved.probes.keys() - {"agent"})
     if saved.updates > experiment.config.updates:
@@ -241,13 +233,23 @@ def _plan(request: _Values, saved: Saved | None) -> tuple[Experiment, Source | N
     return experiment, None
 
 
+def _check_warmup(config: base.Config) -> None:
+    """A short run may be a trial or be resumed, but no run can use more than its buffer holds."""
+    if not isinstance(config, base.ReplayConfig) or config.warmup_steps < config.total_steps:
+        return
+    problem = f"warmup_steps ({config.warmup_steps}) fills the run's {config.total_steps} steps"
+    if config.warmup_steps > max(config.capacity, type(config).warmup_steps):
+        raise RunError(f"{problem}, and is over its capacity; lower it, or raise `total_steps`")
+    print(f"{problem}, so the run ends after one update", file=sys.stderr)
+
+
 def _prepare(
     folder: Path, experiment: Experiment, saved: Saved | None, source: Source | None, progress: bool
 ) -> tuple[Programs, Record]:
     """Check all that can be checked, and only then compile."""
     settings = experiment.settings
     if settings.tensorboard:
-        require_extra("tensorboard", "tensorboardX")
+        import_extra("tensorboardX", "tensorboard")
     with bad_input(), suite_errors(settings.env), leaked_sweeps(bool(settings.sweep)):
         with _experiment.naming_the_heads_that_fit(experiment):
             programs = Programs(experiment, progress)
@@ -259,7 +261,7 @@ def _prepare(
     with _cache.kept(settings.cache, settings.deterministic):
         record = Record(experiment, programs.compile(starts=not saved), probes)
     if source:
-        record.state = _warm_start.with_params(record.state, params, len(settings.members))
+        record.state = with_params(record.state, params, len(settings.members))
     if saved:
         record.load(folder / CHECKPOINT, programs)
     return programs, record
@@ -272,3 +274,48 @@ def _versions() -> dict[str, str]:
         "python": platform.python_version(),
         **{name: importlib.metadata.version(name) for name in packages},
     }
+
+
+class _StopSignals:
+    """Ctrl-C, a scheduler's SIGTERM and a closed terminal stop a run, but never while it writes.
+
+    Inside this context, a signal is held until a call of `interruptible`.
+    """
+
+    def __init__(self) -> None:
+        self._received: int | None = None
+        self._is_interruptible = False
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():  # No other may set a handler.
+            for number in _SIGNALS:
+                # `nohup` ignores SIGHUP, and None is a handler that Python could not put back.
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._previous[number] = signal.signal(number, self._receive)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def interruptible(self, work: Callable[..., _Result], *args: Any) -> _Result:
+        """`work(*args)`, or after a signal a `KeyboardInterrupt` whose argument is its number."""
+        self._is_interruptible = True
+        try:
+            self._stop_if_asked()
+            result = work(*args)
+        finally:
+            self._is_interruptible = False
+        self._stop_if_asked()  # Python drops an exception that is raised in a finalizer.
+        return result
+
+    def _receive(self, number: int, _: object) -> None:
+        self._received = self._received or number
+        if self._is_interruptible:
+            self._stop_if_asked()
+
+    def _stop_if_asked(self) -> None:
+        if self._received:
+            self._is_interruptible = False
+            raise KeyboardInterrupt(self._received)

@@ -11,7 +11,7 @@ import numpy as np
 
 from policysample._core.types import PyTree
 from policysample.agents import base, checkpoint, descent, networks, normalization
-from policysample.agents._runs import _code, _experiment, _probes, _programs, _record
+from policysample.agents._runs import _experiment, _folder, _probes, _settings
 from policysample.agents._runs._errors import RunError, bad_input
 from policysample.agents._runs._experiment import Experiment
 from policysample.agents.policy import for_actions
@@ -23,14 +23,14 @@ class Source:
     """The run that `init_from` names."""
 
     def __init__(self, folder: str) -> None:
-        self._path = _record.path_of(folder)
-        saved = _record.describe(self._path)
+        self._path = _folder.path_of(folder)
+        saved = _folder.describe(self._path)
         self._settings, self._probes = saved.settings, saved.probes
 
     @bad_input()
     def plan(self, request: Mapping[str, Any]) -> Experiment:
         """The new run. Unless they are set, it takes the settings that go with the parameters."""
-        source, config_type = self._settings, _code.find(request["agent"]).Config
+        source, config_type = self._settings, _settings.find(request["agent"]).Config
         stored = source.config | {name: x[0] for name, x in source.sweep.items() if len(x) == 1}
         shared = stored.keys() & _experiment.field_defaults(config_type).keys()
         kept = {name: stored[name] for name in shared & {*config_type.warm_start_fields}}
@@ -49,17 +49,17 @@ class Source:
         # Other bounds may have another default head, with as many outputs.
         if settings.default_head and (head := self._head(experiment)) != settings.default_head:
             with contextlib.suppress(KeyError, ValueError):  # Then `params` refuses the run.
-                for_actions(experiment.env.action_spec, _code.HEADS[head])
+                for_actions(experiment.env.action_spec, _settings.HEADS[head])
                 more["head"] = head
         source = dataclasses.replace(source, config=kept | more)
         return _experiment.plan(request, source=source) if more else experiment
 
     def params(self, experiment: Experiment, like_state: PyTree) -> PyTree:
-        """For each member, those of the source's only member, or of the same one."""
+        """Each member's parameters: those of the source's same member, or of its only one."""
         path, members = self._path, len(self._settings.members)
-        like = like_state if members > 1 else _programs.of_one_member(experiment, like_state)
+        like = like_state if members > 1 else experiment.one_member(like_state)
         try:
-            params = _record.load_params(path, experiment, like, like.params)
+            params = _folder.load_params(path, experiment, like, like.params)
         except checkpoint.CheckpointError as error:
             raise RunError(f"{_MISFIT}: {error}") from None
         held, needed = len(checkpoint.arrays(path, "state/params/")), jax.tree.leaves(like.params)
@@ -69,7 +69,7 @@ class Source:
                 f"{len(needed)} are needed; keep its networks and its normalization"
             )
         source = self._settings
-        for name in (x for x in (*_code.NETWORK_FIELDS, "head") if x in experiment.fields):
+        for name in (x for x in (*_settings.NETWORK_FIELDS, "head") if x in experiment.fields):
             is_shared = name in source.config or source.agent in base.BUILT_IN
             if is_shared and not self._gives_same_outputs(name, experiment, like_state):
                 raise RunError(
@@ -91,14 +91,16 @@ class Source:
             if name not in self._probes:  # Before format 3, own code is known by name.
                 return source.config[name] == experiment.settings.config[name]
             return _probes.agree(name, self._probes[name], probe(now))
-        before = _code.from_file(name, source.config.get(name), now).value
+        before = _settings.from_file(name, source.config.get(name), now).value
         if before is None and name == "head":
-            if (head := self._head(experiment)) != _code.default_head(experiment.env):
-                if head not in _code.HEADS:  # A `Composite`.
+            if (head := self._head(experiment)) != _settings.default_head(experiment.env):
+                if head not in _settings.HEADS:  # A `Composite`.
                     return head == repr(now)
-                before = _code.HEADS[head]
+                before = _settings.HEADS[head]
         elif before is None:
-            agent = _code.find(source.agent) if source.agent in base.BUILT_IN else experiment.agent
+            agent = (
+                _settings.find(source.agent) if source.agent in base.BUILT_IN else experiment.agent
+            )
             before = _default_network(agent.Config, source.config) if name == "network" else network
         return before == now or _probes.agree(name, probe(before), probe(now))
 
@@ -107,8 +109,8 @@ class Source:
         source, env = self._settings, experiment.env
         if source.default_head is None and source.env != experiment.settings.env:
             with contextlib.suppress(RunError, ModuleNotFoundError):
-                env = _code.from_file("env", source.env).value
-        return source.default_head or _code.default_head(env)
+                env = _settings.from_file("env", source.env).value
+        return source.default_head or _settings.default_head(env)
 
 
 def set_fields(
@@ -116,7 +118,7 @@ def set_fields(
 ) -> dict[str, Any]:
     """The caller's fields, less those that are left to the source.
 
-    That is a None, or in a whole `config` a default. The `act` of one's own agent may read any.
+    Left are a None, and in a whole `config` a default.
     """
     defaults, inherited = _experiment.field_defaults(config_type), {*config_type.warm_start_fields}
     # A preset, which a whole `config` turns off, would take the place of these.
@@ -140,7 +142,7 @@ def with_params(state: PyTree, params: PyTree, members: int) -> PyTree:
     parts = [(x, y) for x, y in parts if not isinstance(x, np.ndarray) or _varies(x, members)]
     originals = [(_layout(old), old, new) for old, new in (*wholes, *parts)]
 
-    def followed(node: PyTree, may_be_moments: bool) -> PyTree:
+    def replaced(node: PyTree, may_be_moments: bool) -> PyTree:
         if not (leaves := jax.tree.leaves(node)):
             return node
         layout = _layout(node)
@@ -156,17 +158,17 @@ def with_params(state: PyTree, params: PyTree, members: int) -> PyTree:
         may_be_moments |= bool(alike) or type(node).__module__.startswith("optax")
         structure: Any
         children, structure = jax.tree.flatten(node, is_leaf=lambda x: x is not node)
-        return structure.unflatten([followed(child, may_be_moments) for child in children])
+        return structure.unflatten([replaced(child, may_be_moments) for child in children])
 
-    return followed(state, False)
+    return replaced(state, False)
 
 
 def _default_network(config_type: type, fields: Mapping[str, Any]) -> networks.Mlp:
-    return _code.from_file("network", _code.default_mlp(config_type, fields)).value
+    return _settings.from_file("network", _settings.default_mlp(config_type, fields)).value
 
 
 def _fields_read_by_act(experiment: Experiment) -> set[str]:
-    """Those of a user's own agent that its greedy actions may depend on."""
+    """The fields of an own agent's config that its greedy `act` reads."""
     names, config = set(), experiment.config
 
     def record(self: object, name: str) -> object:
@@ -179,7 +181,7 @@ def _fields_read_by_act(experiment: Experiment) -> set[str]:
     object.__setattr__(spy, "__class__", type("Config", (type(config),), members))
     vars(spied)["config"] = spy
     like = jax.eval_shape(lambda: experiment.agent.init(jax.random.key(0), experiment.env, config))
-    jax.eval_shape(lambda params: _programs.first_action(spied, None, params), like.params)
+    jax.eval_shape(lambda params: spied.first_action(None, params), like.params)
     return names
 
 

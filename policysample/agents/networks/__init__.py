@@ -11,12 +11,15 @@ Their methods share these arguments:
 - `ended`: for sequences `[T, B, ...]`, whether each step ended its episode and so its memory.
 """
 
-from policysample.agents.networks._conv import Conv
-from policysample.agents.networks._gru import Gru
-from policysample.agents.networks._mlp import Activation as Activation
-from policysample.agents.networks._mlp import Layer, Mlp, apply, init
-from policysample.agents.networks._protocol import Network, RecurrentNetwork, Stepper
-from policysample.agents.networks._wrappers import from_equinox, from_flax
+from policysample.agents.networks._built_in import Activation as Activation
+from policysample.agents.networks._built_in import Conv, Gru, Layer, Mlp, apply, init
+from policysample.agents.networks._protocol import (
+    Network,
+    RecurrentNetwork,
+    Stepper,
+    from_equinox,
+    from_flax,
+)
 
 __all__ = [
     "Conv",

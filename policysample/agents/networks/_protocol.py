@@ -1,6 +1,10 @@
-"""What an agent asks of a network, and one way to call every kind."""
+"""What an agent asks of a network, one way to call every kind, and wrappers that supply it.
+
+Flax and Equinox are imported only once they are used.
+"""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -8,11 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from policysample import random
-from policysample._core.errors import named, type_error, value_error
+from policysample._core.errors import named, names_errors, type_error, value_error
 from policysample._core.types import PyTree
-from policysample.agents.networks._conv import Conv
-from policysample.agents.networks._gru import Gru
-from policysample.agents.networks._mlp import Mlp
+from policysample.agents.networks._built_in import Conv, Gru, Mlp
 
 
 class Network(Protocol):
@@ -87,23 +89,23 @@ class Stepper:
             params = network.init(random.jax_key(key), obs, outputs)
         for path, x in jax.tree.leaves_with_path(params):
             if not (hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)):
-                found = f"{getattr(x, 'dtype', type(x))} at params{jax.tree_util.keystr(path)}"
-                raise self._error(f"must have only floating-point parameters, got {found}", True)
+                leaf = f"{getattr(x, 'dtype', type(x))} at params{jax.tree_util.keystr(path)}"
+                raise self._error(f"must have only floating-point parameters, got {leaf}", True)
         carry = jax.eval_shape(lambda: [self.initial_carry(rows)] if self.recurrent else [])
         if any(x.shape[:1] != (rows,) for x in jax.tree.leaves(carry)):
             wanted = f"arrays [{rows}, ...] from initial_carry({rows})"
-            raise self._error(f"must return {wanted}, got {_described(carry[0])}")
+            raise self._error(f"must return {wanted}, got {_types(carry[0])}")
         result = jax.eval_shape(lambda *args: network.apply(*args), params, obs, *carry)
         if self.recurrent:
-            if not isinstance(result, tuple) or _described([*result[1:]]) != _described(carry):
+            if not isinstance(result, tuple) or _types([*result[1:]]) != _types(carry):
                 raise self._error(
                     "has initial_carry, so it must return (outputs, carry) with a carry like the "
-                    f"first, {_described(carry[0])}, got {_described(result)}"
+                    f"first, {_types(carry[0])}, got {_types(result)}"
                 )
             result = result[0]
         if (shape := getattr(result, "shape", None)) != (rows, outputs):
             wanted = f"shape [B, outputs] = {(rows, outputs)}"
-            raise self._error(f"must return {wanted}, got {shape or _described(result)}")
+            raise self._error(f"must return {wanted}, got {shape or _types(result)}")
         return params
 
     def initial_carry(self, batch_size: int) -> PyTree:
@@ -144,5 +146,132 @@ class Stepper:
             return (type_error if is_of_type else value_error)(f"{self.name} {problem}")
 
 
-def _described(tree: PyTree) -> PyTree:
+def _types(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", tree)
+
+
+@names_errors
+def from_flax(module: Any, *, initial_carry: Callable[[int], PyTree] | None = None) -> Any:
+    """Return a `Network` for a Flax Linen module, which takes a batch.
+
+    `module` is a function from the number of outputs to a module, such as a module's class whose
+    first field is that number. A module itself will do if it has the right number, and
+    `flax.nnx.bridge.to_linen` converts NNX's.
+
+    With `initial_carry`, a function from the batch size to the first carry, the result is a
+    `RecurrentNetwork`, and the module maps `(obs, carry)` to `(outputs, carry)`.
+
+    Examples:
+        >>> import flax.linen as nn
+        >>> mlp = lambda outputs: nn.Sequential([nn.Dense(64), nn.relu, nn.Dense(outputs)])
+        >>> config = ps.agents.ppo.Config(network=ps.agents.networks.from_flax(mlp))
+    """
+    if not callable(module):
+        raise type_error(f"module must be a module or make one, got {module!r}")
+    if any(kind.__module__.startswith("flax.nnx") for kind in type(module).__mro__):
+        raise type_error(
+            "an NNX module already has its weights; pass "
+            "lambda outputs: flax.nnx.bridge.to_linen(YourModule, outputs)"
+        )
+    return _Flax(module) if initial_carry is None else _RecurrentFlax(module, initial_carry)
+
+
+@names_errors
+def from_equinox(
+    make: Callable[[jax.Array, PyTree, int], Any],
+    *,
+    initial_carry: Callable[[int], PyTree] | None = None,
+) -> Any:
+    """Return a `Network` for an Equinox module, which takes one observation.
+
+    `make` is a function `(key, obs, outputs)` that builds the module from a JAX key, one example
+    observation and the number of outputs. All its arrays are trained. `initial_carry` is as in
+    `from_flax`, with arrays `[B, ...]`, of which the module gets one row.
+
+    Examples:
+        >>> import equinox as eqx
+        >>> mlp = lambda key, obs, outputs: eqx.nn.MLP(obs.size, outputs, 64, 2, key=key)
+        >>> config = ps.agents.ppo.Config(network=ps.agents.networks.from_equinox(mlp))
+    """
+    import equinox
+
+    if isinstance(make, equinox.Module) or not callable(make):
+        raise type_error(
+            "make must be a function (key, obs, outputs) that builds the "
+            f"module, so that each seed and critic gets its own weights, got {type(make).__name__}"
+        )
+    return _Equinox(make) if initial_carry is None else _RecurrentEquinox(make, initial_carry)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Params:
+    """A module's arrays, and the static data that `apply` needs to put it together again."""
+
+    arrays: PyTree
+    static: Any = dataclasses.field(metadata={"static": True})
+
+
+@dataclasses.dataclass(frozen=True)
+class _Flax:
+    module: Any
+
+    def init(self, key: random.Key, obs: PyTree, outputs: int) -> _Params:
+        rows = len(jax.tree.leaves(obs)[0])
+        carry = [self.initial_carry(rows)] if isinstance(self, _RecurrentFlax) else []
+        variables = self._module(outputs).init(random.jax_key(key), obs, *carry)
+        if others := sorted(variables.keys() - {"params"}):
+            raise _unsupported("flax", f"the collections {others}")
+        return _Params(variables, outputs)
+
+    def apply(self, params: _Params, obs: PyTree, *carry: PyTree) -> PyTree:
+        import flax.errors
+
+        try:
+            return self._module(params.static).apply(params.arrays, obs, *carry)
+        except flax.errors.InvalidRngError as error:
+            raise _unsupported("flax", "a layer that needs a random key") from error
+
+    def _module(self, outputs: int) -> Any:
+        import flax.linen
+
+        return self.module if isinstance(self.module, flax.linen.Module) else self.module(outputs)
+
+
+@dataclasses.dataclass(frozen=True)
+class _RecurrentFlax(_Flax):
+    initial_carry: Callable[[int], PyTree]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Equinox:
+    make: Callable[[jax.Array, PyTree, int], Any]
+
+    def init(self, key: random.Key, obs: PyTree, outputs: int) -> _Params:
+        import equinox
+
+        module = self.make(random.jax_key(key), jax.tree.map(lambda x: x[0], obs), outputs)
+        special = (equinox.nn.Dropout, equinox.nn.StateIndex)
+        for part in jax.tree.leaves(module, is_leaf=lambda x: isinstance(x, special)):
+            is_off = getattr(part, "inference", False) or getattr(part, "p", 1) == 0
+            if isinstance(part, special) and not is_off:
+                raise _unsupported("equinox", f"a {type(part).__name__}")
+        return _Params(*equinox.partition(module, equinox.is_array))
+
+    def apply(self, params: _Params, obs: PyTree, *carry: PyTree) -> PyTree:
+        import equinox
+
+        return jax.vmap(equinox.combine(params.arrays, params.static))(obs, *carry)
+
+
+@dataclasses.dataclass(frozen=True)
+class _RecurrentEquinox(_Equinox):
+    initial_carry: Callable[[int], PyTree]
+
+
+def _unsupported(package: str, part: str) -> ValueError:
+    with named(f"networks.from_{package}"):
+        return value_error(
+            f"the module has {part}, but an agent's network gets no key and keeps no state, so "
+            "dropout and batch statistics are not supported; LayerNorm is"
+        )

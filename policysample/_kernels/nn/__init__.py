@@ -1,1 +1,0 @@
-"""The built-in networks' layers, and how their batches are split."""
