@@ -50,7 +50,7 @@ def _inputs(name: str, *kinds: str) -> Callable[..., list[Any]]:
         if kind == "action":
             return actions(rng, (rows, dimensions))
         size = formulas.size(dimensions)
-        flat = 0.3 * rng.standard_normal((rows, formulas.head.output_size(size)), np.float32)
+        flat = np.float32(rng.uniform(-0.5, 0.5, (rows, formulas.head.output_size(size))))
         return (
             flat if kind == "flat" else jax.jit(formulas.from_output, static_argnums=1)(flat, size)
         )
@@ -69,17 +69,14 @@ def _functions(name: str) -> Iterator[Function]:
         peer = options.pop("plain", getattr(formulas, function))
         return Function(f"{name}.{function}", peer, _inputs(name, *kinds), _SIZES, **options)
 
-    # Integer actions have no gradient, and neither has a mixture's draw.
-    through_action = (0,) * (name not in ("bernoulli", "multi_categorical"))
     yield entry(
         "from_output",
         "flat",
         plain=functools.partial(formulas.from_output, size=size),
         call=lambda f, flat: f(*owner, flat, size),
     )
-    yield entry(
-        "sample", "params", draws="rows", differentiated=through_action * (name != "Mixture")
-    )
+    # The next entry has the gradient through a draw, which is slow to compile.
+    yield entry("sample", "params", draws="rows", differentiated=())
     yield entry("sample_and_log_prob", "params", draws="rows")
     yield entry("log_prob", "params", "action")
     if formulas.entropy:
