@@ -116,6 +116,10 @@ def _normal_draw(key: jax.Array, p: Any) -> _Draw:
     return p.mean + jnp.exp(p.log_std) * noise, log_density(noise, p.log_std)
 
 
+def _normal_entropy(p: Any) -> jax.Array:
+    return (p.log_std + 0.5 + _HALF_LOG_TWO_PI).sum(-1)
+
+
 def _normal_kl(p: Any, q: Any) -> jax.Array:
     log_ratio = 2 * (p.log_std - q.log_std)
     return 0.5 * (jnp.exp(log_ratio) - 1 - log_ratio + _noise(q, p.mean) ** 2).sum(-1)
@@ -126,7 +130,7 @@ normal = Plain(
     lambda flat, size: ps.normal.Params(*_mean_and_log_std(flat, size)),
     _normal_draw,
     lambda p, action: log_density(_noise(p, action), p.log_std),
-    lambda p: (p.log_std + 0.5 + _HALF_LOG_TWO_PI).sum(-1),
+    _normal_entropy,
     _normal_kl,
     lambda p: p.mean,
 )
@@ -149,7 +153,7 @@ def _squashed_entropy(p: Any) -> jax.Array:
     """By Gauss-Hermite quadrature, which is wrong for a large standard deviation."""
     nodes, weights = np.polynomial.hermite_e.hermegauss(16)
     raw = jax.vmap(lambda z: _log_jacobian(p.mean + jnp.exp(p.log_std) * z))(nodes)
-    return normal.entropy(p) + jnp.tensordot(weights / weights.sum(), raw, 1)
+    return _normal_entropy(p) + jnp.tensordot(weights / weights.sum(), raw, 1)
 
 
 tanh_normal = Plain(

@@ -20,10 +20,6 @@ _ALIASES = {
 class KitFunctions(griffe.Extension):
     """Takes the parameters and the docstring of each `@_kit` function from the imported module."""
 
-    def on_module_members(self, *, mod: griffe.Module, **_: Any) -> None:
-        if "_kit" in mod.members:  # Its `__all__` is not a plain list.
-            mod.exports = list(importlib.import_module(mod.path).__all__)
-
     def on_function_instance(self, *, func: griffe.Function, **_: Any) -> None:
         if not any(str(decorator.value).startswith("_kit.") for decorator in func.decorators):
             return

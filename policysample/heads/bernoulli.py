@@ -17,10 +17,19 @@ from policysample._kernels.special.bernoulli_quantile import bernoulli_quantile
 from policysample._kernels.xla.elementwise import elementwise, sum_entries
 from policysample._kernels.xla.exp import exp_and_clamped, exp_non_positive, short_log1p
 from policysample.heads._kit import DrawRequest, LogitsKit
-from policysample.heads._protocol import FUNCTIONS, Traits
+from policysample.heads._protocol import Traits
 from policysample.logits import mask
 
-__all__ = [*FUNCTIONS]
+__all__ = [
+    "entropy",
+    "from_output",
+    "kl",
+    "log_prob",
+    "mode",
+    "output_size",
+    "sample",
+    "sample_and_log_prob",
+]
 
 
 def _as_action(name: str, action: ArrayLike) -> Array:

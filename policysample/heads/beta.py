@@ -25,10 +25,20 @@ from policysample._kernels.xla.exp import log_sigmoids
 from policysample.heads import _bounds
 from policysample.heads._bounds import Bounded, Bounds
 from policysample.heads._kit import DrawRequest, Kit
-from policysample.heads._protocol import FUNCTIONS, RawActions, Traits
+from policysample.heads._protocol import RawActions, Traits
 from policysample.random import Key
 
-__all__ = [*FUNCTIONS, "Params"]
+__all__ = [
+    "Params",
+    "entropy",
+    "from_output",
+    "kl",
+    "log_prob",
+    "mode",
+    "output_size",
+    "sample",
+    "sample_and_log_prob",
+]
 
 # `from_output` keeps the log of a concentration below this, so that float16 still holds it.
 _LOG_LIMIT = 11.0
@@ -207,7 +217,7 @@ def _unit_log_density(a: Array, b: Array, log_x: Array, log_y: Array) -> Array:
 
 
 @_unit_log_density.defjvp
-def _unit_log_density_jvp(primals: _Arrays, tangents: _Arrays) -> _Arrays:
+def _unit_log_density_jvp(primals: _Arrays, tangents: _Arrays) -> tuple[Array, Array]:
     """d/da = log(x) - mean(log(x)), with both measured from the log of the mean."""
     (a, b, log_x, log_y), (a_dot, b_dot, x_dot, y_dot) = primals, tangents
     about, (x_ratio, y_ratio) = beta_about_mean(a, b), _mean_log_ratios(a, b)
@@ -226,7 +236,7 @@ def _unit_entropy(a: Array, b: Array) -> Array:
 
 
 @_unit_entropy.defjvp
-def _unit_entropy_jvp(primals: _Arrays, tangents: _Arrays) -> _Arrays:
+def _unit_entropy_jvp(primals: _Arrays, tangents: _Arrays) -> tuple[Array, Array]:
     """d/da = g(a + b, 2) - g(a, 1), where g(x, k) = (x - k) trigamma(x) - 1."""
 
     def g(x: Array, k: int) -> Array:

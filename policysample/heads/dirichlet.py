@@ -28,11 +28,21 @@ from policysample._kernels.xla.exp import log_sigmoids
 from policysample._kernels.xla.rows import row_max
 from policysample.heads._bounds import coarser
 from policysample.heads._kit import DrawRequest, Kit
-from policysample.heads._protocol import FUNCTIONS, RawActions, Traits
+from policysample.heads._protocol import RawActions, Traits
 from policysample.heads.beta import to_concentrations
 from policysample.random import Key
 
-__all__ = [*FUNCTIONS, "Params"]
+__all__ = [
+    "Params",
+    "entropy",
+    "from_output",
+    "kl",
+    "log_prob",
+    "mode",
+    "output_size",
+    "sample",
+    "sample_and_log_prob",
+]
 
 # How far from 1 an action's sum may be, if its dtype is no coarser than this.
 _SUM_TOLERANCE = 1e-4
@@ -219,7 +229,7 @@ def _log_density(a: Array, log_x: Array, floored: Array) -> Array:
 
 
 @_log_density.defjvp
-def _log_density_jvp(primals: _Arrays, tangents: _Arrays) -> _Arrays:
+def _log_density_jvp(primals: _Arrays, tangents: _Arrays) -> tuple[Array, Array]:
     """d/da = log(x) - mean(log(x)), with both measured from the log of the mean."""
 
     def partials(a: Array, log_x: Array, floored: Array, log_mean: Array, ratio: Array) -> _Arrays:

@@ -25,10 +25,20 @@ from policysample._kernels.random.noise import open_uniform32
 from policysample._kernels.sample import categorical_quantile
 from policysample.heads import categorical
 from policysample.heads._kit import DrawRequest, Kit
-from policysample.heads._protocol import FUNCTIONS, Traits
+from policysample.heads._protocol import Traits
 from policysample.logits import mask
 
-__all__ = [*FUNCTIONS, "Params"]
+__all__ = [
+    "Params",
+    "entropy",
+    "from_output",
+    "kl",
+    "log_prob",
+    "mode",
+    "output_size",
+    "sample",
+    "sample_and_log_prob",
+]
 
 
 class Params(NamedTuple):

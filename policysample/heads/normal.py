@@ -13,9 +13,19 @@ from policysample._kernels.xla.elementwise import elementwise_sum, sum_entries
 from policysample.heads import _gaussian
 from policysample.heads._gaussian import Gaussian, as_gaussian
 from policysample.heads._kit import DrawRequest, Kit
-from policysample.heads._protocol import FUNCTIONS, Traits
+from policysample.heads._protocol import Traits
 
-__all__ = [*FUNCTIONS, "Params"]
+__all__ = [
+    "Params",
+    "entropy",
+    "from_output",
+    "kl",
+    "log_prob",
+    "mode",
+    "output_size",
+    "sample",
+    "sample_and_log_prob",
+]
 
 
 class Params(NamedTuple):

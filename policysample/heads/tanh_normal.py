@@ -24,10 +24,22 @@ from policysample.heads import _bounds, _gaussian, normal
 from policysample.heads._bounds import Bounded, Bounds
 from policysample.heads._gaussian import Gaussian, as_gaussian
 from policysample.heads._kit import DrawRequest, Kit
-from policysample.heads._protocol import FUNCTIONS, RawActions, Traits
+from policysample.heads._protocol import RawActions, Traits
 from policysample.random import Key
 
-__all__ = [*FUNCTIONS, "Params", "log_prob_raw", "squash"]
+__all__ = [
+    "Params",
+    "entropy",
+    "from_output",
+    "kl",
+    "log_prob",
+    "log_prob_raw",
+    "mode",
+    "output_size",
+    "sample",
+    "sample_and_log_prob",
+    "squash",
+]
 
 # The weights and scales of centered Gaussians whose mixture has the CDF (1 + tanh(x)) / 2, to 1e-6.
 _LOGISTIC_WEIGHTS = (0.05078791, 0.31479205, 0.4267112, 0.18907127, 0.01863757)

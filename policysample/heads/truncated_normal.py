@@ -30,9 +30,19 @@ from policysample.heads import _bounds, _gaussian
 from policysample.heads._bounds import Bounded, Bounds
 from policysample.heads._gaussian import Gaussian, as_gaussian
 from policysample.heads._kit import DrawRequest, Kit
-from policysample.heads._protocol import FUNCTIONS, Traits
+from policysample.heads._protocol import Traits
 
-__all__ = [*FUNCTIONS, "Params"]
+__all__ = [
+    "Params",
+    "entropy",
+    "from_output",
+    "kl",
+    "log_prob",
+    "mode",
+    "output_size",
+    "sample",
+    "sample_and_log_prob",
+]
 
 # In an interval of fewer standard deviations, the central moments could underflow.
 _NARROWEST = 1e-6
@@ -141,10 +151,11 @@ class _Truncated:
             jnp.expand_dims(jnp.asarray(x, rate.dtype), range(rate.ndim))
             for x in np.polynomial.legendre.leggauss(count)
         )
-        distance = 0.5 * ((right - left) + (right + left) * nodes)
-        shares = weights * normal.relative_density(rate[..., None], distance)
-        unit, total = lax.stop_gradient(left + right), shares.sum(-1)
-        return unit[..., 0], *((shares * (distance / unit) ** k).sum(-1) / total for k in (1, 2))
+        unit = lax.stop_gradient(left + right)
+        distance = 0.5 * ((right - left) / unit + (right + left) / unit * nodes)
+        shares = weights * normal.relative_density(rate[..., None], unit * distance)
+        total = shares.sum(-1)
+        return unit[..., 0], *((shares * distance**power).sum(-1) / total for power in (1, 2))
 
 
 class _Central(_Truncated):

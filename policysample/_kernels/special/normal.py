@@ -101,7 +101,7 @@ def tail_mass(rate: Array, width: Array) -> Array:
 
 
 @tail_mass.defjvp
-def _mass_jvp(primals: _Arrays, tangents: _Arrays) -> _Arrays:
+def _mass_jvp(primals: _Arrays, tangents: _Arrays) -> tuple[Array, Array]:
     (rate, width), (rate_dot, width_dot) = primals, tangents
     mass, edge = tail_mass(rate, width), relative_density(rate, width)
     edge, moment = materialize((edge, tail_moment(rate, width, mass, edge)))
@@ -148,7 +148,7 @@ def tail_quantile(rate: Array, width: Array, nearer: Array, farther: Array) -> A
 
 
 @tail_quantile.defjvp
-def _quantile_jvp(primals: _Arrays, tangents: _Arrays) -> _Arrays:
+def _quantile_jvp(primals: _Arrays, tangents: _Arrays) -> tuple[Array, Array]:
     """Differentiate `farther = density(d) * mass(rate + d, width - d)`."""
     (rate, width, _, farther), (rate_dot, width_dot, _, farther_dot) = primals, tangents
     distance = tail_quantile(*primals)

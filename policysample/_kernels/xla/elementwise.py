@@ -152,15 +152,16 @@ def _rare_jvp(f: Callable[..., Any], primals: Any, tangents: Any) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
 
         def call(chosen: dict[int, Array]) -> Any:
-            return f(*structure.unflatten([chosen.get(i, x) for i, x in enumerate(leaves)]))
+            merged = [chosen.get(i, x) for i, x in enumerate(leaves)]
+            return f(*jax.tree.unflatten(structure, merged))
 
         results, vjp = jax.vjp(call, {i: leaves[i] for i in moving})
         outputs, tree = jax.tree.flatten(results)
-        seeds = np.eye(len(outputs))
-        rows = [vjp(tree.unflatten(map(jnp.full_like, outputs, seed)))[0] for seed in seeds]
-        return results, tree.unflatten(rows)
+        one_hots = (map(jnp.full_like, outputs, row) for row in np.eye(len(outputs)))
+        rows = [vjp(jax.tree.unflatten(tree, one_hot))[0] for one_hot in one_hots]
+        return results, jax.tree.unflatten(tree, rows)
 
-    def tangent(_: Array, partials: dict[int, Array]) -> Array:
+    def tangent(_: Array, partials: dict[int, Array]) -> Any:
         return sum(jnp.where(flags, partials[i], 0) * dots[i] for i in moving)
 
     results, jacobian = _rare(with_partials, flags, arguments)
