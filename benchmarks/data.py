@@ -211,8 +211,11 @@ def _prioritized(width: int, capacity: int, mapped: bool) -> Race:
     def their_update(key: jax.Array, buffer: Any) -> Any:
         drawn = theirs.sample(buffer, key)
         batch = _as_transitions(drawn.experience)
+        # It can draw a step of probability 0. That weight's NaN would reach its tree, after which
+        # every draw is one cached step.
+        probabilities = jnp.maximum(drawn.probabilities, 1e-20)
         # It keeps no least priority, so its users divide by the batch's largest weight.
-        weight = (drawn.probabilities / drawn.probabilities.min()) ** -0.4
+        weight = (probabilities / probabilities.min()) ** -0.4
         new = priorities(weight, batch["reward"])
         return theirs.set_priorities(buffer, drawn.indices, new), batch
 
