@@ -108,12 +108,11 @@ def _heads() -> list["Case"]:
 
     elementwise = ("bernoulli", "normal", "tanh_normal", "truncated_normal")
     return [
-        *(heads.case(name, 4096, 6) for name in heads.WORKS),
-        *(heads.case(name, 4096, d) for name in elementwise for d in (1, 3, 17)),
-        heads.case("multivariate_normal", 4096, 17),
+        *_batched(*(heads.case(name, 4096, 6) for name in heads.WORKS)),
+        *(heads.case(name, 4096, d) for name in ("normal", "tanh_normal") for d in (1, 3, 17)),
+        *_batched(*(heads.case(name, 4096, 17) for name in ("bernoulli", "truncated_normal"))),
         *_batched(heads.beyond_the_bounds(4096, 17)),
-        *_batched(*(heads.case(name, 1, 6) for name in heads.WORKS)),
-        *(heads.in_two_calls(name, 4096, 6) for name in ("categorical", *elementwise)),
+        *_batched(*(heads.in_two_calls(name, 4096, 6) for name in ("categorical", *elementwise))),
     ]
 
 
@@ -124,19 +123,21 @@ def _compat() -> list["Case"]:
 
 
 def _matrices() -> list["Case"]:
-    from benchmarks.matrices import WORKS, case
+    from benchmarks.matrices import case
 
-    shapes = [(1, 3), (1, 24), (65536, 2), (4096, 16), (256, 32), (256, 64)]
+    shapes = [(4096, 8), (65536, 2), (256, 32), (256, 64)]
     return [
-        *(case(work, 4096, n) for work in WORKS for n in (4, 8)),
-        *_batched(*(case(work, *shape) for work in WORKS for shape in shapes)),
+        *(case("cholesky", 4096, n) for n in (4, 8)),
+        *_batched(*(case("cholesky", *x) for x in [(1, 3), (1, 24), (4096, 16), *shapes[1:]])),
+        *_batched(*(case(work, *x) for work in ("logdet and gradient", "eigh") for x in shapes)),
     ]
 
 
 def _chains() -> list["Case"]:
-    from benchmarks.matrices import CHAINS, case
+    from benchmarks.matrices import case
 
-    return _batched(*(case(work, 1024, n) for work in CHAINS for n in (4, 11, 28)))
+    works = ("multivariate KL and gradient", "Kalman step", "cho_solve, matrices")
+    return _batched(*(case(work, 1024, n) for work in works for n in (4, 11, 28)))
 
 
 def _data() -> list["Case"]:

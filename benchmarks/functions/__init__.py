@@ -65,7 +65,7 @@ def _cases(function: Function) -> list[Case]:
         return Case(work, named_sizes(**sizes), build, maps=maps, function=function.name)
 
     gradient = bool(function.differentiated)
-    alone = [case(function.sizes[-1], False, False)] * gradient
+    alone = [case(function.sizes[-1], False, False)] if gradient else []
     return [*(case(sizes, gradient, True) for sizes in function.sizes), *alone]
 
 
