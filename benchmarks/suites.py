@@ -119,7 +119,8 @@ def _heads() -> list["Case"]:
 def _compat() -> list["Case"]:
     from benchmarks import compat
 
-    return [*compat.cases(4096, 6), *_batched(*compat.cases(256, 17))]
+    small = (x for x in compat.cases(256, 17) if "learn" in x.work or "Greedy" in x.work)
+    return [*compat.cases(4096, 6), *_batched(*small)]
 
 
 def _matrices() -> list["Case"]:
