@@ -61,8 +61,8 @@ def _cases(function: Function) -> list[Case]:
     def case(sizes: Sizes, gradient: bool, maps: bool) -> Case:
         work = ", ".join(filter(None, [function.name, function.variant]))
         build = functools.partial(_race, function, sizes, gradient)
-        work += " and gradient" * gradient
-        return Case(work, named_sizes(**sizes), build, maps=maps, function=function.name)
+        work, shape = work + " and gradient" * gradient, named_sizes("float32", **sizes)
+        return Case(work, shape, build, maps=maps, function=function.name)
 
     gradient = bool(function.differentiated)
     alone = [case(function.sizes[-1], False, False)] if gradient else []
