@@ -1,7 +1,7 @@
 """Monte Carlo estimates of the entropy and the KL divergence, for heads with no closed form."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -77,9 +77,9 @@ def estimate_kl(
             f"q must have the batch axes of p, {first}, or none, got {second}; broadcast it first"
         )
     if _has_path_gradient(head, draws):
-        return (log_p - log_prob_of_draws(head, q, draws, raw.to_action(p, draws))).mean(0)
+        return (log_p - log_prob_of_draws(head, [p], q, draws, raw.to_action(p, draws))).mean(0)
     draws, actions = lax.stop_gradient((draws, raw.to_action(p, draws)))
-    log_p, log_q = raw.log_prob(p, draws), log_prob_of_draws(head, q, draws, actions)
+    log_p, log_q = raw.log_prob(p, draws), log_prob_of_draws(head, [p], q, draws, actions)
     return _mean_with_score_gradient(lax.stop_gradient(log_p) - log_q, log_p)
 
 
@@ -93,14 +93,19 @@ def no_closed_form(name: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-def log_prob_of_draws(head: Head, params: PyTree, draws: PyTree, actions: PyTree) -> Array:
-    """The log-probability of `actions`, which other parameters made from the raw `draws`.
+def log_prob_of_draws(
+    head: Head, sources: Sequence[PyTree], params: PyTree, draws: PyTree, actions: PyTree
+) -> Array:
+    """The log-probability of `actions`, which one of the `sources` made from the raw `draws`.
 
     The raw form is exact, but it stands for the same action only under the same bounds.
     """
-    log_probs = head.log_prob(params, actions)
     if (raw := traits_of(head).raw) is None:
-        return log_probs
+        return head.log_prob(params, actions)
+    has_bounds = hasattr(params, "low") and hasattr(params, "high")
+    if has_bounds and all(x.low is params.low and x.high is params.high for x in sources):
+        return raw.log_prob(params, draws)
+    log_probs = head.log_prob(params, actions)
     equal = jax.tree.leaves(jax.tree.map(jnp.equal, raw.to_action(params, draws), actions))
     same = functools.reduce(jnp.logical_and, (x.all(range(log_probs.ndim, x.ndim)) for x in equal))
     return jnp.where(same, raw.log_prob(params, draws), log_probs)

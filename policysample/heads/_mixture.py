@@ -207,8 +207,8 @@ class Mixture(Head):
 
     def _log_prob_raw(self, params: MixtureParams, raw: tuple[Array, PyTree]) -> Array:
         action = lax.stop_gradient(self._to_action(params, raw))
-        log_probs = _each(params, functools.partial(log_prob_of_draws, self.head), raw[1], action)
-        return _mix(self._logits(params), log_probs)
+        log_prob = functools.partial(log_prob_of_draws, self.head, params.components)
+        return _mix(self._logits(params), _each(params, log_prob, raw[1], action))
 
     def _initial_output(self, size: Any, **bounds: Any) -> np.ndarray:
         """The components' greedy actions start apart, or they would learn as one.

@@ -152,8 +152,11 @@ class _Truncated:
             for x in np.polynomial.legendre.leggauss(count)
         )
         unit = lax.stop_gradient(left + right)
-        distance = 0.5 * ((right - left) / unit + (right + left) / unit * nodes)
-        shares = weights * normal.relative_density(rate[..., None], unit * distance)
+        center, radius = 0.5 * (right - left), 0.5 * (right + left)
+        # The density relative to the center's, whose own value cancels.
+        linear, quadratic = radius * (rate[..., None] + center), 0.5 * radius * radius
+        shares = weights * jnp.exp(-linear * nodes - quadratic * nodes**2)
+        distance = center / unit + radius / unit * nodes
         total = shares.sum(-1)
         return unit[..., 0], *((shares * distance**power).sum(-1) / total for power in (1, 2))
 
