@@ -174,28 +174,39 @@ def top_log_probs(
 
 @jax.jit
 def _logits(layer: Layer) -> Array:
-    layer, (hidden, invalid) = with_checked_options(layer), finite_rows(layer.hidden)
-    check("hidden is infinite or NaN", lambda: invalid)
-    products = ungrouped_products(layer.replace(hidden=hidden))
+    layer, (hidden, is_not_finite) = with_checked_options(layer), finite_rows(layer.hidden)
+    check("hidden is infinite or NaN", lambda: is_not_finite)
+    invalid = is_not_finite | jnp.isnan(layer.temperature)
+    products = _products_with_nan_rows(layer.replace(hidden=hidden), invalid)
     bias = None if layer.bias is None else jnp.expand_dims(layer.bias, range(products.ndim - 1))
     if bias is not None and not rows_are_split(products):
         bias = with_whole_rows(bias)  # Its mesh axis may be the one that shards the batch.
-    x = _tempered(capped(products, bias, layer.soft_cap), layer)
-    return _with_nan_rows(x, invalid | jnp.isnan(layer.temperature))
+    return _with_nan_gradient(_tempered(capped(products, bias, layer.soft_cap), layer), invalid)
 
 
 @jax.custom_jvp
-def _with_nan_rows(x: Array, invalid: Array) -> Array:
-    """NaN in the invalid rows, whose gradient is NaN if the loss uses them, and else zero."""
-    return where_rows(invalid, jnp.nan, x)
+def _products_with_nan_rows(layer: Layer, rows: Array) -> Array:
+    """NaN goes into `hidden`, which spares a pass over the logits. No derivative sees it."""
+    return ungrouped_products(layer.replace(hidden=where_rows(rows, jnp.nan, layer.hidden)))
 
 
-@_with_nan_rows.defjvp
-def _with_nan_rows_jvp(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
+_products_with_nan_rows.defjvp(
+    lambda x, dx: (_products_with_nan_rows(*x), jax.jvp(ungrouped_products, x[:1], dx[:1])[1])
+)
+
+
+@jax.custom_jvp
+def _with_nan_gradient(x: Array, invalid: Array) -> Array:
+    """An invalid row's gradient is NaN if the loss uses it, and otherwise zero."""
+    return x
+
+
+@_with_nan_gradient.defjvp
+def _with_nan_gradient_jvp(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
     def transposed(cotangent: Array) -> list[Array]:
         return [nan_if_used(cotangent, primals[1], row_nanmax(cotangent, of=jnp.abs) > 0)]
 
-    return _with_nan_rows(*primals), with_transpose(lambda x: [x], transposed, tangents[0])[0]
+    return _with_nan_gradient(*primals), with_transpose(lambda x: [x], transposed, tangents[0])[0]
 
 
 def _tempered(x: Array, layer: Layer) -> Array:

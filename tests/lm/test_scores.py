@@ -364,8 +364,11 @@ def test_forward_mode_with_left_out_tokens(name):
     )
 
 
-def test_logits():
-    assert_close(lm.logits(HIDDEN, WEIGHTS, bias=BIAS, **OPTIONS), HEAD.logits)
+def test_logits_with_every_option_and_one_invalid_temperature():
+    temperature = OPTIONS["temperature"].copy()
+    temperature[1, 2] = -1
+    logits = lm.logits(HIDDEN, WEIGHTS, bias=BIAS, **OPTIONS | {"temperature": temperature})
+    assert_close(logits, np.where(temperature[..., None] > 0, HEAD.logits, nan))
 
 
 @pytest.mark.parametrize("vocab_axis", [0, pytest.param(1, marks=pytest.mark.slow)])
