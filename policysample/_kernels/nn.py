@@ -15,8 +15,8 @@ from policysample._kernels.xla.backend import may_be_sharded
 _Arrays = tuple[Array, ...]
 # Fewer rows are not worth two threads.
 _LEAST_HALVED = 256
-# A network alone gains from halves only in this range. Above it, XLA's own split is faster.
-_HALVED_ROWS = range(384, 1025, 2)
+# A network gains from halves in this range, and from chunks once its activations leave the cache.
+_HALVED_ROWS, _MOST_UNCHUNKED = range(384, 1025), 16384
 # The activations of this many rows stay in the cache. A quarter of it no longer repays a loop.
 _CHUNK = 4096
 
@@ -127,12 +127,17 @@ def by_rows(f: Callable[[PyTree, Array], Array], params: PyTree, x: Array) -> Ar
     """
     if len(x) == 1:  # Under `vmap`, an axis of one row would slow the products down.
         return f(params, x[0])[None]
-    if len(x) not in _HALVED_ROWS or may_be_sharded(x):
+    size = _chunk_size(len(x))
+    gains = len(x) in _HALVED_ROWS or len(x) > _MOST_UNCHUNKED
+    if not gains or size % 2 or may_be_sharded(x):
         return f(params, x)
 
     def in_halves(params: PyTree, x: Array) -> Array:
         copies = jax.tree.map(lambda w: jnp.broadcast_to(w, (2, *w.shape)), params)
-        return lax.collapse(jax.vmap(f)(copies, x.reshape(2, -1, *x.shape[1:])), 0, 2)
+        on_chunk = functools.partial(jax.vmap(f), copies)
+        chunks = x.reshape(len(x) // size, 2, size // 2, *x.shape[1:])
+        outputs = lax.map(on_chunk, chunks) if len(chunks) > 1 else on_chunk(chunks[0])[None]
+        return lax.collapse(outputs, 0, 3)
 
     return by_backend(params, x, cpu=in_halves, gpu=f)
 

@@ -11,10 +11,16 @@ from policysample.agents import (
     rollout,
     sac,
 )
-from policysample.agents._runs._errors import RunError
-from policysample.agents._runs._load import TrainedPolicy, evaluate, load, watch
-from policysample.agents._runs._settings import find
-from policysample.agents._runs._train import Run, train
+from policysample.agents._runs import (
+    Run,
+    RunError,
+    TrainedPolicy,
+    evaluate,
+    find,
+    load,
+    train,
+    watch,
+)
 from policysample.agents.base import Agent, Config, ReplayConfig, as_metrics
 
 __all__ = [

@@ -207,6 +207,7 @@ class Shifting:
 
 
 @pytest.mark.slow
+@pytest.mark.unoptimized
 def test_the_manuals_generations_start_from_the_last_and_meet_it(tmp_path):
     page = {}
     exec(re.findall(r"```python\n(.*?)```", PAGE.read_text(encoding="utf-8"), re.DOTALL)[0], page)

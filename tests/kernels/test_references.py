@@ -112,7 +112,7 @@ CASES = {
     "beta_about_mean": [case(*beta(9, 300)[:2])],
     "beta_logit_quantile": [case(*beta(9, 300)[:3], tolerance=2e-5)],
     "beta_quantile_partials": [case(*beta(9, 30), tolerance=2e-5)],
-    "by_rows": [case(dense, normals(3, 2), normals(rows, 3)) for rows in (5, 256, 2 * 2050)],
+    "by_rows": [case(dense, normals(3, 2), normals(rows, 3)) for rows in (5, 384, 9 * 2050)],
     "class_weights": [case(x := with_nan(logits(5)[:2]), np.nanmax(x, 1, keepdims=True))],
     "convolve": [
         case(normals(2, 7, 6, 2), normals(3, 2, 2, 4), normals(4), stride, tolerance=1e-5)

@@ -77,7 +77,7 @@ class Experiment:
     def act(self, key: Any, params: PyTree, obs: PyTree, legal: PyTree, carry: PyTree) -> PyTree:
         """The actions and the next carry, whether or not the agent has one."""
         act = functools.partial(self.agent.act, key, params, obs, legal, self.env, self.config)
-        return (act(), None) if carry is None else act(carry=carry)
+        return (act(), None) if carry is None else act(carry=carry)  # type: ignore[call-arg]
 
     def first_action(self, key: Any, params: PyTree) -> PyTree:
         """`act` at the start of one episode, to trace."""
