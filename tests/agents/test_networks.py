@@ -92,8 +92,14 @@ def test_a_gru_is_the_plain_formula_and_unrolls_as_a_loop_of_steps():
         outputs, vjp = jax.vjp(lambda *args: f(*args, ended), params, obs, first)
         return outputs, vjp(normals(5, 3, 2, seed=2))
 
-    actual, expected = quick_jit(lambda: (with_gradients(gru.unroll), with_gradients(loop)))()
-    assert_trees_close(actual, expected, 1e-5)
+    def as_on_a_gpu(*args):
+        with ps.implementation("portable"):
+            return gru.unroll(*args)
+
+    assert "custom_vjp" in str(jax.make_jaxpr(as_on_a_gpu)(params, obs, first, ended))
+    ways = gru.unroll, as_on_a_gpu, loop
+    actual, on_a_gpu, expected = quick_jit(lambda: [*map(with_gradients, ways)])()
+    assert_trees_close([actual, on_a_gpu], [expected] * 2, 1e-5)
     x = np.split(np.float64(obs[0]) @ params.inputs[0].weights + params.inputs[0].bias, 3, 1)
     h = np.split(np.float64(first) @ params.recurrent, 3, 1)
     reset, update = expit(x[0] + h[0]), expit(x[1] + h[1])
