@@ -42,7 +42,7 @@ from policysample.ops import argmax, gather, log_softmax, max
 if TYPE_CHECKING:
     from policysample import distrax_compat, tape, testing
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "CheckError",
