@@ -481,7 +481,7 @@ def test_an_empty_batch():
 def test_frozen_weights_and_stored_logits_each_spare_a_product(block_size, counts):
     def products(argnums):
         f = jax.grad(lambda *x: lm.log_prob(*x, TOKENS, block_size=block_size).sum(), argnums)
-        return jax.jit(f).lower(HIDDEN, WEIGHTS).as_text().count("stablehlo.dot_general")
+        return quick_jit(f).lower(HIDDEN, WEIGHTS).compile().as_text().count(" dot(")
 
     assert (products(0), products((0, 1))) == counts
 
@@ -510,6 +510,15 @@ def test_a_mapped_gradient_holds_no_copy_of_the_weights_for_each_sequence():
     program = str(jax.make_jaxpr(jax.grad(loss))(WEIGHTS))
     assert "f32[301,8]" in program
     assert not re.search(r"f32\[3,(1,)*301,8\]", program)
+
+
+def test_the_gradient_of_a_scan_holds_no_logits_for_each_step():
+    def loss(weights):
+        return jax.lax.map(lambda x: lm.log_prob(x[0], weights, x[1]), (HIDDEN, TOKENS)).sum()
+
+    program = str(jax.make_jaxpr(jax.grad(loss))(WEIGHTS))
+    assert "f32[7,301]" in program
+    assert not re.search(r"f32\[3,(1,)*7,(1,)*301\]", program)
 
 
 def test_checked_names_the_token():

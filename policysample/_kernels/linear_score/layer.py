@@ -214,6 +214,10 @@ def for_kept_tokens(
     batch, groups = temperature.shape, Groups.of(layers, block_size)
     if not temperature.size:
         return [jnp.zeros(() if x is None else batch + x, layers[0].dtype) for x in shapes]
+    if groups.is_small:
+        # XLA merges the two computations of the products, unless a loop parts them. So the
+        # gradient of a `scan` does not hold the logits of every step.
+        score = jax.checkpoint(score, prevent_cse=False)
 
     def run(layers: Sequence[Layer], *arrays: PyTree) -> list[Array]:
         logits = Logits(tuple(map(groups.grouped, layers)), None, groups)
