@@ -327,6 +327,20 @@ def test_junk_stays_in_its_own_episode(f):
     assert_equal(actual, [*f(**clean)[:2], nan])
 
 
+@pytest.mark.parametrize("junk", ["rewards", "gamma"])
+def test_a_long_window_takes_no_junk_from_the_next_episode(junk):
+    def first_episode(steps):
+        ends = {"terminated": np.arange(12) == 2, "truncated": False}
+        return ps.returns.n_step(**steps, **ends, next_values=1, n=9, stop_gradient=False)[:3].sum()
+
+    steps = {"rewards": np.ones(12), "gamma": np.full(12, 0.5)}
+    steps[junk][3:] = nan
+    total, gradients = quick_jit(jax.value_and_grad(first_episode))(steps)
+    assert_close(total, 1.75 + 1.5 + 1)
+    assert_close(gradients["rewards"], [1, 1.5, 1.75] + [0] * 9)
+    assert_close(gradients["gamma"], [1.5, 1.5] + [0] * 10)
+
+
 def test_discounted_reads_no_value_within_an_episode():
     assert_equal(ps.returns.discounted(**TIME_LIMIT | {"next_values": [nan, 4, 6]}), [2.5, 3, 4])
 

@@ -137,6 +137,6 @@ def sum_windows(
             spans_left -= 1
         else:
             terms = terms + times(decays, shifted_back(terms, span))
-            decays = decays * shifted_back(decays, span)
+            decays = times(decays, shifted_back(decays, span))
             span, spans_left = 2 * span, spans_left // 2
     return total
