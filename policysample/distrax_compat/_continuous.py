@@ -1,10 +1,12 @@
 """The continuous distributions over scalars."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from policysample import random
 from policysample._core.arithmetic import HALF_LOG_TWO_PI, non_negative
@@ -126,13 +128,15 @@ def _normal_log_density(deviation: Array, scale: Array) -> Array:
     return -0.5 * (deviation * (1 / scale)) ** 2 - (jnp.log(scale) + HALF_LOG_TWO_PI)
 
 
-@_normal_log_density.defjvp
+@functools.partial(_normal_log_density.defjvp, symbolic_zeros=True)
 def _normal_log_density_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> Any:
     """With no division but `1 / scale`, which XLA takes once for a scale that the batch shares."""
-    (deviation, scale), (d_deviation, d_scale) = primals, tangents
+    deviation, scale = primals
     inverse = 1 / scale
     noise = deviation * inverse
-    tangent = (noise * noise - 1) * inverse * d_scale - noise * inverse * d_deviation
+    pairs = zip((-noise * inverse, (noise * noise - 1) * inverse), tangents, strict=True)
+    # A fixed argument is left out, since its partial may overflow and `0 * inf` is NaN.
+    tangent = sum(partial * dot for partial, dot in pairs if not isinstance(dot, SymbolicZero))
     return _normal_log_density(deviation, scale), tangent
 
 

@@ -411,3 +411,10 @@ def gaussian(*shape):
 def test_an_error_names_its_cause(error, message, call):
     with raises(error, message):
         jax.eval_shape(lambda: call())
+
+
+def test_a_gaussians_jvp_in_its_mean_survives_an_overflow_in_the_other_partial():
+    def log_prob(loc):
+        return d.Normal(loc, np.float32([1e-15, 1])).log_prob(np.float32([1, 1e20]))
+
+    assert_close(jax.jvp(log_prob, (jnp.zeros(2),), (jnp.ones(2),))[1], [1e30, 1e20])
