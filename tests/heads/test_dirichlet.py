@@ -106,3 +106,14 @@ def test_a_simplex_needs_two_entries_and_room():
         ps.dirichlet.entropy(Params([1.0]))
     with raises(ValueError, "dirichlet.output_size: size must be at least 2"):
         ps.dirichlet.output_size(1)
+
+
+def test_from_output_is_exported_for_any_batch():
+    def concentrations(flat):
+        return ps.dirichlet.from_output(flat, 3).concentration
+
+    flat = np.linspace(-2, 2, 60, dtype=np.float32).reshape(20, 3)
+    exported = jax.export.export(jax.jit(concentrations))(
+        jax.export.symbolic_args_specs(flat, "batch, 3")
+    )
+    assert_close(exported.call(flat), concentrations(flat))

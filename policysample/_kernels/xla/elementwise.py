@@ -78,7 +78,9 @@ def in_whole_vectors(f: Callable[..., _Result], *arguments: PyTree, pad: bool = 
     Padding copies every argument, which a short formula does not repay.
     """
     *batch, size = jax.tree.leaves(arguments)[0].shape or (1,)
-    is_ragged = size % LANES and 1 < size < _LONG_ROW and math.prod(batch) >= _MANY_ROWS
+    rows = math.prod(batch)
+    is_many = jax.export.is_symbolic_dim(rows) or rows >= _MANY_ROWS
+    is_ragged = size % LANES and 1 < size < _LONG_ROW and is_many
     if is_ragged and CPU_KEEPS_BARRIERS and not may_be_sharded(arguments):
         return by_backend(*arguments, cpu=functools.partial(_flattened, f), gpu=f)
     if pad and size in _UNVECTORISED:
