@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import pickle
 
 import equinox as eqx
 import flax.linen as nn
@@ -290,3 +291,14 @@ def test_a_bad_network_is_refused_before_compilation(agent, changes, error, mess
 def test_bad_arguments_of_a_network(make, error, message):
     with raises(error, message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("network", "old_name"),
+    [(Mlp(), b"_mlp\nLayer"), (Conv(), b"_conv\nParams"), (Gru(), b"_gru\nParams")],
+    ids=["mlp", "conv", "gru"],
+)
+def test_a_pickle_of_0_3_0_finds_the_class_of_its_parameters(network, old_name):
+    params = jax.eval_shape(lambda: network.init(KEY, jnp.zeros((1, 8, 8, 1)), 2))
+    node = params[0] if isinstance(params, list) else params
+    assert pickle.loads(b"cpolicysample.agents.networks." + old_name + b"\n.") is type(node)

@@ -11,6 +11,10 @@ Their methods share these arguments:
 - `ended`: for sequences `[T, B, ...]`, whether each step ended its episode and so its memory.
 """
 
+import sys
+import types
+
+from policysample.agents.networks import _built_in, _protocol
 from policysample.agents.networks._built_in import Activation as Activation
 from policysample.agents.networks._built_in import Conv, Gru, Layer, Mlp, apply, init
 from policysample.agents.networks._protocol import (
@@ -34,3 +38,13 @@ __all__ = [
     "from_flax",
     "init",
 ]
+
+# Parameters that were pickled under 0.3.0 name their classes in these modules.
+for _module, _name, _class in [
+    ("_mlp", "Layer", Layer),
+    ("_conv", "Params", _built_in._ConvParams),
+    ("_gru", "Params", _built_in._GruParams),
+    ("_wrappers", "_Params", _protocol._Params),
+]:
+    _module = f"{__name__}.{_module}"
+    setattr(sys.modules.setdefault(_module, types.ModuleType(_module)), _name, _class)
