@@ -191,6 +191,15 @@ def test_a_short_run_may_end_with_its_warm_up_and_is_told_so(setting, capsys):
     assert "fills the run's 9 steps, so the run ends after one update" in capsys.readouterr().err
 
 
+def test_a_config_with_slots_is_told_of_a_long_warm_up_too(capsys, monkeypatch):
+    config = dataclasses.make_dataclass(
+        "Config", [], bases=(ps.agents.dqn.Config,), frozen=True, slots=True
+    )
+    monkeypatch.setattr(ps.agents.dqn, "Config", config)
+    first_config(ps.agents.dqn, ps.agents.train, "dqn", "CartPole-v1", steps=9)
+    assert "fills the run's 9 steps" in capsys.readouterr().err
+
+
 RELU = Mlp((64, 64), "relu")
 
 

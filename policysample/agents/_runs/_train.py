@@ -238,7 +238,7 @@ def _check_warmup(config: base.Config) -> None:
     if not isinstance(config, base.ReplayConfig) or config.warmup_steps < config.total_steps:
         return
     problem = f"warmup_steps ({config.warmup_steps}) fills the run's {config.total_steps} steps"
-    if config.warmup_steps > max(config.capacity, type(config).warmup_steps):
+    if config.warmup_steps > max(config.capacity, base.ReplayConfig.warmup_steps):
         raise RunError(f"{problem}, and is over its capacity; lower it, or raise `total_steps`")
     print(f"{problem}, so the run ends after one update", file=sys.stderr)
 
