@@ -94,9 +94,9 @@ def indices_along(like: Array, axis: int) -> Array:
     return broadcast_like(lax.broadcasted_iota(jnp.int32, like.shape, axis % like.ndim), like)
 
 
-def where_rows(rows: Array, stand_in: Array | float, x: Array) -> Array:
-    """`x`, with `stand_in` in the chosen `rows`, whose shape leads that of `x`."""
-    return jnp.where(jnp.expand_dims(rows, range(rows.ndim, x.ndim)), stand_in, x)
+def where_rows(rows: Array, placeholder: Array | float, x: Array) -> Array:
+    """`x`, with `placeholder` in the chosen `rows`, whose shape leads that of `x`."""
+    return jnp.where(jnp.expand_dims(rows, range(rows.ndim, x.ndim)), placeholder, x)
 
 
 def identity_like(a: Array) -> Array:

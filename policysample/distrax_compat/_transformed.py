@@ -98,9 +98,12 @@ class Transformed(Distribution):
         base, steps = _unwrapped(self._distribution, self._bijector)
         nonlinear = [i for i, step in enumerate(steps) if not _inverts_as(step, ScalarAffine)]
         event_axes = tuple(range(-self._bijector.event_ndims_out, 0))
-        if _scores_as(base, Normal) and not nonlinear:
-            gaussian = Normal(*_after_affine(upcast_half(base._loc), base._scale, steps))
-            return gaussian.log_prob(y).sum(event_axes)
+        if _scores_as(base, Normal) and len(steps) == 1 and _inverts_as(steps[0], ScalarAffine):
+            # One Gaussian is faster. Its mean would round a large shift, so `y` takes that.
+            scaling = [ScalarAffine(0.0, steps[0].scale)]
+            gaussian = Normal(*_after_affine(upcast_half(base._loc), base._scale, scaling))
+            centered = jnp.subtract(*aligned(value=upcast(y), shift=upcast_half(steps[0].shift)))
+            return gaussian.log_prob(centered).sum(event_axes)
         is_squashed = len(nonlinear) == 1 and _inverts_as(steps[nonlinear[0]], Tanh)
         if _scores_as(base, Normal) and is_squashed:
             before, after = steps[nonlinear[0] + 1 :], steps[: nonlinear[0]]

@@ -67,7 +67,7 @@ class Proposal:
         left = np.abs(np.linalg.qr(centered[:, continuous], "r").diagonal())
         is_free = left > 1e-4 * np.linalg.norm(centered[:, continuous], axis=0)
         self._free, self._fixed = continuous[is_free], continuous[~is_free]
-        self._slopes = np.linalg.lstsq(centered[:, self._free], centered[:, self._fixed])[0]
+        self._derivatives = np.linalg.lstsq(centered[:, self._free], centered[:, self._fixed])[0]
         self._histograms = [_Histogram(draws[:, i]) for i in self._free]
 
     def sample(self, rng: np.random.Generator) -> np.ndarray:
@@ -75,7 +75,7 @@ class Proposal:
         points = rng.choice(self._draws, len(self._draws))
         for i, histogram in zip(self._free, self._histograms, strict=True):
             points[:, i] = histogram.sample(rng, len(points))
-        moves = (points - self._mean)[:, self._free] @ self._slopes
+        moves = (points - self._mean)[:, self._free] @ self._derivatives
         points[:, self._fixed] = self._mean[self._fixed] + moves
         return points
 

@@ -418,3 +418,10 @@ def test_a_gaussians_jvp_in_its_mean_survives_an_overflow_in_the_other_partial()
         return d.Normal(loc, np.float32([1e-15, 1])).log_prob(np.float32([1, 1e20]))
 
     assert_close(jax.jvp(log_prob, (jnp.zeros(2),), (jnp.ones(2),))[1], [1e30, 1e20])
+
+
+def test_a_large_shift_costs_a_transformed_gaussian_no_digits():
+    loc, scale, y = np.float32([0.3, 1e-3, 10000.001])
+    shifted = d.Transformed(d.Normal(loc, 1.0), d.ScalarAffine(1e4, scale))
+    expected = stats.norm.logpdf(float(y), 1e4 + float(loc) * float(scale), float(scale))
+    assert_close(shifted.log_prob(y), expected, 1e-5)

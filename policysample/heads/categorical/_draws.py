@@ -10,7 +10,7 @@ from jax import lax
 from policysample import logits as logit_maps
 from policysample._core.arguments import as_count, as_float, as_logits, per_row
 from policysample._core.arithmetic import at_least
-from policysample._core.arrays import broadcast_like, indices_along, upcast
+from policysample._core.arrays import broadcast_like, indices_along, is_half, upcast
 from policysample._core.autodiff import with_gradient_of
 from policysample._core.checks import check, check_logits
 from policysample._core.errors import public, value_error
@@ -162,12 +162,17 @@ def relaxed(
     request = as_request(key, shape, offset, logits.shape, (logits, each))
     check_logits(logits)
     check("temperature is negative or NaN", lambda: ~(each >= 0))
-    noisy = _with_noise(request, logits)
     # A scalar goes on as it came: a Python number above 0 spares the search for a one-hot.
     if t.ndim:
-        temperature = jnp.broadcast_to(each, noisy.shape[:-1])
-    scaled = logit_maps.temperature(noisy, temperature)
-    return _relaxed(noisy, scaled, bool(hard)).astype(logits.dtype)
+        temperature = jnp.broadcast_to(each, request.shape + each.shape)
+
+    def relax(logits: Array) -> Array:
+        noisy = _with_noise(request, logits)
+        scaled = logit_maps.temperature(noisy, temperature)
+        return _relaxed(noisy, scaled, bool(hard)).astype(logits.dtype)
+
+    # For 16-bit logits, the backward pass draws the noise again, and keeps no float32 copy.
+    return (jax.checkpoint(relax) if is_half(logits.dtype) else relax)(logits)
 
 
 # With `jax.checkpoint`, this saves only the logits for the backward pass, not a float32 copy.
