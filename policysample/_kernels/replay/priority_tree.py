@@ -172,31 +172,31 @@ def draw_places(
     shifts = _BITS * np.arange(len(starts), dtype=np.int32)
     levels = starts, jnp.stack([low, high])[None] >> shifts[:, None]
 
-    def within(values: Array, ends: Array, at_ends: Array, empty: float) -> Array:
-        """The children of the ends' two parents, as if the tree held nothing outside the range."""
-        ids = (ends >> _BITS << _BITS)[:, None] + jnp.arange(_CHILDREN, dtype=jnp.int32)[None]
+    def within(values: Array, nodes: Array, ends: Array, at_ends: Array, empty: float) -> Array:
+        """The values of the children of `nodes`, as if the tree held nothing outside the range."""
+        ids = nodes[:, None] * _CHILDREN + jnp.arange(_CHILDREN, dtype=jnp.int32)[None]
         values = jnp.where((ids >= ends[0]) ^ (ids >= ends[1]) ^ (high < low), values, empty)
         return jnp.where(ids == ends[1], at_ends[1], jnp.where(ids == ends[0], at_ends[0], values))
 
     # On each level, only the two nodes that hold the range's ends can lie partly inside it.
     def climb(at_ends: PyTree, level: PyTree) -> PyTree:
         start, ends = level
-        sums = _children(tree.sums, start, ends >> _BITS)
-        least = _least_of_children(tree, start, ends >> _BITS, sums)
-        sums, least = within(sums, ends, at_ends[0], 0), within(least, ends, at_ends[1], jnp.inf)
-        return (across_columns(lax.add, sums), across_columns(lax.min, least)), sums
+        sums = _children(tree.sums, start, nodes := ends >> _BITS)
+        least = _least_of_children(tree, start, nodes, sums)
+        return (
+            across_columns(lax.add, within(sums, nodes, ends, at_ends[0], 0)),
+            across_columns(lax.min, within(least, nodes, ends, at_ends[1], jnp.inf)),
+        ), at_ends[0]
 
     def descend(nodes: Array, level: PyTree) -> PyTree:
-        start, ends, edge_sums, uniform = level
-        sums = _children(tree.sums, start, nodes)
-        for end, children in zip(ends, edge_sums, strict=True):
-            sums = jnp.where((nodes == end >> _BITS)[:, None], children[None], sums)
+        start, ends, at_ends, uniform = level
+        sums = within(_children(tree.sums, start, nodes), nodes, ends, at_ends, 0)
         return nodes * _CHILDREN + find_share(jnp.unstack(sums, axis=1), uniform)[0], None
 
     inside = jnp.stack([tree.sums[starts[0] + low], jnp.float32(0)])
-    (_, least), edge_sums = _over_levels(
+    (_, least), at_ends = _over_levels(
         climb, (inside, jnp.where(inside > 0, inside, jnp.inf)), levels
     )
     root = jnp.zeros(len(uniforms), jnp.int32)
-    places = _over_levels(descend, root, (*levels, edge_sums, uniforms.T[::-1]), reverse=True)[0]
+    places = _over_levels(descend, root, (*levels, at_ends, uniforms.T[::-1]), reverse=True)[0]
     return places, tree.sums[starts[0] + places], least[0]
