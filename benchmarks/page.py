@@ -15,6 +15,7 @@ RESULTS, LAUNCHES, GPU = (
 )
 PAGES = (ROOT / "README.md", *(ROOT / "docs" / f"{x}.md" for x in ("performance", "benchmarks")))
 _PLACE = re.compile(r"(<!-- table: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
+_IMAGE = re.compile(r"(\d+) rows x (\d+) columns")
 _GRADIENT = " and gradient"
 # The README's lines: a title, and the works that it sums up.
 _JOBS = {
@@ -163,7 +164,8 @@ def _sizes(rows: list[Row]) -> str:
     """The range of each named axis, as in `1 to 4096 rows, 6 classes`."""
     axes: dict[str, list[tuple[int, str]]] = {}
     for row in rows:
-        for size, name in re.findall(r"(\d+) (?!x )([a-z]+)", row["shape"]):
+        shape = _IMAGE.sub(lambda x: f"{int(x[1]) * int(x[2])} features", row["shape"])
+        for size, name in re.findall(r"(\d+) (?!x )([a-z]+)", shape):
             axes.setdefault(name[:4].removesuffix("s"), []).append((int(size), name))
     ranges = ((min(x)[0], *max(x)) for x in axes.values())
     return ", ".join(f"{low} to " * (low < high) + f"{high} {name}" for low, high, name in ranges)

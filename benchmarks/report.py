@@ -125,6 +125,8 @@ def mean(rows: Sequence[Row]) -> str:
 
 def times(ratio: float) -> str:
     """A ratio, to the digits that a run can tell."""
+    if ratio < 0.01:
+        return f"{ratio:.1g}x"
     return f"{ratio:.{(round(ratio, 2) < 2) + (round(ratio, 1) < 10)}f}x"
 
 

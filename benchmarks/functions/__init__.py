@@ -73,7 +73,7 @@ def _race(function: Function, sizes: Sizes, gradient: bool, mapped: bool) -> Rac
     rng = np.random.default_rng(0)
     inputs = jax.device_put(list(function.inputs(rng, **sizes)))
     if mapped and function.copies:
-        inputs = jax.tree.map(lambda x: jax.device_put(np.stack([x] * function.copies)), inputs)
+        inputs = jax.tree.map(lambda x: jnp.stack([x] * function.copies), inputs)
     in_axes = function.in_axes
     in_axes = in_axes if isinstance(in_axes, tuple) else (in_axes,) * len(inputs)
 
