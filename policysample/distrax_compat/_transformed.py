@@ -100,7 +100,7 @@ class Transformed(Distribution):
         event_axes = tuple(range(-self._bijector.event_ndims_out, 0))
         if _scores_as(base, Normal) and len(steps) == 1 and _inverts_as(steps[0], ScalarAffine):
             # One Gaussian is faster. Its mean would round a large shift, so `y` takes that.
-            scaling = [ScalarAffine(0.0, steps[0].scale)]
+            scaling: list[Bijector] = [ScalarAffine(0.0, steps[0].scale)]
             gaussian = Normal(*_after_affine(upcast_half(base._loc), base._scale, scaling))
             centered = jnp.subtract(*aligned(value=upcast(y), shift=upcast_half(steps[0].shift)))
             return gaussian.log_prob(centered).sum(event_axes)
